@@ -1,0 +1,66 @@
+"""The cache of converted models. An entry appears whole or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+
+from nbkit.backends.sources import Source
+from nbkit.core import progress
+from nbkit.core.errors import LoadError
+from nbkit.core.files import cache_dir
+from nbkit.decoding.worker import POLL_S
+
+_LAYOUT = "v1"
+
+
+def entry_name(source: Source, quant: str) -> str:
+    """Names the model, and changes when its files do."""
+    folder = source.folder
+    if source.repo is not None:
+        label, identity = source.repo.repo_id, f"{source.repo.repo_id}@{source.revision}"
+    else:
+        files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        label, identity = folder.resolve().name, repr((str(folder.resolve()), stamps))
+    short = re.sub(r"[^\w.-]", "_", label.rpartition("/")[2], flags=re.ASCII)[:80]
+    return f"{short}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}-{quant}"
+
+
+def cached(kind: str, name: str, make: Callable[[Path], Path]) -> Path:
+    """The entry `name`. If it is missing, `make` builds it in a scratch folder and returns where it is."""
+    target = cache_dir() / _LAYOUT / kind / name
+    if target.exists():
+        return target
+    scratch = target.with_name(f".{name}.part")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(target.with_name(f".{name}.lock"))
+        while not _acquired(lock):
+            progress.report(progress.Progress(f"Waiting for another process to make {name}"))
+        try:
+            if not target.exists():
+                shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
+                scratch.mkdir()
+                make(scratch).rename(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            lock.release()
+    except OSError as error:
+        raise LoadError(
+            f"Cannot make {name} in {target.parent}: {error}. Free some space, or set NBKIT_CACHE_DIR."
+        ) from None
+    return target
+
+
+def _acquired(lock: filelock.BaseFileLock) -> bool:
+    try:
+        lock.acquire(timeout=POLL_S)
+    except filelock.Timeout:
+        return False
+    return True

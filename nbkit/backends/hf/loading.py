@@ -1,0 +1,105 @@
+"""Getting a transformers model onto its device, after checking that it will fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from nbkit.backends import weights
+from nbkit.backends.hf.vocabulary import load_tokenizer
+from nbkit.backends.local import context_length
+from nbkit.backends.sources import Source
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError
+
+
+def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    device = _device(config.device)
+    settings = _model_settings(folder, config)
+    # 16-bit arithmetic is slow on most CPUs, and moves logprobs by tenths.
+    stored = settings.dtype if isinstance(settings.dtype, torch.dtype) else torch.float32
+    dtype = getattr(torch, dtype_name) if dtype_name else torch.float32 if device.type == "cpu" else stored
+    n_ctx = context_length(config, trained_context(settings))
+    if config.check_memory:
+        _require_memory(folder, settings, dtype, device, n_ctx * (config.n_seq_max or 1))
+    tokenizer = load_tokenizer(folder, config.trust_remote_code)
+    with _no_progress_bars():
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise LoadError(
+            f"The weights lack {missing[0]}, so part of the model would be random. "
+            "Name a checkpoint that was trained to generate text."
+        )
+    return model.to(device).eval(), tokenizer
+
+
+def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
+    """The caller's own model, which is used as it is."""
+    model = source.model
+    if getattr(model.config, "is_encoder_decoder", False) or not model.can_generate():
+        raise LoadError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
+    other_dtype = dtype_name and getattr(torch, dtype_name) != model.dtype
+    if other_dtype or (config.device and _device(config.device).type != model.device.type):
+        raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")
+    return model, source.tokenizer
+
+
+def trained_context(settings: Any) -> int | None:
+    text = settings.get_text_config()
+    length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def _model_settings(folder: Path, config: ModelConfig) -> Any:
+    raw = weights.read_settings(folder / "config.json")
+    own_code = "auto_map" in raw and config.trust_remote_code
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING and not own_code:
+        if "auto_map" in raw:
+            raise weights.refuse_remote_code("This model")
+        raise LoadError(f"transformers does not know the model type {raw.get('model_type')}. Upgrade transformers.")
+    settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+    heads = settings.architectures or ["ForCausalLM"]
+    causal = any(head.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration")) for head in heads)
+    supported = own_code or type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if getattr(settings, "is_encoder_decoder", False) or not (causal and supported):
+        raise LoadError(f"This is a {heads[0]}, not a causal language model. Choose one that continues text.")
+    return settings
+
+
+def _device(name: str | None) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    here = [kind for kind, present in available.items() if present]
+    if name in (None, "auto"):
+        return torch.device(here[0])
+    kind, _, index = str(name).partition(":")
+    if kind not in here or (index and not (kind == "cuda" and index.isdigit() and int(index) < torch.cuda.device_count())):
+        raise InputError(f"torch has no device {name} here. Use {' or '.join(here)}.")
+    return torch.device(str(name))
+
+
+def _require_memory(folder: Path, settings: Any, dtype: torch.dtype, device: torch.device, tokens: int) -> None:
+    packed = getattr(settings, "quantization_config", None) is not None
+    size = weights.weight_bytes(folder) if packed else weights.parameter_count(folder) * dtype.itemsize
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
+    cache = tokens * weights.cache_values_per_token(settings.get_text_config().to_dict()) * dtype.itemsize
+    machine.require_memory(size, cache, free, "use dtype bfloat16 or a quant such as q4_k_m")
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """transformers' bars are widgets, which do not survive saving."""
+    logging = transformers.utils.logging
+    previous = logging.set_tqdm_hook(lambda _, args, options: logging.EmptyTqdm(*args, **options))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)

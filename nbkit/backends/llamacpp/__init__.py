@@ -1,0 +1,1 @@
+"""The llama.cpp backend, through llama-cpp-python's low-level calls."""

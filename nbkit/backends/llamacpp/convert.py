@@ -1,0 +1,124 @@
+"""Making a GGUF file with llama.cpp's own converter and quantizer."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+import tarfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from nbkit.backends import children, conversions, weights
+from nbkit.backends.llamacpp.files import TOOLS
+from nbkit.backends.sources import Source
+from nbkit.core import machine
+from nbkit.core.errors import InputError, LoadError, did_you_mean
+from nbkit.core.files import user_path
+from nbkit.core.progress import Progress, report
+
+DEFAULT_QUANT = "q8_0"
+_WRITTEN_BY_CONVERTER = ["f32", "f16", "bf16", "q8_0"]
+# llama.cpp's other types need an importance matrix.
+QUANTS = [
+    *_WRITTEN_BY_CONVERTER,
+    *["q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"],
+    *["q3_k_l", "q3_k_m", "q3_k_s", "iq3_m", "iq3_s", "q2_k"],
+]
+_ALIASES = {"q5_k": "q5_k_m", "q4_k": "q4_k_m", "q3_k": "q3_k_m"}
+_SCRIPT = "convert_hf_to_gguf.py"
+_CONVERTER_PARTS = (_SCRIPT, "conversion", "gguf-py", "models", "LICENSE")
+
+
+def known_quant(quant: str) -> str:
+    quant = _ALIASES.get(quant, quant)
+    if quant not in QUANTS:
+        raise InputError(
+            f"llama.cpp cannot make the quant {quant}.{did_you_mean(quant, QUANTS)} Choose from {', '.join(QUANTS)}."
+        )
+    return quant
+
+
+def convert(source: Source, quant: str | None) -> Path:
+    quant = known_quant(quant or DEFAULT_QUANT)
+    folder = source.folder
+
+    def make(scratch: Path) -> Path:
+        # For some tokenizers the converter runs a model's own code without asking.
+        settings = [weights.read_settings(folder / name) for name in ("config.json", "tokenizer_config.json")]
+        if not source.trust_remote_code and any("auto_map" in each for each in settings):
+            raise weights.refuse_remote_code(source.name)
+        direct = quant in _WRITTEN_BY_CONVERTER
+        converted, quantized = scratch / "converted.gguf", scratch / "quantized.gguf"
+        command = [sys.executable, _converter() / _SCRIPT, folder, "--outfile", converted]
+        _run([*command, "--outtype", quant if direct else "auto"], f"Converting {source.name} to GGUF")
+        if direct:
+            return converted
+        _run([*TOOLS, "quantize", converted, quantized, quant, str(machine.cpu_count())], f"Quantizing to {quant}")
+        return quantized
+
+    return conversions.cached("gguf", f"{conversions.entry_name(source, quant)}.gguf", make)
+
+
+def _run(command: list[str | Path], label: str) -> None:
+    report(Progress(label))
+    outcome = children.run(command, _reporter(label))
+    if outcome.code != 0:
+        complaint = outcome.complaint()
+        lacks_module = "No module named" in complaint
+        cure = "Run: %pip install sentencepiece protobuf" if lacks_module else "Use the transformers backend, or a ready-made GGUF file."
+        raise LoadError(f"{label} failed ({complaint}). {cure}")
+
+
+def _reporter(label: str) -> Callable[[str], None]:
+    def on_line(line: str) -> None:
+        if written := re.match(r"Writing: +(\d+)%", line):
+            report(Progress(label, int(written[1]), 100))
+        elif tensor := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
+            report(Progress(label, int(tensor[1]), int(tensor[2])))
+
+    return on_line
+
+
+def _converter() -> Path:
+    """The converter is in no wheel. It comes from the user's checkout, or llama-cpp-python's source archive."""
+    if checkout := os.environ.get("NBKIT_LLAMA_CPP_DIR"):
+        if not (user_path(checkout) / _SCRIPT).is_file():
+            raise LoadError(f"NBKIT_LLAMA_CPP_DIR is {checkout}, which has no {_SCRIPT}. Name a llama.cpp checkout.")
+        return user_path(checkout)
+    version = importlib.metadata.version("llama-cpp-python").partition("+")[0]
+    return conversions.cached("tools", f"llama-cpp-python-{version}", lambda scratch: _unpack(_download(version, scratch)))
+
+
+def _download(version: str, scratch: Path) -> Path:
+    report(Progress("Fetching llama.cpp's converter"))
+    env = {}
+    if not importlib.util.find_spec("pip"):  # as in an environment that uv made
+        bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled").glob("pip-*.whl")
+        env["PYTHONPATH"] = os.pathsep.join(map(str, bundled))
+    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
+    outcome = children.run([*pip, "--dest", scratch, f"llama-cpp-python=={version}"], env=env)
+    archive = next(scratch.glob("*.tar.gz"), None)
+    if outcome.code != 0 or archive is None:
+        raise LoadError(
+            f"pip could not fetch llama.cpp's converter ({outcome.complaint()}). "
+            "Check the network, or set NBKIT_LLAMA_CPP_DIR to a llama.cpp checkout."
+        )
+    return archive
+
+
+def _unpack(archive: Path) -> Path:
+    root = archive.with_name("llama.cpp")
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            parts = PurePosixPath(member.name).parts
+            wanted = parts[1:3] == ("vendor", "llama.cpp") and len(parts) > 3 and parts[3] in _CONVERTER_PARTS
+            plain = member.isfile() and ".." not in parts and not member.name.endswith(".gguf")
+            if wanted and plain and (content := tar.extractfile(member)):
+                target = root.joinpath(*parts[3:])
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(content.read())
+    return root

@@ -1,0 +1,154 @@
+"""A llama.cpp context under the decode loop. All sequences of a step share one `llama_decode` call."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as lib
+import numpy as np
+
+from nbkit.backends.llamacpp.files import GgufFacts
+from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
+from nbkit.backends.local import CPU_CHUNK, GPU_CHUNK, context_length
+from nbkit.backends.sources import Source
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError
+from nbkit.core.identity import ModelInfo
+from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
+from nbkit.decoding.engine import Feed, Vocabulary
+
+_ERROR_LEVEL = 4
+_logger = logging.getLogger("nbkit.llama_cpp")
+_errors: deque[str] = deque(maxlen=3)
+
+
+@lib.llama_log_callback  # type: ignore[untyped-decorator]
+def _log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    _logger.debug("%s", line)
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+
+
+class LlamaEngine:
+    def __init__(
+        self, source: Source, path: Path, facts: GgufFacts, end_ids: frozenset[int], config: ModelConfig
+    ) -> None:
+        lib.llama_log_set(_log, ctypes.c_void_p())
+        lib.llama_backend_init()
+        _errors.clear()
+        gpu_layers = _gpu_layers(config)
+        self.ops: ArrayOps = NumpyOps()
+        self.n_ctx = context_length(config, facts.trained_context)
+        self.n_sequences = config.n_seq_max or 1
+        self.chunk = config.n_batch or (GPU_CHUNK if gpu_layers else CPU_CHUNK)
+        self.info = ModelInfo(
+            source=source.name,
+            backend="llama_cpp",
+            precision=facts.quant,
+            device="gpu" if gpu_layers else "cpu",
+            n_ctx=self.n_ctx,
+            revision=source.revision,
+        )
+        # An F32 file is chosen to be exact, so it gets a float32 cache in place of the usual float16.
+        exact = facts.quant == "f32"
+        if config.check_memory and not gpu_layers:
+            cache = facts.cache_values * self.n_ctx * self.n_sequences * (4 if exact else 2)
+            machine.require_memory(facts.weight_bytes, cache, machine.available_memory(), "use a smaller quant")
+
+        with ExitStack() as stack:
+            model_params = lib.llama_model_default_params()
+            model_params.n_gpu_layers = gpu_layers
+            model = _made(lib.llama_model_load_from_file(os.fsencode(path), model_params), "load the weights")
+            stack.callback(lib.llama_model_free, model)
+            vocabulary = LlamaVocabulary(model, end_ids)
+            stack.callback(vocabulary.close)
+            params = self._context_params(config, exact)
+            self._context = _made(lib.llama_init_from_model(model, params), "make a context")
+            stack.callback(lib.llama_free, self._context)
+            self._batch = lib.llama_batch_init(params.n_batch, 0, 1)
+            stack.callback(lib.llama_batch_free, self._batch)
+            self._memory = lib.llama_get_memory(self._context)
+            self.vocabulary: Vocabulary = vocabulary
+            self._resources = stack.pop_all()
+
+    def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
+        batch, count, wanted = self._batch, 0, []
+        for feed in feeds:
+            start = lib.llama_memory_seq_pos_max(self._memory, feed.sequence) + 1
+            for index, token in enumerate(feed.tokens):
+                batch.token[count] = token
+                batch.pos[count] = start + index
+                batch.n_seq_id[count] = 1
+                batch.seq_id[count][0] = feed.sequence
+                batch.logits[count] = index >= len(feed.tokens) - feed.rows
+                count += 1
+            wanted.append(range(count - feed.rows, count))
+        batch.n_tokens = count
+        if code := lib.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {code}: {' '.join(_errors)}")
+        lib.llama_synchronize(self._context)
+        return [[self._row(index) for index in indices] for indices in wanted]
+
+    def rewind(self, sequence: int, keep: int) -> int:
+        # Recurrent state refuses a partial removal, and a sliding window may have dropped the start.
+        intact = lib.llama_memory_seq_pos_min(self._memory, sequence) == 0
+        if keep and intact and lib.llama_memory_seq_rm(self._memory, sequence, keep, -1):
+            return keep
+        lib.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        return 0
+
+    def memory_bytes(self) -> int:
+        return machine.resident_memory()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _row(self, index: int) -> Array:
+        logits = lib.llama_get_logits_ith(self._context, index)
+        row = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(logits.contents))
+        return np.frombuffer(row, dtype=np.float32)
+
+    def _context_params(self, config: ModelConfig, exact: bool) -> Any:
+        params = lib.llama_context_default_params()
+        params.n_seq_max = self.n_sequences
+        params.kv_unified = False  # a cache for each sequence, so that one's arithmetic ignores the others
+        params.n_ctx = -(-self.n_ctx // 256) * 256 * self.n_sequences
+        self.chunk = min(self.chunk, self.n_ctx)
+        params.n_batch = max(self.chunk, self.n_sequences)
+        params.n_ubatch = min(config.n_ubatch or GPU_CHUNK, params.n_batch)
+        params.n_threads = config.n_threads or machine.cpu_count()
+        params.n_threads_batch = config.n_threads_batch or params.n_threads
+        if exact:
+            params.type_k = params.type_v = lib.GGML_TYPE_F32
+        return params
+
+
+def _made(handle: Any, action: str) -> Any:
+    if not handle:
+        raise LoadError(f"llama.cpp could not {action} ({' '.join(_errors)}). Lower n_ctx or n_gpu_layers.")
+    return handle
+
+
+def _gpu_layers(config: ModelConfig) -> int:
+    """All layers go to a GPU where there is one; -1 is llama.cpp's word for all."""
+    has_gpu = lib.llama_supports_gpu_offload()
+    if config.device not in (None, "auto", "cpu", "gpu", "cuda", "metal", "mps"):
+        raise InputError(f"llama.cpp has no device {config.device}. Use cpu or gpu.")
+    if config.device == "cpu" and config.n_gpu_layers:
+        raise InputError("device is cpu, but n_gpu_layers asks for a GPU. Pass only one of them.")
+    if not has_gpu and (config.n_gpu_layers or config.device not in (None, "auto", "cpu")):
+        raise InputError(
+            "This build of llama-cpp-python has no GPU to use. Leave out device and n_gpu_layers, or install a GPU build."
+        )
+    if config.n_gpu_layers is not None:
+        return config.n_gpu_layers
+    return -1 if has_gpu and config.device != "cpu" else 0

@@ -1,0 +1,84 @@
+"""Choosing a GGUF file, and finding out safely what is in it."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbkit.backends import children
+from nbkit.backends.weights import refuse_pointer
+from nbkit.core.errors import LoadError
+
+TOOLS = [sys.executable, str(Path(__file__).with_name("tools.py"))]
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![a-z0-9])((?:ud-)?(?:i?q|tq)\d(?:_[a-z0-9]{1,3})*|b?fp?(?:16|32)|mxfp4(?:_moe)?)(?![a-z0-9])")
+
+
+@dataclass(frozen=True)
+class GgufFacts:
+    weight_bytes: int
+    cache_values: int
+    """Keys and values that one token adds to the cache."""
+    trained_context: int
+    quant: str | None
+    generates: bool
+
+
+def model_files(names: list[str]) -> list[str]:
+    """The GGUF files that begin a language model: no projectors, importance matrices or later shards."""
+    return [
+        name
+        for name in names
+        if name.lower().endswith(".gguf")
+        and not re.search("mmproj|imatrix", name.lower())
+        and not ((shard := _SHARD.search(name)) and int(shard[1]) != 1)
+    ]
+
+
+def quant_of(name: str) -> str | None:
+    found = _QUANT.findall(name.rpartition("/")[2].lower())
+    return str(found[-1]).replace("fp16", "f16").replace("fp32", "f32") if found else None
+
+
+def pick(names: list[str], wanted: str) -> list[str]:
+    """The shards of the file that `wanted` names, by its quantization or its own name; or nothing."""
+    wanted = wanted.lower()
+    matches = [
+        name
+        for name in model_files(names)
+        if name.lower() == wanted or quant_of(name) in (wanted, f"ud-{wanted}")
+    ]
+    if not matches:
+        return []
+    first = min(matches, key=len)
+    if not (shard := _SHARD.search(first)):
+        return [first]
+    return [f"{first[: shard.start()]}-{part:05}-of-{shard[2]}.gguf" for part in range(1, int(shard[2]) + 1)]
+
+
+def inspect(path: Path) -> GgufFacts:
+    try:
+        refuse_pointer(path)
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
+    if magic != b"GGUF":
+        raise LoadError(f"{path} is not a GGUF file. Name a .gguf file, a model's folder or a hub id.")
+    outcome = children.run([*TOOLS, "inspect", path])
+    if outcome.code != 0:
+        log = "\n".join(outcome.lines)
+        if re.search(r"file bounds|failed to read|gguf_init", log):
+            raise LoadError(f"{path} is truncated or damaged. Download it again.")
+        reason = re.search(r"error loading model: (.*)", log)
+        raise LoadError(
+            f"llama.cpp cannot load {path} ({reason[1] if reason else outcome.complaint()}). "
+            "Download it again, or upgrade llama-cpp-python."
+        )
+    facts = GgufFacts(**json.loads(next(line for line in reversed(outcome.lines) if line.startswith("{"))))
+    if not facts.generates:
+        raise LoadError(f"{path} is not a causal language model. Choose one that continues text.")
+    return facts

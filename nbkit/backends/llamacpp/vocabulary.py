@@ -1,0 +1,58 @@
+"""The tokenizer inside a GGUF file."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from typing import Any
+
+import llama_cpp as lib
+
+from nbkit.core.errors import NbkitError
+
+
+class LlamaVocabulary:
+    def __init__(self, model: Any, end_ids: frozenset[int]) -> None:
+        self._vocab = lib.llama_model_get_vocab(model)
+        self._lock = threading.Lock()  # so that the model is not freed during a call from another thread
+        self._pieces: dict[int, bytes] = {}
+        vocab = self._open()
+        self.size: int = lib.llama_vocab_n_tokens(vocab)
+        self.end_ids = frozenset(t for t in range(self.size) if t in end_ids or lib.llama_vocab_is_eog(vocab, t))
+        template = lib.llama_model_chat_template(model, None)
+        self.chat_template = template.decode(errors="replace") if template else None
+        special = {"bos_token": lib.llama_vocab_bos(vocab), "eos_token": lib.llama_vocab_eos(vocab)}
+        self.special_tokens = {
+            name: self.piece(token).decode(errors="replace") for name, token in special.items() if token >= 0
+        }
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        data = text.encode()
+        room = len(data) + 8
+        with self._lock:
+            while True:
+                ids = (lib.llama_token * room)()
+                count = lib.llama_tokenize(self._open(), data, len(data), ids, room, add_special, True)
+                if count >= 0:
+                    return list(ids[:count])
+                room = -count
+
+    def piece(self, token: int) -> bytes:
+        room = 64
+        while token not in self._pieces:
+            buffer = ctypes.create_string_buffer(room)
+            with self._lock:
+                size = lib.llama_token_to_piece(self._open(), token, buffer, room, 0, True)
+            if size >= 0:
+                self._pieces[token] = buffer.raw[:size]
+            room = -size
+        return self._pieces[token]
+
+    def close(self) -> None:
+        with self._lock:
+            self._vocab = None
+
+    def _open(self) -> Any:
+        if self._vocab is None:
+            raise NbkitError("This model has been closed. Load it again.")
+        return self._vocab

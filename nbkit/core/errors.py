@@ -1,0 +1,43 @@
+"""The errors nbkit raises on purpose. Each message names the cause and the cure."""
+
+from __future__ import annotations
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+
+class NbkitError(Exception):
+    """Base of every error nbkit raises on purpose."""
+
+
+class InputError(NbkitError, ValueError):
+    """An option, prompt or file that cannot be used as given."""
+
+
+class LoadError(NbkitError):
+    """A model that cannot be found, converted or loaded."""
+
+
+class EngineError(NbkitError, RuntimeError):
+    """An engine failed while it was running."""
+
+
+class _EngineTracebackError(Exception):
+    """An engine's traceback as text."""
+
+
+def detached(error: BaseException, kind: type[NbkitError], doing: str, cure: str) -> NbkitError:
+    """Restate `error` with no link to its frames, which would keep an engine's weights alive."""
+    if isinstance(error, NbkitError):
+        return type(error)(*error.args)
+    reason = str(error).strip().partition("\n")[0][:400].rstrip(".")
+    restated = kind(f"{doing} ({type(error).__name__}: {reason}). {cure}")
+    restated.__cause__ = _EngineTracebackError("\n" + "".join(traceback.format_exception(error)))
+    return restated
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests the nearest known word; or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,1 @@
+"""The one decode loop, which every in-process engine runs under."""

@@ -1,0 +1,55 @@
+"""What an in-process library offers the decode loop. This level is private."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from nbkit.core.identity import ModelInfo
+from nbkit.decoding.arrays import Array, ArrayOps
+
+
+class Vocabulary(Protocol):
+    """A model's tokenizer. Unlike its engine, it may be used from any thread."""
+
+    size: int
+    end_ids: frozenset[int]
+    chat_template: str | None
+    special_tokens: Mapping[str, str]
+    """`bos_token` and the like, for the chat template."""
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]: ...
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes in the middle of a text, so with its leading space."""
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a numbered sequence. Logits are wanted after the last `rows` of them."""
+
+    sequence: int
+    tokens: Sequence[int]
+    rows: int
+
+
+class Engine(Protocol):
+    """A loaded model. Only the thread that made it may call it."""
+
+    info: ModelInfo
+    vocabulary: Vocabulary
+    ops: ArrayOps
+    n_ctx: int
+    n_sequences: int
+    chunk: int
+    """Tokens in one prefill call."""
+
+    def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
+        """For each feed, its float32 logit rows. They are valid until the next call."""
+
+    def rewind(self, sequence: int, keep: int) -> int:
+        """Forget all but the first `keep` tokens, and return how many were really kept. 0 is always legal."""
+
+    def memory_bytes(self) -> int:
+        """Memory in use now, on the device that holds the model."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,184 @@
+"""A request in flight: a backend's thread fills it in, and the caller's thread reads it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nbkit.core.config import GenerationConfig
+from nbkit.core.identity import ModelInfo
+from nbkit.core.progress import Progress
+from nbkit.core.tokens import StopReason, Token
+from nbkit.decoding.transcript import Step, Transcript
+from nbkit.results.generation import Generation
+from nbkit.results.profile import ProfilingData
+from nbkit.results.scores import Scores
+
+
+class Job:
+    """What generating and scoring share: timing, progress, and ending exactly once."""
+
+    def __init__(self, model: ModelInfo, transcript: Transcript) -> None:
+        self.model = model
+        self.notes: list[str] = []
+        self.stop_reason: StopReason | None = None
+        self.error: BaseException | None = None
+        self.load_time_s: float | None = None
+        self.prompt_tokens: int | None = None
+        self.cached_tokens: int | None = None
+        self.prefilled: int | None = None
+        self.prompt_time_s: float | None = None
+        self.peak_memory_bytes: int | None = None
+        self._transcript = transcript
+        self._started = time.perf_counter()
+        self._total_time_s: float | None = None
+        # Two conditions, so that a caller who waits for the end is not woken by every token.
+        self._lock = threading.RLock()
+        self._grew = threading.Condition(self._lock)
+        self._ended = threading.Condition(self._lock)
+
+    @property
+    def tokens(self) -> Sequence[Token]:
+        """The tokens so far. The list only grows."""
+        return self._transcript.tokens
+
+    @property
+    def done(self) -> bool:
+        return self.stop_reason is not None
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def progress(self) -> Progress:
+        if self.prefilled is None:
+            return Progress("Waiting for the model")
+        return Progress("Reading the text", self.prefilled, self.prompt_tokens, "tokens")
+
+    def wait(self, timeout: float) -> bool:
+        """Whether the job has ended, after waiting at most `timeout` seconds for that."""
+        with self._lock:
+            return self._ended.wait_for(lambda: self.done, timeout)
+
+    def wait_for_token(self, index: int, timeout: float) -> bool:
+        with self._lock:
+            return self._grew.wait_for(lambda: self.done or index < len(self.tokens), timeout)
+
+    def finish(self, reason: StopReason, error: BaseException | None = None) -> None:
+        """End the job, from any thread. The first call wins."""
+        with self._lock:
+            if not self.done:
+                self._transcript.close()
+                self._total_time_s = self.elapsed()
+                self.error = error
+                self.stop_reason = reason
+                self._grew.notify_all()
+                self._ended.notify_all()
+
+    def cancel(self) -> None:
+        """End the job at once with what it has. The backend notices after its current call."""
+        self.finish(StopReason.USER)
+
+    def _profile(self) -> ProfilingData:
+        return ProfilingData(
+            load_time_s=self.load_time_s,
+            prompt_time_s=self.prompt_time_s,
+            total_time_s=self._total_time_s,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            generated_tokens=0,
+            peak_memory_bytes=self.peak_memory_bytes,
+            stop_reason=self.stop_reason,
+        )
+
+
+class GenerationJob(Job):
+    def __init__(self, model: ModelInfo, config: GenerationConfig) -> None:
+        super().__init__(model, Transcript(config.stop_strings, config.min_tokens))
+        self.config = config
+        self.prompt = ""
+        self.prompt_ids: list[int] | None = None
+        self._end_token: Token | None = None
+        self._ttft_s: float | None = None
+
+    @property
+    def count(self) -> int:
+        """Tokens generated, including those that are held back."""
+        return self._transcript.count
+
+    def progress(self) -> Progress:
+        progress = super().progress()
+        return progress if self.prefilled is None else replace(progress, label="Reading the prompt")
+
+    def add(self, step: Step, *, context_full: bool = False) -> None:
+        with self._lock:
+            if self.done:
+                return
+            at_limit = self.count + 1 >= self.config.max_tokens
+            if self._transcript.add(step, self._tick(), last=at_limit or context_full):
+                self.finish(StopReason.STOP_SEQUENCE)
+            elif at_limit or context_full:
+                self.finish(StopReason.LENGTH if at_limit else StopReason.CONTEXT)
+            self._grew.notify_all()
+
+    def end_with(self, step: Step, reason: StopReason) -> None:
+        """End on a token that is not part of the text."""
+        with self._lock:
+            if not self.done:
+                time_s = self._tick()
+                self.finish(reason)
+                self._end_token = step.token(step.piece.decode(errors="replace"), self._transcript.length, time_s)
+
+    def result(self) -> Generation:
+        with self._lock:
+            assert self.stop_reason is not None
+            tokens = list(self.tokens)
+            times = tuple(token.time_s for token in tokens if token.time_s is not None)
+            return Generation(
+                tokens=tokens,
+                stop_reason=self.stop_reason,
+                profile=replace(
+                    self._profile(),
+                    ttft_s=self._ttft_s,
+                    decode_time_s=times[-1] - times[0] if times else None,
+                    generated_tokens=len(tokens),
+                    token_times_s=times,
+                ),
+                prompt=self.prompt,
+                prompt_ids=self.prompt_ids,
+                config=replace(self.config, accept=None),
+                model=self.model,
+                end_token=self._end_token,
+                notes=tuple(self.notes),
+            )
+
+    def _tick(self) -> float:
+        now = self.elapsed()
+        if self._ttft_s is None:
+            self._ttft_s = now
+        return now
+
+
+class ScoringJob(Job):
+    def __init__(self, model: ModelInfo, top_logprobs: int) -> None:
+        super().__init__(model, Transcript())
+        self.top_logprobs = top_logprobs
+        self.prompt: str | None = None
+        self.straddler: int | None = None
+        """The index of the token that begins in the prompt and ends in the text."""
+
+    def add(self, step: Step) -> None:
+        with self._lock:
+            if not self.done:
+                self._transcript.add(step)
+
+    def result(self) -> Scores:
+        with self._lock:
+            tokens = [
+                replace(token, straddles=True) if index == self.straddler else token
+                for index, token in enumerate(self.tokens)
+            ]
+            return Scores(
+                tokens=tokens, prompt=self.prompt, profile=self._profile(), model=self.model, notes=tuple(self.notes)
+            )

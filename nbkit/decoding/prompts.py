@@ -1,0 +1,176 @@
+"""From a prompt to the token ids a model is fed, checked against its context."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from nbkit.core.chat_template import ChatTemplate
+from nbkit.core.config import GenerationConfig
+from nbkit.core.errors import InputError
+from nbkit.core.messages import Prompt, as_messages
+from nbkit.decoding.engine import Vocabulary
+
+# No real text averages this many characters a token, so longer prompts are refused without tokenizing them.
+_MAX_CHARS_PER_TOKEN = 32
+_ALWAYS_TOKENIZED_CHARS = 100_000
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    text: str
+    ids: list[int]
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class ScoringPlan:
+    """`ids` is all that the model reads. Those from `first` on are reported, with the bytes in `pieces`."""
+
+    ids: list[int]
+    first: int
+    pieces: list[bytes]
+    prompt: str | None = None
+    straddler: int | None = None
+    note: str | None = None
+
+
+def shared_length(one: Sequence[Item], other: Sequence[Item]) -> int:
+    """How many leading items two sequences have in common."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+class PromptEncoder:
+    def __init__(self, vocabulary: Vocabulary, n_ctx: int, chat_template: str | None = None) -> None:
+        self.vocabulary = vocabulary
+        self._n_ctx = n_ctx
+        self._template_source = chat_template or vocabulary.chat_template
+        # What the tokenizer puts around a text: special tokens, and SentencePiece's leading space.
+        plain, framed = vocabulary.encode("a"), vocabulary.encode("a", add_special=True)
+        start = framed.index(plain[0]) if plain and plain[0] in framed else 0
+        self._opening, self._closing = framed[:start], framed[start + len(plain) :]
+        self._adds_space = b"".join(map(vocabulary.piece, plain)) == b" a"
+
+    def decode(self, ids: Sequence[int]) -> str:
+        self.check_ids(ids)
+        return b"".join(self._pieces(ids)).decode(errors="replace")
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        if ids and max(ids) >= self.vocabulary.size:
+            raise InputError(
+                f"There is no token id {max(ids)}: this model's ids run from 0 to {self.vocabulary.size - 1}."
+            )
+
+    def encode(self, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
+        """The prompt to generate from, with room for at least one more token."""
+        encoded = self._encode(prompt, config)
+        if len(encoded.ids) >= self._n_ctx:
+            raise InputError(
+                f"The prompt has {len(encoded.ids)} tokens, which leaves no room for an answer in a context of "
+                f"{self._n_ctx}. Shorten it, or load the model with a larger n_ctx."
+            )
+        return encoded
+
+    def plan_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringPlan:
+        plan = self._alone(text, config) if prompt is None else self._after(text, prompt, config, echo)
+        if len(plan.ids) > self._n_ctx:
+            raise InputError(
+                f"There are {len(plan.ids)} tokens to read, and the context holds {self._n_ctx}. "
+                "Score the text in parts, or load the model with a larger n_ctx."
+            )
+        return plan
+
+    def _alone(self, text: str, config: GenerationConfig) -> ScoringPlan:
+        _refuse_template_options(config, "there is no prompt")
+        ids = self._tokenize(text)
+        return ScoringPlan(ids + self._closing, 0, self._shown(ids, text) + [b""] * len(self._closing))
+
+    def _after(self, text: str, prompt: Prompt, config: GenerationConfig, echo: bool) -> ScoringPlan:
+        """Tokenize prompt and text as one, as a model meets them in training, and split them by offset."""
+        encoded = self._encode(prompt, config)
+        ids = encoded.ids if isinstance(prompt, tuple) else self._tokenize(encoded.text + text)
+        first = shared_length(encoded.ids, ids)
+        owed = sum(len(self.vocabulary.piece(token)) for token in encoded.ids[first:])
+        while first < len(ids) and 0 < (size := len(self.vocabulary.piece(ids[first]))) <= owed:
+            owed -= size
+            first += 1
+        if first in (0, len(ids)):
+            # Given ids stay as they are; and a token that swallowed the whole prompt could not be scored.
+            ids, first, owed = encoded.ids + self._continuation(text), len(encoded.ids), 0
+        if first == len(ids):
+            raise InputError("This tokenizer drops the whole text, so there is nothing to score.")
+        if echo:
+            pieces = self._shown(ids, encoded.text)
+            return ScoringPlan(ids, 0, pieces, encoded.text, first if owed else None, encoded.note)
+        pieces = [self.vocabulary.piece(token) for token in ids[first:]]
+        pieces[0] = pieces[0][owed:]
+        return ScoringPlan(ids, first, pieces, encoded.text, 0 if owed else None, encoded.note)
+
+    def _shown(self, ids: list[int], text: str) -> list[bytes]:
+        """The bytes of `ids`, which begin with `text`. What the tokenizer put in front gets none."""
+        opening = b"".join(map(self.vocabulary.piece, self._opening))
+        added = len(self._opening)
+        if ids[:added] != self._opening or text.encode().startswith(opening):
+            added = 0
+        return [b""] * added + self._pieces(ids[added:])
+
+    def _continuation(self, text: str) -> list[int]:
+        """The ids of `text` as the middle of a longer one, so without SentencePiece's added space."""
+        if not self._adds_space:
+            return self._tokenize(text, opening=False)
+        lead, ids = self.vocabulary.encode("\n"), self._tokenize("\n" + text, opening=False)
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self._tokenize(text, opening=False)
+
+    def _encode(self, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
+        if isinstance(prompt, tuple):
+            _refuse_template_options(config, "the prompt is token ids")
+            return EncodedPrompt(self.decode(prompt), list(prompt))
+        note = None
+        if not config.raw and self._template is not None:
+            text = self._template.render(as_messages(prompt, config.system), config.think)
+        else:
+            why = "raw is set" if config.raw else "this model has no chat template"
+            _refuse_template_options(config, why)
+            if not isinstance(prompt, str):
+                raise InputError(f"Chat messages need a chat template, but {why}. Pass plain text instead.")
+            text = prompt
+            note = None if config.raw else "This model has no chat template, so it continues the text as it is."
+        ids = self._tokenize(text)
+        if not ids:
+            raise InputError("The prompt has no tokens. Give the model some text.")
+        return EncodedPrompt(text, ids, note)
+
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        source = self._template_source
+        return ChatTemplate(source, self.vocabulary.special_tokens) if source else None
+
+    def _tokenize(self, text: str, *, opening: bool = True) -> list[int]:
+        limit = max(_ALWAYS_TOKENIZED_CHARS, _MAX_CHARS_PER_TOKEN * self._n_ctx)
+        if len(text) > limit:
+            raise InputError(
+                f"The text has {len(text):,} characters, and the limit for a context of {self._n_ctx} tokens "
+                f"is {limit:,}. Shorten it, or load the model with a larger n_ctx."
+            )
+        ids = self.vocabulary.encode(text)
+        if opening and ids[: len(self._opening)] != self._opening:
+            return self._opening + ids
+        return ids
+
+    def _pieces(self, ids: Sequence[int]) -> list[bytes]:
+        """The bytes of tokens that begin a text."""
+        pieces = [self.vocabulary.piece(token) for token in ids]
+        if self._adds_space and pieces:
+            pieces[0] = pieces[0].removeprefix(b" ")
+        return pieces
+
+
+def _refuse_template_options(config: GenerationConfig, why: str) -> None:
+    for name in ("system", "think"):
+        if getattr(config, name) is not None:
+            raise InputError(f"{name} works through a chat template, but {why}. Leave out {name}.")

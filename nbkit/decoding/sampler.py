@@ -1,0 +1,88 @@
+"""Picking the next token: penalties and masks, then temperature, top-k, top-p and min-p."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+
+from nbkit.core.config import GenerationConfig
+from nbkit.core.errors import InputError
+from nbkit.decoding.arrays import Array, ArrayOps
+
+# Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
+_GREEDY_BELOW = 1e-6
+
+
+class Sampler:
+    """The sampling state of one request. It has its own random numbers and touches no global ones."""
+
+    def __init__(self, config: GenerationConfig, ops: ArrayOps, prompt_ids: Iterable[int]) -> None:
+        self._config = config
+        self._ops = ops
+        self._random = random.Random(config.seed)
+        self._seen = set(prompt_ids)
+        self._generated: Counter[int] = Counter()
+
+    def pick(self, logits: Array, banned: Collection[int] = ()) -> int:
+        logits = self._penalised(logits)
+        if banned:
+            logits = self._ops.put(logits, self._ops.array(list(banned), integer=True), -math.inf)
+        ids, weights = self.candidates(logits)
+        bounds = self._ops.cumsum(weights)
+        # The strict comparison passes over weights of zero, at either end.
+        position = int((bounds < (1 - self._random.random()) * bounds[-1]).sum())
+        token = position if ids is None else int(ids[position])
+        self._seen.add(token)
+        self._generated[token] += 1
+        return token
+
+    def candidates(self, logits: Array) -> tuple[Array | None, Array]:
+        """The ids in the draw (`None` for all, in order) and their unnormalised weights."""
+        config, ops = self._config, self._ops
+        greedy = config.temperature < _GREEDY_BELOW or config.top_p == 0
+        k = 1 if greedy else min(config.top_k or len(logits), len(logits))
+        nucleus = config.top_p is not None and 0 < config.top_p < 1
+        ids = None
+        if config.accept is not None:
+            logits, ids = self._top_accepted(logits, k, config.accept)
+        elif k < len(logits) or nucleus:
+            logits, ids = ops.top(logits, k)
+        peak = float(logits.max()) if len(logits) else -math.inf
+        if peak == -math.inf:
+            raise InputError("No token is left to pick: accept and min_tokens rule out all of them. Allow more.")
+        weights = ops.exp((logits - peak) / (1.0 if greedy else config.temperature))
+        if nucleus:
+            bounds = ops.cumsum(weights)
+            weights = weights * (bounds - weights < config.top_p * bounds[-1])
+        if config.min_p:
+            weights = weights * (weights >= config.min_p)
+        return ids, weights
+
+    def _penalised(self, logits: Array) -> Array:
+        config, ops = self._config, self._ops
+        if (factor := config.repetition_penalty) != 1 and self._seen:
+            ids = ops.array(list(self._seen), integer=True)
+            seen = logits[ids]
+            logits = ops.put(logits, ids, ops.where(seen > 0, seen / factor, seen * factor))
+        if (config.presence_penalty or config.frequency_penalty) and self._generated:
+            ids = ops.array(list(self._generated), integer=True)
+            counts = ops.array(list(self._generated.values()))
+            penalties = config.presence_penalty + config.frequency_penalty * counts
+            logits = ops.put(logits, ids, logits[ids] - penalties)
+        return logits
+
+    def _top_accepted(self, logits: Array, k: int, accept: Callable[[int], bool]) -> tuple[Array, Array]:
+        """Ask `accept` about the likeliest tokens first, and only until `k` have passed."""
+        accepted: list[int] = []
+        asked: set[int] = set()
+        while len(accepted) < k and len(asked) < len(logits):
+            width = min(len(logits), max(2 * k, 16 * len(asked), 64))
+            for token in self._ops.top(logits, width)[1].tolist():
+                if token not in asked and len(accepted) < k:
+                    asked.add(token)
+                    if accept(token):
+                        accepted.append(token)
+        ids = self._ops.array(accepted, integer=True)
+        return logits[ids], ids

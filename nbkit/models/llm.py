@@ -1,0 +1,132 @@
+"""A loaded language model."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbkit.backends.base import Backend, Capabilities
+from nbkit.core import checks
+from nbkit.core.config import GenerationConfig, SamplerConfig, build
+from nbkit.core.errors import InputError, NbkitError
+from nbkit.core.identity import ModelInfo
+from nbkit.core.messages import PromptLike, checked_prompt, token_ids
+from nbkit.decoding.jobs import GenerationJob, ScoringJob
+from nbkit.models.signatures import takes_fields_of
+from nbkit.models.stream import Stream, wait_for
+from nbkit.results.generation import Generation
+from nbkit.results.scores import Scores
+
+_SCORE_OPTIONS = ("system", "raw", "think", "top_logprobs")
+_open: weakref.WeakValueDictionary[int, LLM] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def open_models() -> list[LLM]:
+    """Every model that is loaded, oldest first."""
+    return [model for model in list(_open.values()) if not model.closed]
+
+
+class LLM:
+    """A language model, from `nbkit.load`. Any thread may call it; requests take their turn."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.info: ModelInfo = backend.info
+        self._capabilities = backend.capabilities
+        self._backend: Backend | None = backend
+        self._last: GenerationJob | None = None
+        self._close_backend = weakref.finalize(self, backend.close)
+        _open[next(_numbers)] = self
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._backend.capabilities if self._backend else self._capabilities
+
+    @property
+    def closed(self) -> bool:
+        return self._backend is None
+
+    @property
+    def last(self) -> Generation | None:
+        """The latest answer, if it has ended. After an interrupt or an error, it holds the text so far."""
+        return self._last.result() if self._last and self._last.done else None
+
+    @takes_fields_of(GenerationConfig)
+    def generate(self, prompt: PromptLike, *, config: SamplerConfig | None = None, **options: Any) -> Generation:
+        """Answer a prompt: text, chat messages or token ids. Keywords override `config`."""
+        job = self._start_generating(prompt, options, config)
+        wait_for(job)
+        return job.result()
+
+    @takes_fields_of(GenerationConfig)
+    def stream(self, prompt: PromptLike, *, config: SamplerConfig | None = None, **options: Any) -> Stream:
+        """Like `generate`, but gives each token as it arrives. Leaving the loop cancels."""
+        return Stream(self._start_generating(prompt, options, config), self)
+
+    def score(
+        self,
+        text: str,
+        *,
+        prompt: PromptLike | None = None,
+        raw: bool = False,
+        system: str | None = None,
+        think: bool | None = None,
+        echo: bool = False,
+        top_logprobs: int = 5,
+        **unknown: Any,
+    ) -> Scores:
+        """How likely each token of `text` is, alone or as the answer to `prompt`. `echo` scores that too."""
+        if unknown:
+            raise InputError(f"score has no option {min(unknown)}. It takes prompt, echo, {', '.join(_SCORE_OPTIONS)}.")
+        config = GenerationConfig(raw=raw, system=system, think=think, top_logprobs=top_logprobs)
+        job = self._start_scoring(text, prompt, config, echo)
+        wait_for(job)
+        return job.result()
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of `text`, with no special tokens added."""
+        return self._open_backend().tokenize(checks.text("The text", text))
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self._open_backend().detokenize(token_ids(ids))
+
+    def close(self) -> None:
+        """Cancel what is running and free the model. Results stay usable."""
+        self._capabilities, self._backend = self.capabilities, None
+        self._close_backend()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise NbkitError("A loaded model cannot be pickled or copied. Load it again where it is needed.")
+
+    def __repr__(self) -> str:
+        return f"<LLM {self.info.source!r} on {self.info.engine}{', closed' if self.closed else ''}>"
+
+    def _start_generating(
+        self, prompt: object, options: dict[str, Any], base: SamplerConfig | None = None
+    ) -> GenerationJob:
+        config = build(GenerationConfig, base, options)
+        if config.seed is None:
+            config = replace(config, seed=secrets.randbelow(2**31))
+        self._last = job = self._open_backend().start_generating(checked_prompt(prompt), config)
+        return job
+
+    def _start_scoring(self, text: str, prompt: object, config: GenerationConfig, echo: bool) -> ScoringJob:
+        if not checks.text("The text", text):
+            raise InputError("The text is empty. Give the model something to score.")
+        checked = None if prompt is None else checked_prompt(prompt)
+        return self._open_backend().start_scoring(text, checked, config, checks.flag("echo", echo))
+
+    def _open_backend(self) -> Backend:
+        if (backend := self._backend) is None:
+            raise NbkitError(f"{self.info.name} has been closed. Load it again.")
+        return backend

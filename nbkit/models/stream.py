@@ -1,0 +1,67 @@
+"""Reading a job from the caller's thread: token by token, or at its end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbkit.core import progress
+from nbkit.core.tokens import Token
+from nbkit.decoding.jobs import GenerationJob, Job
+from nbkit.decoding.worker import POLL_S
+from nbkit.results.generation import Generation
+from nbkit.results.views.live import passing_progress
+
+_QUIET_S = 2.0  # a prefill shorter than this shows no progress
+
+
+def wait_for(job: Job) -> None:
+    """Wait for the end and raise the job's error, if it has one. An interrupt cancels the job."""
+    try:
+        with passing_progress():
+            while not job.wait(POLL_S):
+                if job.prompt_time_s is None and job.elapsed() > _QUIET_S:
+                    progress.report(job.progress())
+    finally:
+        job.cancel()
+    if job.error is not None:
+        raise job.error
+
+
+class Stream:
+    """The tokens of an answer as they arrive. Leaving a loop over it, or dropping it, cancels the answer."""
+
+    def __init__(self, job: GenerationJob, owner: object) -> None:
+        self._job = job
+        self._owner = owner  # a model closes when nothing refers to it
+        self._next = 0
+
+    def __iter__(self) -> Iterator[Token]:
+        try:
+            while (token := next(self, None)) is not None:
+                yield token
+        finally:
+            self.close()
+
+    def __next__(self) -> Token:
+        try:
+            while not self._job.wait_for_token(self._next, POLL_S):
+                pass
+        except BaseException:
+            self.close()
+            raise
+        if self._next == len(self._job.tokens):
+            raise self._job.error or StopIteration
+        self._next += 1
+        return self._job.tokens[self._next - 1]
+
+    def result(self) -> Generation:
+        """Wait for the end. After a cancel or an error, this is the answer so far."""
+        if not self._job.done:
+            wait_for(self._job)
+        return self._job.result()
+
+    def close(self) -> None:
+        self._job.cancel()
+
+    def __del__(self) -> None:
+        self.close()

@@ -1,0 +1,75 @@
+"""Versioned files of strict JSON, in which infinities and NaN are spelt as strings."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nbkit.core.errors import InputError
+from nbkit.core.files import read_text, write_text
+from nbkit.core.tokens import Alternative, Token
+
+
+def save_document(path: str | os.PathLike[str], kind: str, version: int, body: Mapping[str, Any]) -> None:
+    document = {"format": f"nbkit.{kind}", "version": version, **body}
+    write_text(path, json.dumps(document, allow_nan=False) + "\n")
+
+
+def load_document(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
+    text = read_text(path, kind)
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not whole JSON ({error}). Copy or save it again.") from None
+    if not isinstance(document, dict) or document.get("format") != f"nbkit.{kind}":
+        raise InputError(f"{path} is not a saved nbkit {kind}. Pass a file that save() wrote.")
+    check_version(document.get("version"), version, str(path))
+    return document
+
+
+def check_version(found: object, newest: int, what: str) -> None:
+    if type(found) is not int or not 1 <= found <= newest:
+        raise InputError(f"{what} has format version {found}, and this nbkit reads up to {newest}. Upgrade nbkit.")
+
+
+def token_to_json(token: Token) -> dict[str, Any]:
+    return {
+        "id": token.id,
+        "text": token.text,
+        "offset": token.offset,
+        "logprob": _spelt(token.logprob),
+        "entropy": _spelt(token.entropy),
+        "rank": token.rank,
+        "top": [{"id": top.id, "text": top.text, "logprob": _spelt(top.logprob)} for top in token.top],
+        "time_s": token.time_s,
+    }
+
+
+def token_from_json(data: Mapping[str, Any]) -> Token:
+    return Token(
+        id=data["id"],
+        text=_string(data["text"]),
+        offset=int(data["offset"]),
+        logprob=_number(data["logprob"]),
+        entropy=_number(data["entropy"]),
+        rank=None if data["rank"] is None else int(data["rank"]),
+        top=[Alternative(top["id"], _string(top["text"]), float(top["logprob"])) for top in data["top"]],
+        time_s=_number(data["time_s"]),
+    )
+
+
+def _spelt(number: float | None) -> float | str | None:
+    return number if number is None or math.isfinite(number) else str(number)
+
+
+def _number(value: float | str | None) -> float | None:
+    return None if value is None else float(value)
+
+
+def _string(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    return value

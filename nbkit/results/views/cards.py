@@ -1,0 +1,113 @@
+"""The whole output of a cell: notes, the text, a legend and one footer line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nbkit.core.identity import ModelInfo
+from nbkit.core.tokens import StopReason, Token
+from nbkit.results.thinking import find_thinking
+from nbkit.results.views import formats, heatmap, markup
+from nbkit.results.views.markup import QUIET, RULE, View, block, counted, escape, visible
+from nbkit.results.views.scales import Scale, scale_named
+
+if TYPE_CHECKING:
+    from nbkit.results.generation import Generation
+    from nbkit.results.scores import Scores
+
+_ENDINGS = {
+    StopReason.EOS: "finished (eos)",
+    StopReason.LENGTH: "cut off at max_tokens (length)",
+    StopReason.STOP_SEQUENCE: "stopped (stop_sequence)",
+    StopReason.CONTEXT: "cut off: context full (context)",
+    StopReason.USER: "interrupted (user)",
+    StopReason.ERROR: "failed (error)",
+}
+
+
+def generation_view(
+    generation: Generation, *, by: str = "probability", form: str = "heatmap", hints: Sequence[str] = ()
+) -> View:
+    scale, tokens, profile = scale_named(by), generation.tokens, generation.profile
+    remarks = [*hints, *generation.notes]
+    if form == "heatmap" and tokens and not _has_numbers(tokens):
+        form = "text"
+    split = _thinking_length(generation)
+    body = ""
+    if split:
+        thought = heatmap.tinted(tokens[:split], scale) if form == "heatmap" else formats.as_text(generation.thinking or "")
+        body = _fold(thought, split, is_open=not generation.answer)
+    if form == "heatmap":
+        body += heatmap.tinted(tokens[split:], scale)
+    else:
+        body += _formatted(generation.answer, form, remarks)
+    facts = [
+        generation.seed is not None and f"seed {generation.seed}",
+        counted(len(tokens), "token"),
+        profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
+        profile.decoding_speed is not None and markup.speed(profile.decoding_speed),
+        _ENDINGS.get(generation.stop_reason),
+    ]
+    line = footer_line(generation.model, facts)
+    return _card(remarks, body, generation.text, line, tokens if form == "heatmap" else [], scale)
+
+
+def scores_view(scores: Scores, by: str = "probability", hints: Sequence[str] = ()) -> View:
+    scale = scale_named(by)
+    facts = [
+        counted(len(scores.tokens), "token"),
+        scores.logprob is not None and f"logprob {scores.logprob:.2f}",
+        scores.perplexity is not None and f"perplexity {scores.perplexity:,.2f}",
+        scores.profile.stop_reason and _ENDINGS.get(scores.profile.stop_reason),
+    ]
+    body, line = heatmap.tinted(scores.tokens, scale), footer_line(scores.model, facts)
+    return _card([*hints, *scores.notes], body, scores.text, line, scores.tokens, scale)
+
+
+def footer_line(model: ModelInfo, facts: Sequence[str | bool | None]) -> str:
+    return " · ".join([model.name, model.engine, *(fact for fact in facts if isinstance(fact, str))])
+
+
+def footer(line: str) -> str:
+    return block(escape(line), f"{QUIET};margin-top:8px;padding-top:5px;border-top:1px solid {RULE}")
+
+
+def _card(remarks: Sequence[str], body: str, text: str, line: str, tinted: Sequence[Token], scale: Scale) -> View:
+    parts = [markup.notes(remarks), body]
+    if tinted:
+        parts = [heatmap.stylesheet(), *parts, heatmap.legend(tinted, scale), heatmap.least_likely(tinted, scale)]
+    return View(markup.card(*parts, footer(line)), visible("\n\n".join([*remarks, text, line])))
+
+
+def _has_numbers(tokens: Sequence[Token]) -> bool:
+    return any(token.logprob is not None for token in tokens)
+
+
+def _thinking_length(generation: Generation) -> int:
+    """How many tokens hold only thinking."""
+    if not (thinking := find_thinking(generation.prompt, generation.text)):
+        return 0
+    if thinking.answer_offset is None:
+        return len(generation.tokens)
+    return sum(token.offset + max(1, len(token.text)) <= thinking.answer_offset for token in generation.tokens)
+
+
+def _fold(thought: str, n_tokens: int, *, is_open: bool) -> str:
+    return (
+        f"<details{' open' if is_open else ''} style='margin-bottom:8px;padding-left:10px;border-left:3px solid {RULE}'>"
+        f"<summary style='{QUIET};cursor:pointer'>Thinking, {counted(n_tokens, 'token')}</summary>{thought}</details>"
+    )
+
+
+def _formatted(answer: str, form: str, remarks: list[str]) -> str:
+    if form == "markdown":
+        return formats.as_markdown(answer)
+    if form == "code":
+        return formats.as_code(formats.code_in(answer))
+    if form == "json":
+        try:
+            return formats.as_code(formats.indented_json(formats.code_in(answer)))
+        except (ValueError, RecursionError) as error:
+            remarks.append(f"The answer is not valid JSON ({error}), so it is shown as text.")
+    return formats.as_text(answer)

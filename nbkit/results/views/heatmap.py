@@ -1,0 +1,103 @@
+"""Tokens as tinted text, with a legend and the alternatives."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+
+from nbkit.core.tokens import Alternative, Token
+from nbkit.results.views import markup
+from nbkit.results.views.markup import MONO, QUIET, SMALL, attribute, block, escape, quoted
+from nbkit.results.views.scales import IMPOSSIBLE, UNKNOWN, Scale, percent
+
+TEXT = f"{MONO};font-size:13.5px;line-height:1.75"
+_HOVER_ALTERNATIVES = 5
+_LEAST_LIKELY = 8
+
+
+@cache
+def stylesheet() -> str:
+    css = resources.files(__package__).joinpath("heatmap.css").read_text(encoding="utf-8")
+    return "<style>" + " ".join(re.sub(r"/\*.*?\*/", "", css, flags=re.DOTALL).split()) + "</style>"
+
+
+def span(token: Token, scale: Scale, *, hover: bool = True) -> str:
+    style = scale.style(token)
+    if not token.text.strip("\n"):
+        style += ";padding-left:.4em"  # so that a token with no width shows, and can be hovered
+    if token.straddles:
+        style += ";border-left:2px dashed #888"
+    styled = f" style='{style.lstrip(';')}'" if style else ""
+    if hover:
+        return f"<span{styled} title={attribute(_details(token))}>{escape(token.text)}<i title></i></span>"
+    return f"<span{styled}>{escape(token.text)}</span>" if style else escape(token.text)
+
+
+def tinted(tokens: Sequence[Token], scale: Scale) -> str:
+    return block("".join(span(token, scale) for token in tokens), TEXT)
+
+
+def legend(tokens: Sequence[Token], scale: Scale) -> str:
+    chip = "<span style='display:inline-block;padding:0 8px;{}'>{}</span>".format
+    ramp = "".join(chip(scale.tint(value), label) for label, value in scale.ticks)
+    styles = {scale.style(token) for token in tokens}
+    extras = [(UNKNOWN, "unknown"), (IMPOSSIBLE, "impossible")]
+    parts = [
+        f"<span style='opacity:.72'>{scale.name}</span>",
+        f"<span style='display:inline-block;border:1px solid {markup.RULE};border-radius:3px'>{ramp}</span>",
+        *(chip(style, label) for style, label in extras if style in styles),
+    ]
+    return block("  ".join(parts), f"{SMALL};font-size:11px;margin-top:10px")
+
+
+def least_likely(tokens: Sequence[Token], scale: Scale) -> str:
+    """What hovering gives, for the tokens that matter most, within reach of a keyboard or a finger."""
+    scored = [
+        (token.logprob, index)
+        for index, token in enumerate(tokens)
+        if token.logprob is not None and token.logprob < math.log(0.9)
+    ]
+    if not scored:
+        return ""
+    rows = [_row(tokens, index, scale) for _, index in sorted(scored)[:_LEAST_LIKELY]]
+    heads = [f"<span style='opacity:.72'>{head}</span>" for head in ("token", "probability", "likeliest there")]
+    return (
+        f"<details style='margin-top:4px'><summary style='{QUIET};cursor:pointer'>Least likely tokens</summary>"
+        f"{markup.table([heads, *rows], 'margin:4px 0 4px 14px')}</details>"
+    )
+
+
+def _row(tokens: Sequence[Token], index: int, scale: Scale) -> list[str]:
+    token = tokens[index]
+    before = "".join(earlier.text for earlier in tokens[max(0, index - 4) : index])[-22:].replace("\n", "↵")
+    others = "   ".join(
+        f"<span style='{MONO}'>{escape(quoted(top.text))}</span> {escape(percent(top.logprob))}"
+        for top in token.top[:3]
+    )
+    return [
+        f"<span style='{MONO}'><span style='opacity:.6'>{escape(before)}</span>"
+        f"<span style='{scale.style(token)}'>{escape(token.text.replace(chr(10), '↵') or '∅')}</span></span>",
+        escape(percent(token.logprob)),
+        others,
+    ]
+
+
+def _details(token: Token) -> str:
+    facts = [percent(token.logprob)]
+    if token.rank is not None:
+        facts.append(f"rank {token.rank}")
+    if token.entropy is not None:
+        facts.append(f"entropy {token.entropy:.2f}")
+    lines = [", ".join(facts)]
+    if token.straddles:
+        lines.append("begins in the prompt")
+    lines += [_alternative(top, token) for top in token.top[:_HOVER_ALTERNATIVES]]
+    return "\n".join(lines)
+
+
+def _alternative(top: Alternative, token: Token) -> str:
+    chosen = top.id == token.id if top.id is not None else top.text == token.text
+    return f"{percent(top.logprob)}\t{quoted(top.text)}{' ✓' if chosen else ''}"

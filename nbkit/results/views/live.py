@@ -1,0 +1,86 @@
+"""One output that is replaced in place while work goes on. It opens no widget."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from nbkit.core import progress
+from nbkit.results.views.markup import View
+from nbkit.results.views.streaming import progress_view
+
+FRAME_S = 1 / 12
+
+
+def in_kernel() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+class LiveOutput:
+    """A terminal cannot replace an output, so there only the progress line and the last view are shown."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._shown: View | None = None
+        self._shown_at = 0.0
+        self._lock = threading.Lock()  # downloads report from threads of their own
+        self._in_kernel = in_kernel()
+        self._on_terminal = False
+
+    def update(self, view: View) -> None:
+        """Show `view`, unless the last update was less than a frame ago."""
+        with self._lock:
+            if self._in_kernel and view != self._shown and time.monotonic() - self._shown_at >= FRAME_S:
+                self._show(view)
+
+    def finish(self, view: View | None) -> None:
+        """Leave `view` as the output, or leave nothing."""
+        with self._lock:
+            if self._on_terminal:
+                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            if view is not None or self._handle is not None:
+                self._show(view)
+            self._in_kernel = False
+
+    @contextmanager
+    def showing_progress(self, hints: Sequence[str] = ()) -> Iterator[None]:
+        def show(state: progress.Progress) -> None:
+            if self._in_kernel:
+                if state.done is None:
+                    self._shown_at = 0.0  # a new stage, which may not report again
+                self.update(progress_view(state, hints))
+            elif sys.stderr and sys.stderr.isatty():
+                self._on_terminal = True
+                print(f"\r\x1b[K{progress_view(state).text}", end="", file=sys.stderr, flush=True)
+
+        with progress.listening(show):
+            yield
+
+    def _show(self, view: View | None) -> None:
+        from IPython.display import display
+
+        bundle = (view or View("", ""))._repr_mimebundle_()
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+        self._shown, self._shown_at = view, time.monotonic()
+
+
+@contextmanager
+def passing_progress() -> Iterator[None]:
+    """Show progress while the block runs and remove it afterwards, unless a magic is showing it already."""
+    if progress.listener() is not None:
+        yield
+        return
+    output = LiveOutput()
+    try:
+        with output.showing_progress():
+            yield
+    finally:
+        output.finish(None)

@@ -1,0 +1,78 @@
+"""How a token's numbers become a tint.
+
+There is one hue, and only its opacity varies, so the order reads the same with any colour vision and theme.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from nbkit.core import checks
+from nbkit.core.tokens import Token
+
+UNKNOWN = "border-bottom:2px dotted #888"
+IMPOSSIBLE = "background-color:rgba(90,110,255,.4);border-bottom:2px solid #5a6eff"
+_MOST_OPAQUE = 0.62  # both black and white text stay readable on it
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    read: Callable[[Token], float | None]
+    strength: Callable[[float], float]
+    """From a value to 0 (no tint) .. 1."""
+    ticks: Sequence[tuple[str, float]]
+
+    def style(self, token: Token) -> str:
+        if token.logprob == -math.inf:
+            return IMPOSSIBLE
+        value = self.read(token)
+        return UNKNOWN if value is None or math.isnan(value) else self.tint(value)
+
+    def tint(self, value: float) -> str:
+        opacity = _MOST_OPAQUE * min(1.0, max(0.0, self.strength(value)))
+        return f"background-color:rgba(245,115,20,{f'{opacity:.2f}'[1:]})" if opacity >= 0.02 else ""
+
+
+_SCALES = [
+    Scale(
+        "probability",
+        lambda token: token.logprob,
+        lambda logprob: 1 - math.exp(min(logprob, 0) / 2.5),
+        [(f"{share:.0%}", math.log(share)) for share in (1, 0.7, 0.4, 0.1, 0.01)],
+    ),
+    Scale(
+        "entropy",
+        lambda token: token.entropy,
+        lambda entropy: entropy / 5,
+        [("0", 0), ("1", 1), ("2", 2), ("3.5", 3.5), ("5+ nats", 5)],
+    ),
+    Scale(
+        "rank",
+        lambda token: token.rank,
+        lambda rank: math.log(max(rank, 1), 100) ** 0.65,
+        [("1", 1), ("2", 2), ("5", 5), ("20", 20), ("100+", 100)],
+    ),
+]
+SCALES = {scale.name: scale for scale in _SCALES}
+
+
+def scale_named(by: object) -> Scale:
+    if not isinstance(by, str) or by not in SCALES:
+        checks.refuse("by", "probability, entropy or rank", by)
+    return SCALES[by]
+
+
+def percent(logprob: float | None) -> str:
+    if logprob is None or math.isnan(logprob):
+        return "unknown"
+    if logprob == -math.inf:
+        return "impossible"
+    share = 100 * math.exp(min(logprob, 0))
+    if share >= 99.95:
+        return ">99.9%"
+    if share >= 0.01:
+        return f"{share:.1f}%" if share >= 99 else f"{share:.2g}%"
+    return "<0.01%"

@@ -1,0 +1,58 @@
+"""What a cell shows while it runs: a progress bar, or the tail of an answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbkit.core.identity import ModelInfo
+from nbkit.core.machine import size_text
+from nbkit.core.progress import Progress
+from nbkit.core.tokens import Token
+from nbkit.results.views import heatmap, markup
+from nbkit.results.views.cards import footer, footer_line
+from nbkit.results.views.markup import BLUE, QUIET, View, block, counted, escape, visible
+from nbkit.results.views.scales import Scale
+
+_TAIL = 400
+_TAIL_STEP = 100  # the tail's start moves in jumps, so that its lines hold still in between
+_CURSOR = f"<span style='border-left:2px solid {BLUE};margin-left:1px'></span>"
+
+
+def progress_view(progress: Progress, hints: Sequence[str] = ()) -> View:
+    line, bar = f"{progress.label}…", ""
+    if progress.done is not None and progress.total:
+        amounts = {
+            "bytes": f"{size_text(progress.done)} of {size_text(progress.total)}",
+            "tokens": f"{progress.done:,.0f} of {progress.total:,.0f} tokens",
+            "percent": f"{progress.done / progress.total:.0%}",
+        }
+        line = f"{progress.label}: {amounts[progress.unit]}"
+        bar = markup.bar(progress.done / progress.total, BLUE, width="320px")
+    return View(markup.card(markup.notes(hints), block(escape(line), QUIET), bar), visible("\n".join([*hints, line])))
+
+
+class StreamingView:
+    """Each token is rendered once and only the tail is sent, so an update costs the same at any length."""
+
+    def __init__(self, model: ModelInfo, scale: Scale | None, hints: Sequence[str] = ()) -> None:
+        self._model = model
+        self._scale = scale
+        self._hints = markup.notes(hints)
+        self._spans: dict[int, str] = {}
+
+    def of(self, tokens: Sequence[Token]) -> View:
+        end = len(tokens)
+        start = max(0, end - _TAIL + _TAIL_STEP - 1) // _TAIL_STEP * _TAIL_STEP
+        self._spans = {index: self._spans.get(index) or self._span(tokens[index]) for index in range(start, end)}
+        elapsed = (tokens[end - 1].time_s or 0) - (tokens[0].time_s or 0) if end > 1 else 0
+        facts = [counted(end, "token"), elapsed > 0 and markup.speed((end - 1) / elapsed), "generating…"]
+        line = footer_line(self._model, facts)
+        earlier = markup.notes([f"{start:,} earlier tokens will be shown when the answer ends"] if start else [])
+        body = block("".join(self._spans.values()) + _CURSOR, heatmap.TEXT)
+        text = "".join(token.text for token in tokens[start:end])
+        return View(markup.card(self._hints, earlier, body, footer(line)), visible(f"{text}\n\n{line}"))
+
+    def _span(self, token: Token) -> str:
+        if self._scale is None or token.logprob is None:
+            return escape(token.text)
+        return heatmap.span(token, self._scale, hover=False)

@@ -1,0 +1,157 @@
+"""The profile: load, prefill and decode on a timeline, and the latency of each token."""
+
+from __future__ import annotations
+
+import statistics
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbkit.core.machine import size_text
+from nbkit.results.views import markup
+from nbkit.results.views.markup import BLUE, QUIET, RULE, block, counted, seconds
+
+if TYPE_CHECKING:
+    from nbkit.results.profile import ProfilingData
+
+PLOTLY = "application/vnd.plotly.v1+json"
+_INK = "#848b94"  # readable on white and on black
+_MOST_COLUMNS = 60
+
+
+class _Phase(NamedTuple):
+    name: str
+    start: float
+    length: float
+    colour: str
+    detail: str
+
+
+def profile_bundle(profile: ProfilingData) -> dict[str, Any]:
+    """Built from plain dicts, so that showing a profile does not have to import plotly."""
+    phases = _phases(profile)
+    latencies = [1000 * (later - earlier) for earlier, later in pairwise(profile.token_times_s)]
+    summary = _summary(profile, latencies)
+    lines = [f"{phase.name}: {phase.detail}" for phase in phases]
+    return {
+        PLOTLY: _figure(phases, latencies, summary),
+        "text/html": _bars(phases, latencies, summary),
+        "text/plain": "\n".join([*lines, summary]),
+    }
+
+
+def _phases(profile: ProfilingData) -> list[_Phase]:
+    phases = []
+    loaded = profile.load_time_s or 0.0
+    if loaded:
+        phases.append(_Phase("load", 0, loaded, "#9aa1a9", seconds(loaded)))
+    # A server may not say how long it spent on the prompt; then all the wait is shown.
+    if prefill := profile.prompt_time_s or profile.ttft_s:
+        facts = [
+            seconds(prefill),
+            profile.prompt_tokens and counted(profile.prompt_tokens, "token"),
+            profile.cached_tokens and f"{profile.cached_tokens:,} cached",
+            profile.prefill_speed and markup.speed(profile.prefill_speed),
+        ]
+        start = loaded + max(0, (profile.ttft_s or prefill) - prefill)
+        phases.append(_Phase("prefill" if profile.prompt_time_s else "wait", start, prefill, "#e3a130", _line(facts)))
+    if profile.decode_time_s:
+        facts = [
+            seconds(profile.decode_time_s),
+            counted(profile.generated_tokens or 0, "token"),
+            profile.decoding_speed and markup.speed(profile.decoding_speed),
+        ]
+        phases.append(_Phase("decode", loaded + (profile.ttft_s or 0), profile.decode_time_s, BLUE, _line(facts)))
+    return phases
+
+
+def _summary(profile: ProfilingData, latencies: list[float]) -> str:
+    facts = [
+        profile.ttft_s and f"first token in {seconds(profile.ttft_s)}",
+        latencies and f"median {seconds(statistics.median(latencies) / 1000)} a token",
+        latencies and f"slowest {seconds(max(latencies) / 1000)}",
+        profile.peak_memory_bytes and f"peak memory {size_text(profile.peak_memory_bytes)}",
+    ]
+    return _line(facts) or "Nothing was timed."
+
+
+def _line(facts: list[Any]) -> str:
+    return " · ".join(fact for fact in facts if fact)
+
+
+def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[str, Any]:
+    axis = {"gridcolor": "rgba(128,128,128,.16)", "linecolor": RULE, "zeroline": False, "automargin": True}
+    timeline_px, latency_px, gap_px = 26 * max(1, len(phases)), 110 * bool(latencies), 42 * bool(latencies)
+    plot_px = timeline_px + gap_px + latency_px
+    top = {"domain": [1 - timeline_px / plot_px, 1], "range": [len(phases) - 0.5, -0.5]}
+    data: list[dict[str, Any]] = [
+        {
+            "type": "bar",
+            "name": "timeline",
+            "orientation": "h",
+            "y": [phase.name for phase in phases],
+            "x": [round(phase.length, 5) for phase in phases],
+            "base": [round(phase.start, 5) for phase in phases],
+            "width": 0.72,
+            "marker": {"color": [phase.colour for phase in phases], "line": {"width": 0}},
+            "customdata": [phase.detail for phase in phases],
+            "hovertemplate": "%{y}: %{customdata}<extra></extra>",
+        }
+    ]
+    label = {"xref": "paper", "x": 1, "xanchor": "left", "xshift": 10, "showarrow": False, "align": "left"}
+    layout: dict[str, Any] = {
+        "template": {"layout": {}},
+        "title": {"text": summary, "font": {"size": 12}, "x": 0, "xref": "paper", "y": 1, "yanchor": "top", "pad": {"t": 12}},
+        "height": plot_px + 80,
+        "margin": {"l": 60, "r": 330, "t": 36, "b": 44},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "font": {"color": _INK, "size": 12, "family": "system-ui, sans-serif"},
+        "showlegend": False,
+        "xaxis": {**axis, "anchor": "y", "ticksuffix": " s", "rangemode": "tozero"},
+        "yaxis": {**axis, **top, "showgrid": False, "ticklabelstandoff": 6, "fixedrange": True},
+        "annotations": [{**label, "y": phase.name, "text": phase.detail} for phase in phases],
+    }
+    if latencies:
+        data.append(
+            {
+                "type": "scatter",
+                "name": "latency",
+                "mode": "lines" if len(latencies) > 30 else "lines+markers",
+                "x0": 2,
+                "y": [round(latency, 2) for latency in latencies],
+                "xaxis": "x2",
+                "yaxis": "y2",
+                "line": {"color": BLUE, "width": 1.5},
+                "fill": "tozeroy",
+                "fillcolor": "rgba(59,142,208,.15)",
+                "hovertemplate": "token %{x}: %{y} ms<extra></extra>",
+            }
+        )
+        layout["xaxis2"] = {**axis, "anchor": "y2", "showgrid": False, "title": {"text": "token", "standoff": 4, "font": {"size": 12}}}
+        layout["yaxis2"] = {**axis, "anchor": "x2", "domain": [0, latency_px / plot_px], "ticksuffix": " ms", "rangemode": "tozero"}
+        layout["annotations"].append({**label, "yref": "y2 domain", "y": 0.5, "text": "latency per token"})
+    return {"data": data, "layout": layout, "config": {"displayModeBar": False, "responsive": True}}
+
+
+def _bars(phases: list[_Phase], latencies: list[float], summary: str) -> str:
+    total = max((phase.start + phase.length for phase in phases), default=1.0)
+    rows = [
+        [phase.name, markup.bar(phase.length / total, phase.colour, start=phase.start / total, width="360px"), phase.detail]
+        for phase in phases
+    ]
+    if latencies:
+        rows.append(["latency", _columns(latencies), f"per token, from 0 to {seconds(max(latencies) / 1000)}"])
+    return markup.card(block(summary, QUIET), markup.table(rows, "margin-top:4px"))
+
+
+def _columns(latencies: list[float]) -> str:
+    """A small column chart. A long answer's tokens are grouped, and a group shows its slowest."""
+    size = -(-len(latencies) // _MOST_COLUMNS)
+    groups = [max(latencies[start : start + size]) for start in range(0, len(latencies), size)]
+    width, tallest = 360 / len(groups) - 1, max(groups) or 1
+    columns = "".join(
+        f"<span title='{group:.1f} ms' style='display:inline-block;width:{width - 0.01:.2f}px;margin-right:1px;"
+        f"height:{max(1, 40 * group / tallest):.0f}px;background-color:{BLUE}'></span>"
+        for group in groups
+    )
+    return f"<span style='display:inline-block;padding-top:6px;line-height:0;white-space:nowrap'>{columns}</span>"
