@@ -16,6 +16,13 @@ from nbkit.core.errors import LoadError
 _LISTING_TIMEOUT_S = 30
 
 
+def cached_repos() -> list[str]:
+    from huggingface_hub import constants
+
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    return sorted(folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
+
+
 class HubRepo:
     def __init__(self, repo_id: str, revision: str | None) -> None:
         self.repo_id = repo_id
@@ -87,7 +94,11 @@ class HubRepo:
             ) from None
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
-            cure = f"Check the name; if it is private or gated, {sign_in}" if status in (401, 403, 404) else "Try again later"
+            cure = (
+                f"Check the name; if it is private or gated, {sign_in}"
+                if status in (401, 403, 404)
+                else "Try again later"
+            )
             raise LoadError(f"The hub refused {self.repo_id} (HTTP {status}). {cure}.") from None
         except Exception as error:
             if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):

@@ -60,7 +60,9 @@ BACKENDS = {entry.name: entry for entry in _ENTRIES}
 
 def entry_named(name: str) -> BackendEntry:
     if name not in BACKENDS:
-        raise InputError(f"There is no backend called {name}.{did_you_mean(name, BACKENDS)} Choose from {', '.join(BACKENDS)}.")
+        raise InputError(
+            f"There is no backend called {name}.{did_you_mean(name, BACKENDS)} Choose from {', '.join(BACKENDS)}."
+        )
     return BACKENDS[name]
 
 

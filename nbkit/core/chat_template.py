@@ -23,7 +23,7 @@ _MARKER = "nbkit-marker-5f3a"
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         # Jinja's own sandbox renders a forbidden attribute as nothing, which would hide the attempt.
-        raise jinja2.sandbox.SecurityError(f"it reaches for {attribute}")
+        raise jinja2.exceptions.SecurityError(f"it reaches for {attribute}")
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -53,9 +53,7 @@ def template_text(given: str | os.PathLike[str]) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        sandbox = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(
             special_tokens,
@@ -96,7 +94,7 @@ class ChatTemplate:
             return self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None, **switches
             )
-        except jinja2.sandbox.SecurityError as error:
+        except jinja2.exceptions.SecurityError as error:
             raise InputError(
                 f"The sandbox refused this model's chat template: {error}. "
                 "Load the model with another chat_template, or use raw."

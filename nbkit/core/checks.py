@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import reprlib
+from contextlib import suppress
 from typing import NoReturn
 
 from nbkit.core.errors import InputError
@@ -27,9 +27,9 @@ def whole(name: str, value: object, low: int, high: int | None = None) -> int:
 
 def real(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value) if abs(value) < 1e300 else math.inf
-        if low <= number <= high:
-            return number
+        with suppress(OverflowError):
+            if low <= float(value) <= high:
+                return float(value)
     refuse(name, f"a number from {low:g} to {high:g}", value)
 
 

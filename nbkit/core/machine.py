@@ -24,10 +24,7 @@ def cpu_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in _cgroups("cpu"):
-        quota = _words(group / "cpu.max") or [
-            *_words(group / "cpu.cfs_quota_us"),
-            *_words(group / "cpu.cfs_period_us"),
-        ]
+        quota = _words(group / "cpu.max") or [*_words(group / "cpu.cfs_quota_us"), *_words(group / "cpu.cfs_period_us")]
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(math.floor(int(quota[0]) / int(quota[1])))
     return max(1, min(limits))

@@ -60,7 +60,5 @@ def _message(number: int, message: object) -> Message:
 
 
 def _joined(name: str, parts: Sequence[object]) -> str:
-    texts = [
-        part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part for part in parts
-    ]
+    texts = [part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part for part in parts]
     return checks.text(name, "".join(checks.text(f"{name}'s content", text) for text in texts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from nbkit.core.identity import ModelInfo
@@ -15,7 +15,7 @@ class Vocabulary(Protocol):
     size: int
     end_ids: frozenset[int]
     chat_template: str | None
-    special_tokens: Mapping[str, str]
+    special_tokens: dict[str, str]
     """`bos_token` and the like, for the chat template."""
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]: ...

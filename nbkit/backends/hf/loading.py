@@ -31,9 +31,10 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
         _require_memory(folder, settings, dtype, device, n_ctx * (config.n_seq_max or 1))
     tokenizer = load_tokenizer(folder, config.trust_remote_code)
     with _no_progress_bars():
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise LoadError(
             f"The weights lack {missing[0]}, so part of the model would be random. "
@@ -81,7 +82,9 @@ def _device(name: str | None) -> torch.device:
     if name in (None, "auto"):
         return torch.device(here[0])
     kind, _, index = str(name).partition(":")
-    if kind not in here or (index and not (kind == "cuda" and index.isdigit() and int(index) < torch.cuda.device_count())):
+    if kind not in here or (
+        index and not (kind == "cuda" and index.isdigit() and int(index) < torch.cuda.device_count())
+    ):
         raise InputError(f"torch has no device {name} here. Use {' or '.join(here)}.")
     return torch.device(str(name))
 

@@ -53,7 +53,7 @@ def convert(source: Source, quant: str | None) -> Path:
             raise weights.refuse_remote_code(source.name)
         direct = quant in _WRITTEN_BY_CONVERTER
         converted, quantized = scratch / "converted.gguf", scratch / "quantized.gguf"
-        command = [sys.executable, _converter() / _SCRIPT, folder, "--outfile", converted]
+        command: list[str | Path] = [sys.executable, _converter() / _SCRIPT, folder, "--outfile", converted]
         _run([*command, "--outtype", quant if direct else "auto"], f"Converting {source.name} to GGUF")
         if direct:
             return converted
@@ -69,7 +69,11 @@ def _run(command: list[str | Path], label: str) -> None:
     if outcome.code != 0:
         complaint = outcome.complaint()
         lacks_module = "No module named" in complaint
-        cure = "Run: %pip install sentencepiece protobuf" if lacks_module else "Use the transformers backend, or a ready-made GGUF file."
+        cure = (
+            "Run: %pip install sentencepiece protobuf"
+            if lacks_module
+            else "Use the transformers backend, or a ready-made GGUF file."
+        )
         raise LoadError(f"{label} failed ({complaint}). {cure}")
 
 
@@ -90,7 +94,9 @@ def _converter() -> Path:
             raise LoadError(f"NBKIT_LLAMA_CPP_DIR is {checkout}, which has no {_SCRIPT}. Name a llama.cpp checkout.")
         return user_path(checkout)
     version = importlib.metadata.version("llama-cpp-python").partition("+")[0]
-    return conversions.cached("tools", f"llama-cpp-python-{version}", lambda scratch: _unpack(_download(version, scratch)))
+    return conversions.cached(
+        "tools", f"llama-cpp-python-{version}", lambda scratch: _unpack(_download(version, scratch))
+    )
 
 
 def _download(version: str, scratch: Path) -> Path:

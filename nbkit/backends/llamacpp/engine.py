@@ -115,7 +115,7 @@ class LlamaEngine:
     def _row(self, index: int) -> Array:
         logits = lib.llama_get_logits_ith(self._context, index)
         row = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(logits.contents))
-        return np.frombuffer(row, dtype=np.float32)
+        return np.frombuffer(memoryview(row), dtype=np.float32)
 
     def _context_params(self, config: ModelConfig, exact: bool) -> Any:
         params = lib.llama_context_default_params()
@@ -147,7 +147,7 @@ def _gpu_layers(config: ModelConfig) -> int:
         raise InputError("device is cpu, but n_gpu_layers asks for a GPU. Pass only one of them.")
     if not has_gpu and (config.n_gpu_layers or config.device not in (None, "auto", "cpu")):
         raise InputError(
-            "This build of llama-cpp-python has no GPU to use. Leave out device and n_gpu_layers, or install a GPU build."
+            "This llama-cpp-python has no GPU to use. Leave out device and n_gpu_layers, or install a GPU build."
         )
     if config.n_gpu_layers is not None:
         return config.n_gpu_layers

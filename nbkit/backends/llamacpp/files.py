@@ -47,9 +47,7 @@ def pick(names: list[str], wanted: str) -> list[str]:
     """The shards of the file that `wanted` names, by its quantization or its own name; or nothing."""
     wanted = wanted.lower()
     matches = [
-        name
-        for name in model_files(names)
-        if name.lower() == wanted or quant_of(name) in (wanted, f"ud-{wanted}")
+        name for name in model_files(names) if name.lower() == wanted or quant_of(name) in (wanted, f"ud-{wanted}")
     ]
     if not matches:
         return []

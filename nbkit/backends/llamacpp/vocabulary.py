@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llama_cpp as lib
 
-from nbkit.core.errors import NbkitError
+from nbkit.core.errors import InputError, NbkitError
+
+_SHORT_RUN = 500
+_LONGEST_RUN = 250_000
 
 
 class LlamaVocabulary:
@@ -27,15 +32,22 @@ class LlamaVocabulary:
         }
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        data = text.encode()
-        room = len(data) + 8
-        with self._lock:
-            while True:
-                ids = (lib.llama_token * room)()
-                count = lib.llama_tokenize(self._open(), data, len(data), ids, room, add_special, True)
-                if count >= 0:
-                    return list(ids[:count])
-                room = -count
+        # Some of llama.cpp's tokenizers recurse once for each character of a word, and overflow the stack.
+        run = max(map(len, re.findall(r"\S+|\s+", text)), default=0)
+        if run <= _SHORT_RUN:
+            return self._encode(text, add_special)
+        if run > _LONGEST_RUN:
+            raise InputError(
+                f"The text has an unbroken run of {run:,} characters, and the limit on llama.cpp is "
+                f"{_LONGEST_RUN:,}. Break it with a space."
+            )
+        with ThreadPoolExecutor(1) as pool:
+            usual = threading.stack_size((16 + run // 512) * 2**20)
+            try:
+                ids = pool.submit(self._encode, text, add_special)
+            finally:
+                threading.stack_size(usual)
+            return ids.result()
 
     def piece(self, token: int) -> bytes:
         room = 64
@@ -51,6 +63,17 @@ class LlamaVocabulary:
     def close(self) -> None:
         with self._lock:
             self._vocab = None
+
+    def _encode(self, text: str, add_special: bool) -> list[int]:
+        data = text.encode()
+        room = len(data) + 8
+        with self._lock:
+            while True:
+                ids = (lib.llama_token * room)()
+                count = lib.llama_tokenize(self._open(), data, len(data), ids, room, add_special, True)
+                if count >= 0:
+                    return list(ids[:count])
+                room = -count
 
     def _open(self) -> Any:
         if self._vocab is None:

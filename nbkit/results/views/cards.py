@@ -36,7 +36,9 @@ def generation_view(
     split = _thinking_length(generation)
     body = ""
     if split:
-        thought = heatmap.tinted(tokens[:split], scale) if form == "heatmap" else formats.as_text(generation.thinking or "")
+        thought = (
+            heatmap.tinted(tokens[:split], scale) if form == "heatmap" else formats.as_text(generation.thinking or "")
+        )
         body = _fold(thought, split, is_open=not generation.answer)
     if form == "heatmap":
         body += heatmap.tinted(tokens[split:], scale)
@@ -76,7 +78,12 @@ def footer(line: str) -> str:
 def _card(remarks: Sequence[str], body: str, text: str, line: str, tinted: Sequence[Token], scale: Scale) -> View:
     parts = [markup.notes(remarks), body]
     if tinted:
-        parts = [heatmap.stylesheet(), *parts, heatmap.legend(tinted, scale), heatmap.least_likely(tinted, scale)]
+        parts = [
+            heatmap.stylesheet(),
+            *parts,
+            heatmap.legend(tinted, scale),
+            heatmap.least_likely(tinted, scale),
+        ]
     return View(markup.card(*parts, footer(line)), visible("\n\n".join([*remarks, text, line])))
 
 
@@ -94,8 +101,9 @@ def _thinking_length(generation: Generation) -> int:
 
 
 def _fold(thought: str, n_tokens: int, *, is_open: bool) -> str:
+    style = f"margin-bottom:8px;padding-left:10px;border-left:3px solid {RULE}"
     return (
-        f"<details{' open' if is_open else ''} style='margin-bottom:8px;padding-left:10px;border-left:3px solid {RULE}'>"
+        f"<details{' open' if is_open else ''} style='{style}'>"
         f"<summary style='{QUIET};cursor:pointer'>Thinking, {counted(n_tokens, 'token')}</summary>{thought}</details>"
     )
 

@@ -72,7 +72,7 @@ def least_likely(tokens: Sequence[Token], scale: Scale) -> str:
 
 def _row(tokens: Sequence[Token], index: int, scale: Scale) -> list[str]:
     token = tokens[index]
-    before = "".join(earlier.text for earlier in tokens[max(0, index - 4) : index])[-22:].replace("\n", "↵")
+    before = "".join(earlier.text for earlier in tokens[max(0, index - 3) : index]).replace("\n", "↵").lstrip()[-30:]
     others = "   ".join(
         f"<span style='{MONO}'>{escape(quoted(top.text))}</span> {escape(percent(top.logprob))}"
         for top in token.top[:3]

@@ -13,7 +13,7 @@ from nbkit.core import progress
 from nbkit.results.views.markup import View
 from nbkit.results.views.streaming import progress_view
 
-FRAME_S = 1 / 12
+FRAME_S = 0.1
 
 
 def in_kernel() -> bool:
@@ -31,21 +31,25 @@ class LiveOutput:
         self._lock = threading.Lock()  # downloads report from threads of their own
         self._in_kernel = in_kernel()
         self._on_terminal = False
+        self._finished = False
 
     def update(self, view: View) -> None:
         """Show `view`, unless the last update was less than a frame ago."""
         with self._lock:
-            if self._in_kernel and view != self._shown and time.monotonic() - self._shown_at >= FRAME_S:
+            due = time.monotonic() - self._shown_at >= FRAME_S
+            if self._in_kernel and due and not self._finished and view != self._shown:
                 self._show(view)
 
     def finish(self, view: View | None) -> None:
-        """Leave `view` as the output, or leave nothing."""
+        """Leave `view` as the output, or leave nothing. The first call wins."""
         with self._lock:
+            if self._finished:
+                return
             if self._on_terminal:
                 print("\r\x1b[K", end="", file=sys.stderr, flush=True)
             if view is not None or self._handle is not None:
                 self._show(view)
-            self._in_kernel = False
+            self._finished = True
 
     @contextmanager
     def showing_progress(self, hints: Sequence[str] = ()) -> Iterator[None]:

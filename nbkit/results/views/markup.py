@@ -12,8 +12,8 @@ from typing import Any
 RULE = "rgba(128,128,128,.3)"
 WASH = "rgba(128,128,128,.14)"
 BLUE = "#3b8ed0"
-MONO = "font-family:var(--jp-code-font-family,ui-monospace,Menlo,Consolas,monospace)"
-SANS = "font-family:var(--jp-content-font-family,system-ui,sans-serif)"
+MONO = "font-family:ui-monospace,Menlo,Consolas,monospace"
+SANS = "font-family:system-ui,sans-serif"
 SMALL = f"{SANS};font-size:12px;line-height:1.6"
 QUIET = f"{SMALL};opacity:.72"
 
@@ -79,7 +79,7 @@ def bar(share: float, colour: str, *, start: float = 0.0, width: str = "100%") -
     box = "display:inline-block;height:8px;border-radius:2px"
     fill = f"margin-left:{start:.1%};width:{min(max(share, 0), 1 - start):.1%};min-width:1px;vertical-align:top"
     return (
-        f"<span style='{box};width:{width};background-color:{WASH};line-height:0;text-align:left'>"
+        f"<span style='{box};width:{width};background-color:{WASH};line-height:0;vertical-align:middle'>"
         f"<span style='{box};{fill};background-color:{colour}'></span></span>"
     )
 

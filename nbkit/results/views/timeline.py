@@ -79,7 +79,7 @@ def _line(facts: list[Any]) -> str:
 
 
 def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[str, Any]:
-    axis = {"gridcolor": "rgba(128,128,128,.16)", "linecolor": RULE, "zeroline": False, "automargin": True}
+    axis = {"gridcolor": markup.WASH, "linecolor": RULE, "zeroline": False, "automargin": True, "ticklabelstandoff": 4}
     timeline_px, latency_px, gap_px = 26 * max(1, len(phases)), 110 * bool(latencies), 42 * bool(latencies)
     plot_px = timeline_px + gap_px + latency_px
     top = {"domain": [1 - timeline_px / plot_px, 1], "range": [len(phases) - 0.5, -0.5]}
@@ -100,7 +100,15 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
     label = {"xref": "paper", "x": 1, "xanchor": "left", "xshift": 10, "showarrow": False, "align": "left"}
     layout: dict[str, Any] = {
         "template": {"layout": {}},
-        "title": {"text": summary, "font": {"size": 12}, "x": 0, "xref": "paper", "y": 1, "yanchor": "top", "pad": {"t": 12}},
+        "title": {
+            "text": summary,
+            "font": {"size": 12},
+            "x": 0,
+            "xref": "paper",
+            "y": 1,
+            "yanchor": "top",
+            "pad": {"t": 12},
+        },
         "height": plot_px + 80,
         "margin": {"l": 60, "r": 330, "t": 36, "b": 44},
         "paper_bgcolor": "rgba(0,0,0,0)",
@@ -108,7 +116,7 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
         "font": {"color": _INK, "size": 12, "family": "system-ui, sans-serif"},
         "showlegend": False,
         "xaxis": {**axis, "anchor": "y", "ticksuffix": " s", "rangemode": "tozero"},
-        "yaxis": {**axis, **top, "showgrid": False, "ticklabelstandoff": 6, "fixedrange": True},
+        "yaxis": {**axis, **top, "showgrid": False, "fixedrange": True},
         "annotations": [{**label, "y": phase.name, "text": phase.detail} for phase in phases],
     }
     if latencies:
@@ -127,8 +135,19 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
                 "hovertemplate": "token %{x}: %{y} ms<extra></extra>",
             }
         )
-        layout["xaxis2"] = {**axis, "anchor": "y2", "showgrid": False, "title": {"text": "token", "standoff": 4, "font": {"size": 12}}}
-        layout["yaxis2"] = {**axis, "anchor": "x2", "domain": [0, latency_px / plot_px], "ticksuffix": " ms", "rangemode": "tozero"}
+        layout["xaxis2"] = {
+            **axis,
+            "anchor": "y2",
+            "showgrid": False,
+            "title": {"text": "token", "standoff": 4, "font": {"size": 12}},
+        }
+        layout["yaxis2"] = {
+            **axis,
+            "anchor": "x2",
+            "domain": [0, latency_px / plot_px],
+            "ticksuffix": " ms",
+            "rangemode": "tozero",
+        }
         layout["annotations"].append({**label, "yref": "y2 domain", "y": 0.5, "text": "latency per token"})
     return {"data": data, "layout": layout, "config": {"displayModeBar": False, "responsive": True}}
 
@@ -136,7 +155,11 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
 def _bars(phases: list[_Phase], latencies: list[float], summary: str) -> str:
     total = max((phase.start + phase.length for phase in phases), default=1.0)
     rows = [
-        [phase.name, markup.bar(phase.length / total, phase.colour, start=phase.start / total, width="360px"), phase.detail]
+        [
+            phase.name,
+            markup.bar(phase.length / total, phase.colour, start=phase.start / total, width="360px"),
+            phase.detail,
+        ]
         for phase in phases
     ]
     if latencies:

@@ -1,0 +1,1 @@
+"""The magics: parse a cell, call a model, display."""

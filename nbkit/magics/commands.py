@@ -1,0 +1,113 @@
+"""Each magic's options. Parsing, help and Tab completion all come from these tables."""
+
+from __future__ import annotations
+
+import keyword
+import re
+
+from nbkit.core.config import GenerationConfig
+from nbkit.core.errors import InputError
+from nbkit.magics.arguments import Command, Option
+from nbkit.results.views.formats import FORMATS
+from nbkit.results.views.scales import SCALES
+
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+_DEFAULT = GenerationConfig()
+
+
+def _variable(name: str) -> str:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise InputError(f"{name!r} cannot be a variable's name. Use letters, digits and underscores.")
+    return name
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\([ntr\\])", lambda match: _ESCAPES[match[1]], text)
+
+
+_PROMPTING = [
+    Option(("--system",), "A system message.", "TEXT"),
+    Option(("--raw",), "Use no chat template."),
+    Option(("--think",), "Switch thinking on, where the template has a switch."),
+    Option(("--no-think",), "Switch thinking off.", key="think", value=False),
+    Option(("--literal",), "Fill nothing in: send {{name}} as typed."),
+]
+_SHOWING = [
+    Option(("--by",), "Tint by probability (the default), entropy or rank.", "WHAT", choices=tuple(SCALES)),
+    Option(("--top-logprobs",), f"Alternatives kept for each token ({_DEFAULT.top_logprobs}).", "N", int),
+    Option(("--profile",), "Chart where the time went."),
+    Option(("--no-profile",), "Leave the chart out, whatever %config says.", key="profile", value=False),
+]
+_FILLING = """
+    MODEL is a variable or a source; without it the current model is used, or else the default one.
+    The body is literal text, in which only {{name}}, {{name.attr}} and {{name["key"]}} are filled in.
+"""
+
+GENERATE = Command(
+    "%%generate",
+    "[MODEL] [options]",
+    "    Stream a model's answer to the cell's text, tinted by how sure it was of each token.\n"
+    + _FILLING
+    + "    The result is also in _gen. To change a default: %config NbkitMagics.temperature = 0",
+    [
+        Option(("-o", "--output"), "Store the Generation in this variable.", "NAME", _variable),
+        Option(("-n", "--max-tokens"), f"The most tokens to generate ({_DEFAULT.max_tokens}).", "N", int),
+        Option(("--min-tokens",), "Do not stop before this many tokens.", "N", int),
+        Option(("-t", "--temperature"), f"0 is greedy ({_DEFAULT.temperature}).", "T", float),
+        Option(("--top-k",), f"Sample from the K likeliest tokens; 0 is off ({_DEFAULT.top_k}).", "K", int),
+        Option(("--top-p",), f"Sample from the top P of the probability ({_DEFAULT.top_p}).", "P", float),
+        Option(("--min-p",), "Drop tokens below P times the likeliest.", "P", float),
+        Option(("--repetition-penalty",), "Above 1, discourages tokens in the prompt or answer.", "X", float),
+        Option(("--presence-penalty",), "Subtracted from the logits of tokens already generated.", "X", float),
+        Option(("--frequency-penalty",), "The same, for each time they were generated.", "X", float),
+        Option(("--seed",), "Repeat a run. Without it, a seed is drawn and shown.", "N", int),
+        Option(("--stop",), r"Stop at this text; repeatable; \n is a newline.", "TEXT", _unescaped, repeats=True),
+        *_PROMPTING,
+        Option(("-f", "--format"), f"{', '.join(FORMATS)}. code makes a new cell.", "FORMAT", choices=FORMATS),
+        *_SHOWING,
+    ],
+)
+
+SCORE = Command(
+    "%%score",
+    "[MODEL] [options]",
+    "    Tint the cell's own text by how likely a model finds each token.\n"
+    + _FILLING
+    + "    The result is also in _scores.",
+    [
+        Option(("-o", "--output"), "Store the Scores in this variable.", "NAME", _variable),
+        Option(("--prompt",), "Score the text as the answer to this prompt.", "TEXT"),
+        Option(("--echo",), "Score the prompt too."),
+        *_PROMPTING,
+        *_SHOWING,
+    ],
+)
+
+MODEL = Command(
+    "%model",
+    "[SOURCE] [options]",
+    """
+    Load a model and make it the current one. Running the line again reuses the model.
+
+    SOURCE is a hub id, repo:Q4_K_M, a folder, a .gguf file, or a variable that holds one of these or a model.
+    Alone, %model lists the loaded models and the engines that are installed.
+    """,
+    [
+        Option(("--backend",), "The engine; by default it follows from the source.", "NAME"),
+        Option(("--quant",), "A quantization, such as q8_0 or q4_k_m. It is made once and cached.", "QUANT"),
+        Option(("--dtype",), "float32, bfloat16 or float16.", "DTYPE"),
+        Option(("--device",), "cpu, cuda, cuda:1 or mps.", "DEVICE"),
+        Option(("--n-ctx",), "Context length, in tokens.", "N", int),
+        Option(("--n-threads",), "CPU threads; by default, the cores this process may use.", "N", int),
+        Option(("--n-gpu-layers",), "Layers that llama.cpp puts on the GPU.", "N", int),
+        Option(("--chat-template",), "A Jinja template, or a file that holds one.", "TEMPLATE"),
+        Option(("--revision",), "A branch, tag or commit on the hub.", "REV"),
+        Option(("--trust-remote-code",), "Let the model run Python code of its own."),
+        Option(("--no-check-memory",), "Load it even if it seems not to fit.", key="check_memory", value=False),
+        Option(("--as",), "Bind the model to this variable.", "NAME", _variable),
+    ],
+)
+
+UNLOAD = Command("%unload", "[NAME]", "Free the model with this variable name or source; with no name, all of them.")
+
+COMMANDS = [GENERATE, SCORE, MODEL, UNLOAD]

@@ -1,0 +1,178 @@
+"""`%model`, `%unload`, `%%generate` and `%%score`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.display import display
+from traitlets import Bool, Enum, Float, Int, Unicode
+
+from nbkit.core.config import GenerationConfig
+from nbkit.core.tokens import StopReason
+from nbkit.magics import listing
+from nbkit.magics.arguments import Command
+from nbkit.magics.cells import RawCells, filled
+from nbkit.magics.commands import COMMANDS, GENERATE, MODEL, SCORE, UNLOAD
+from nbkit.magics.completion import completer
+from nbkit.magics.shelf import Shelf
+from nbkit.magics.watching import cell_output, watch
+from nbkit.models.llm import LLM
+from nbkit.models.loading import default_model
+from nbkit.results.scored_text import ScoredText
+from nbkit.results.views.cards import generation_view, scores_view
+from nbkit.results.views.formats import FORMATS, code_in
+from nbkit.results.views.live import LiveOutput
+from nbkit.results.views.markup import View, visible
+from nbkit.results.views.scales import SCALES
+
+Method = TypeVar("Method", bound=Callable[..., None])
+
+
+def _magic(command: Command) -> Callable[[Method], Method]:
+    def decorate(method: Method) -> Method:
+        method.__doc__ = command.help()
+        kind: Any = cell_magic if command.name.startswith("%%") else line_magic
+        registered: Method = kind(command.name.lstrip("%"))(no_var_expand(method))
+        return registered
+
+    return decorate
+
+
+def _default(kind: Any, flag: str) -> Any:
+    """A `%config` default for an option of `%%generate`. `None` leaves nbkit's own."""
+    return kind(None, allow_none=True, help=GENERATE.flags[flag].help).tag(config=True, generation=True)
+
+
+@magics_class
+class NbkitMagics(Magics):
+    default_model = Unicode(None, allow_none=True, help="The model to load when none is current.").tag(config=True)
+    format = Enum(FORMATS, "heatmap", help="How an answer is shown.").tag(config=True)
+    by = Enum(tuple(SCALES), "probability", help="What the heatmap is tinted by.").tag(config=True)
+    profile = Bool(False, help="Chart where the time went, under every result.").tag(config=True)
+    max_tokens = _default(Int, "--max-tokens")
+    temperature = _default(Float, "--temperature")
+    top_k = _default(Int, "--top-k")
+    top_p = _default(Float, "--top-p")
+    min_p = _default(Float, "--min-p")
+    repetition_penalty = _default(Float, "--repetition-penalty")
+    presence_penalty = _default(Float, "--presence-penalty")
+    frequency_penalty = _default(Float, "--frequency-penalty")
+    seed = _default(Int, "--seed")
+    system = _default(Unicode, "--system")
+    top_logprobs = _default(Int, "--top-logprobs")
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._shell = shell
+        self.shelf = Shelf(shell.user_ns)
+        self.cells = RawCells(shell)
+
+    @_magic(MODEL)
+    def load_model(self, line: str) -> None:
+        with cell_output() as output:
+            names, options = MODEL.parse(line)
+            if not names and not options:
+                output.finish(listing.listing_view(self.shelf))
+                return
+            variable = options.pop("as", None)
+            current = self.shelf.current
+            if names or options or current is None:
+                source = names[0] if names else current.info.source if current else self._default_source()
+                self.shelf.current = current = self.shelf.open(source, options)
+            if variable:
+                self._shell.user_ns[variable] = current
+            output.finish(listing.ready_view(current, variable))
+
+    @_magic(UNLOAD)
+    def unload(self, line: str) -> None:
+        with cell_output() as output:
+            names, _ = UNLOAD.parse(line)
+            freed = ", ".join(model.info.name for model in self.shelf.unload(names[0] if names else None))
+            output.finish(listing.line_view(f"Unloaded {freed}." if freed else "No model is loaded."))
+
+    @_magic(GENERATE)
+    def generate(self, line: str, cell: str) -> None:
+        with cell_output() as output:
+            names, options = GENERATE.parse(line)
+            prompt, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
+            form, by, profile, variable = self._showing(options)
+            options = {**self._defaults(raw=options.get("raw", False)), **options}
+            GenerationConfig(**options)  # so that a bad value is refused before any download
+            job = self._model(names, output, hints)._start_generating(prompt, options)
+
+            def keep() -> None:
+                generation = job.result()
+                view = generation_view(generation, by=by, form=form, hints=hints)
+                self._keep(generation, ("_gen", variable), view, output, profile)
+                if form == "code" and generation.stop_reason not in (StopReason.USER, StopReason.ERROR):
+                    self._shell.set_next_input(visible(code_in(generation.answer)), replace=False)
+
+            watch(job, output, SCALES[by] if form == "heatmap" else None, hints, keep)
+
+    @_magic(SCORE)
+    def score(self, line: str, cell: str) -> None:
+        with cell_output() as output:
+            names, options = SCORE.parse(line)
+            text, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
+            _, by, profile, variable = self._showing(options)
+            prompt, echo = options.pop("prompt", None), options.pop("echo", False)
+            config = GenerationConfig(**{**self._defaults(raw=prompt is None or "raw" in options), **options})
+            job = self._model(names, output, hints)._start_scoring(text, prompt, config, echo)
+
+            def keep() -> None:
+                scores = job.result()
+                self._keep(scores, ("_scores", variable), scores_view(scores, by, hints), output, profile)
+
+            watch(job, output, None, hints, keep)
+
+    def _showing(self, options: dict[str, Any]) -> tuple[str, str, bool, str | None]:
+        """Take out the options that are the magic's own."""
+        take = options.pop
+        return (
+            take("format", self.format),
+            take("by", self.by),
+            take("profile", self.profile),
+            take("output", None),
+        )
+
+    def _defaults(self, *, raw: bool) -> dict[str, Any]:
+        names = [name for name in self.trait_names(generation=True) if not (raw and name == "system")]
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def _default_source(self) -> str:
+        return self.default_model or default_model()
+
+    def _model(self, names: list[str], output: LiveOutput, hints: list[str]) -> LLM:
+        if names:
+            return self.shelf.find(names[0])
+        if (model := self.shelf.current) is None:
+            hints.append(f"No model was chosen, so this uses {self._default_source()}. Pick another with %model.")
+            with output.showing_progress(hints):
+                self.shelf.current = model = self.shelf.find(self._default_source())
+        return model
+
+    def _keep(
+        self,
+        result: ScoredText,
+        variables: tuple[str | None, ...],
+        view: View,
+        output: LiveOutput,
+        profile: bool,
+    ) -> None:
+        self._shell.user_ns.update(dict.fromkeys(filter(None, variables), result))
+        output.finish(view)
+        if profile:
+            display(result.profile._repr_mimebundle_(), raw=True)
+
+
+def register(shell: Any) -> None:
+    """Add the magics. `%reload_ext` keeps the loaded models, since it finds them in place."""
+    if isinstance(shell.magics_manager.registry.get("NbkitMagics"), NbkitMagics):
+        return
+    magics = NbkitMagics(shell)
+    shell.register_magics(magics)
+    shell.events.register("pre_run_cell", magics.cells.remember)
+    for command in COMMANDS:
+        shell.set_hook("complete_command", completer(command, magics.shelf), str_key=command.name)

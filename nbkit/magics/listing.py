@@ -1,0 +1,58 @@
+"""What `%model` and `%unload` show."""
+
+from __future__ import annotations
+
+from nbkit.backends.registry import BACKENDS, BackendEntry
+from nbkit.magics.shelf import Shelf
+from nbkit.models.llm import LLM, open_models
+from nbkit.results.views import markup
+from nbkit.results.views.cards import footer_line
+from nbkit.results.views.markup import QUIET, View, block, escape, visible
+
+
+def line_view(line: str) -> View:
+    return View(markup.card(block(escape(line), QUIET)), visible(line))
+
+
+def ready_view(model: LLM, variable: str | None) -> View:
+    info = model.info
+    facts = [
+        info.n_ctx is not None and f"context {info.n_ctx:,}",
+        f"ready as {variable}" if variable else "ready",
+    ]
+    return line_view(footer_line(info, facts))
+
+
+def listing_view(shelf: Shelf) -> View:
+    models = [
+        [
+            model.info.source,
+            model.info.engine,
+            f"{model.info.n_ctx:,}" if model.info.n_ctx else "",
+            ", ".join([*shelf.names_of(model), *(["(current)"] if model is shelf.current else [])]),
+        ]
+        for model in open_models()
+    ]
+    tables = [
+        [["Model", "Engine", "Context", "Known as"], *models] if models else [["No model is loaded."]],
+        [["Backend", "Status"], *([entry.name, _status(entry)] for entry in BACKENDS.values())],
+    ]
+    html = [
+        markup.table(
+            [[f"<b>{cell}</b>" for cell in head], *([escape(cell) for cell in row] for row in rows)],
+            "margin-bottom:10px",
+        )
+        for head, *rows in tables
+    ]
+    return View(markup.card(*html), visible("\n\n".join(map(_aligned, tables))))
+
+
+def _status(entry: BackendEntry) -> str:
+    if missing := entry.missing():
+        return f"not installed: %pip install {' '.join(missing)}"
+    return f"installed {entry.version() or ''}".strip()
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,88 @@
+"""The models of one notebook: which is current, and what a name refers to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nbkit.core.config import ModelConfig, build
+from nbkit.core.errors import InputError, LoadError, did_you_mean
+from nbkit.models.llm import LLM, open_models
+from nbkit.models.loading import load
+
+
+class Shelf:
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._variables = variables
+        self._loaded: dict[tuple[str, ModelConfig], LLM] = {}
+        self._current: LLM | None = None
+
+    @property
+    def current(self) -> LLM | None:
+        return self._current if self._current and not self._current.closed else None
+
+    @current.setter
+    def current(self, model: LLM) -> None:
+        self._current = model
+
+    def open(self, name: str, options: Mapping[str, Any]) -> LLM:
+        """What `%model NAME options` means. The same line gives the same model."""
+        value = self._value(name)
+        if isinstance(value, LLM):
+            if options:
+                raise InputError(f"{name} is loaded already, so it takes no options. Name its source to load it anew.")
+            return value
+        key = (value, build(ModelConfig, None, options))
+        if key not in self._loaded or self._loaded[key].closed:
+            try:
+                self._loaded[key] = load(value, config=key[1])
+            except LoadError as error:
+                if not name.isidentifier() or name in self._variables:
+                    raise
+                hint = did_you_mean(name, [each for model in open_models() for each in self.names_of(model)])
+                raise LoadError(f"There is no variable called {name}.{hint} As a source: {error}") from None
+        return self._loaded[key]
+
+    def find(self, name: str) -> LLM:
+        """What a cell's MODEL means: a variable, a model that is loaded from that source, or a source to load."""
+        matches = self._matching(name)
+        if self.current in matches:
+            return matches[matches.index(self.current)]
+        return matches[-1] if matches else self.open(name, {})
+
+    def unload(self, name: str | None) -> list[LLM]:
+        models = open_models() if name is None else self._matching(name)
+        if name is not None and not models:
+            known = ", ".join(each for model in open_models() for each in self.names_of(model) or [model.info.source])
+            raise InputError(
+                f"No loaded model is called {name}. " + (f"Loaded: {known}." if known else "None is loaded.")
+            )
+        for model in models:
+            model.close()
+        return models
+
+    def names_of(self, model: LLM) -> list[str]:
+        return [name for name, value in self._variables.items() if value is model and not name.startswith("_")]
+
+    def _matching(self, name: str) -> list[LLM]:
+        value = self._variables.get(name, name)
+        if isinstance(value, LLM):
+            return [] if value.closed else [value]
+        source = os.fspath(value) if isinstance(value, (str, os.PathLike)) else name
+        return [model for model in open_models() if source in (model.info.source, model.info.name)]
+
+    def _value(self, name: str) -> LLM | str:
+        value = self._variables.get(name, name)
+        if isinstance(value, LLM):
+            if value.closed:
+                raise InputError(f"{name} has been unloaded. Run the cell that loads it again.")
+            return value
+        if isinstance(value, (str, os.PathLike)):
+            return str(os.fspath(value))
+        if os.path.exists(name):  # noqa: PTH110
+            return name
+        raise InputError(
+            f"{name} holds a {type(value).__name__}, not an nbkit model or a source. "
+            "For a transformers model, use nbkit.load(model, tokenizer=tokenizer)."
+        )

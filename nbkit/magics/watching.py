@@ -1,0 +1,45 @@
+"""Showing a cell's work while it runs, and ending the cell cleanly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from IPython.core.error import UsageError
+
+from nbkit.core.errors import NbkitError
+from nbkit.decoding.jobs import GenerationJob, Job
+from nbkit.results.views.live import FRAME_S, LiveOutput
+from nbkit.results.views.markup import visible
+from nbkit.results.views.scales import Scale
+from nbkit.results.views.streaming import StreamingView, progress_view
+
+
+@contextmanager
+def cell_output() -> Iterator[LiveOutput]:
+    """A live output. An nbkit error or an interrupt still halts Run All, but shows as one line."""
+    output = LiveOutput()
+    try:
+        with output.showing_progress():
+            yield output
+    except NbkitError as error:
+        raise UsageError(visible(str(error))) from None
+    except KeyboardInterrupt as interrupt:
+        interrupt._render_traceback_ = lambda: ["KeyboardInterrupt"]  # type: ignore[attr-defined]
+        raise
+    finally:
+        output.finish(None)
+
+
+def watch(job: Job, output: LiveOutput, scale: Scale | None, hints: Sequence[str], keep: Callable[[], None]) -> None:
+    """Draw a job until it ends. However it ends, `keep` runs before an interrupt or error is raised."""
+    view = StreamingView(job.model, scale, hints)
+    try:
+        while not job.wait(FRAME_S):
+            streaming = isinstance(job, GenerationJob) and job.tokens
+            output.update(view.of(job.tokens) if streaming else progress_view(job.progress(), hints))
+    finally:
+        job.cancel()
+        keep()
+    if job.error is not None:
+        raise job.error

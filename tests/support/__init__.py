@@ -1,0 +1,1 @@
+"""Stand-ins and drivers that the tests and benchmarks share."""

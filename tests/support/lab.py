@@ -1,0 +1,131 @@
+"""A real JupyterLab in headless Chromium."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import sys
+import time
+from contextlib import contextmanager
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.kernel import ROOT
+from tests.support.servers import free_port, serving
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "docmanager-extension/plugin": {"autosave": False},
+}
+expect.set_options(timeout=90_000)
+
+
+@contextmanager
+def chromium():
+    """The browser on PATH (or in $CHROMIUM), or else the one that Playwright installs."""
+    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
+    path = next(filter(None, map(shutil.which, names)), None)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def jupyter_lab(folder, browser, env=None):
+    port, token = free_port(), secrets.token_hex(12)
+    for name, values in _SETTINGS.items():
+        path = folder / ".settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    private = {
+        "JUPYTERLAB_SETTINGS_DIR": folder / ".settings",
+        "JUPYTERLAB_WORKSPACES_DIR": folder / ".workspaces",
+        "JUPYTER_CONFIG_DIR": folder / ".config",
+        "JUPYTER_DATA_DIR": folder / ".data",
+        "PYTHONPATH": ROOT,
+    }
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
+    command += [f"--IdentityProvider.token={token}", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    url = f"http://127.0.0.1:{port}"
+    env = {**os.environ, **{name: str(path) for name, path in private.items()}, **(env or {})}
+    with serving(command, f"{url}/api", folder / ".lab.log", cwd=folder, env=env):
+        yield Lab(folder, browser, url, token)
+
+
+class Lab:
+    def __init__(self, folder, browser, url, token):
+        self.folder, self.browser, self.url, self.token = folder, browser, url, token
+
+    @contextmanager
+    def notebook(self, name, cells=None, height=1000, scale=1):
+        """Open a notebook: a new one with these cells, or an existing one with no kernel."""
+        if cells is not None:
+            kernelspec = {"name": "python3", "display_name": "Python 3"}
+            new = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+            new.metadata.kernelspec = kernelspec
+            nbformat.write(new, self.folder / name)
+        context = self.browser.new_context(viewport={"width": 1120, "height": height}, device_scale_factor=scale)
+        try:
+            page = context.new_page()
+            page.set_default_timeout(90_000)
+            page.goto(f"{self.url}/lab?reset&token={self.token}")
+            page.wait_for_function("() => window.jupyterapp")
+            page.evaluate("() => jupyterapp.restored.then(() => {})")
+            notebook = Notebook(page, self.folder / name)
+            notebook.command("application:toggle-left-area")
+            notebook.command("docmanager:open", path=name, kernelPreference={"shouldStart": cells is not None, "canStart": cells is not None})
+            page.wait_for_selector(".jp-Notebook .jp-Cell")
+            if cells is not None:
+                notebook.wait_idle()
+            yield notebook
+            page.evaluate("() => jupyterapp.serviceManager.sessions.shutdownAll?.()")
+        finally:
+            context.close()
+
+
+class Notebook:
+    def __init__(self, page, path):
+        self.page, self.path = page, path
+
+    def command(self, name, **arguments):
+        self.page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args); }", [name, arguments])
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def output(self, index):
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def running(self, index):
+        return "*" in self.cell(index).locator(".jp-InputPrompt").inner_text()
+
+    def start(self, index):
+        self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index; }", index)
+        self.command("notebook:run-cell")
+
+    def wait(self, index):
+        expect(self.cell(index).locator(".jp-InputPrompt")).to_contain_text(re.compile(r"\d"))
+
+    def run(self, *indices):
+        for index in indices:
+            self.start(index)
+            self.wait(index)
+
+    def wait_idle(self):
+        session = "jupyterapp.shell.currentWidget?.sessionContext?.session"
+        self.page.wait_for_function(f"() => {session}?.kernel?.status === 'idle'")
+
+    def theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {name}']", state="attached")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+        time.sleep(0.3)
+
+    def save(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
+        return nbformat.read(self.path, as_version=4)
