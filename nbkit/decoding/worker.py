@@ -29,9 +29,10 @@ class Worker:
         self._closing = False
         self._opened = threading.Event()
         self._gone = threading.Event()
+        self._open_engine = open_engine
         self._engine: Engine | None = None
         self._load_error: NbkitError | None = None
-        self._thread = threading.Thread(target=self._run, args=(open_engine,), name="nbkit-engine", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="nbkit-engine", daemon=True)
         self._thread.start()
 
     def engine(self) -> Engine:
@@ -69,13 +70,13 @@ class Worker:
         for job in jobs:
             job.finish(reason, error)
 
-    def _run(self, open_engine: Callable[[], Engine]) -> None:
+    def _run(self) -> None:
         try:
-            self._engine = open_engine()
+            self._engine = self._open_engine()
         except BaseException as error:
             cure = "Check that its files are complete, and that this engine supports the architecture."
             self._load_error = detached(error, LoadError, "The model did not load", cure)
-        del open_engine  # it may hold a model that the caller passed in
+        del self._open_engine  # it may hold a model that the caller passed in
         self._opened.set()
         try:
             if self._engine is not None:

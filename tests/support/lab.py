@@ -78,7 +78,11 @@ class Lab:
             page.evaluate("() => jupyterapp.restored.then(() => {})")
             notebook = Notebook(page, self.folder / name)
             notebook.command("application:toggle-left-area")
-            notebook.command("docmanager:open", path=name, kernelPreference={"shouldStart": cells is not None, "canStart": cells is not None})
+            notebook.command(
+                "docmanager:open",
+                path=name,
+                kernelPreference={"shouldStart": cells is not None, "canStart": cells is not None},
+            )
             page.wait_for_selector(".jp-Notebook .jp-Cell")
             if cells is not None:
                 notebook.wait_idle()

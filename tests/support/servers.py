@@ -2,9 +2,11 @@
 
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from http.server import ThreadingHTTPServer
 
 import psutil
 
@@ -35,3 +37,14 @@ def serving(command, ready_url, log, timeout=180, **options):
                 with suppress(psutil.Error):
                     member.kill()
         process.wait()
+
+
+@contextmanager
+def in_thread(handler):
+    """Serve HTTP from a thread of this process, and give its URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

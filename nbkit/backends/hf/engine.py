@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class TransformersEngine:
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         with torch.inference_mode(), self._evaluating():
-            return [self._forward(feed) for feed in feeds]
+            return [[row for part in self._parts(feed) for row in self._forward(part)] for feed in feeds]
 
     def rewind(self, sequence: int, keep: int) -> int:
         cache, length = self._caches.pop(sequence, None), self._lengths.pop(sequence, 0)
@@ -87,6 +88,27 @@ class TransformersEngine:
         if not self._on_cpu:
             machine.release_memory()
             getattr(torch, self._device.type).empty_cache()
+
+    def _parts(self, feed: Feed) -> list[Feed]:
+        cache = self._caches.get(feed.sequence)
+        if len(feed.tokens) == 1 or cache is None or _is_attention_only(cache) or self._resumes_chunks:
+            return [feed]
+        first_row = len(feed.tokens) - feed.rows
+        return [Feed(feed.sequence, [token], int(index >= first_row)) for index, token in enumerate(feed.tokens)]
+
+    @cached_property
+    def _resumes_chunks(self) -> bool:
+        """Whether a chunk carries on from the recurrent state. Mamba and its kin silently start again."""
+
+        def ending(*sizes: int) -> Array:
+            ids = iter(range(20, 32))
+            rows = [self._forward(Feed(-1, [next(ids) for _ in range(size)], 1)) for size in sizes]
+            self.rewind(-1, 0)
+            return rows[-1][0]
+
+        whole, stepwise, chunked = ending(12), ending(10, 1, 1), ending(10, 2)
+        rounding = float(abs(whole - stepwise).max())
+        return float(abs(whole - chunked).max()) <= 3 * rounding + 1e-4
 
     def _forward(self, feed: Feed) -> Sequence[Array]:
         threads = self._decode_threads if len(feed.tokens) == 1 else self._prefill_threads
@@ -120,12 +142,16 @@ class TransformersEngine:
         return [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in self._model.parameters()]
 
 
+def _is_attention_only(cache: Any) -> bool:
+    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
+    return kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
 def _cropped(cache: Any, count: int) -> bool:
     """Recurrent state cannot be rolled back, nor can a sliding window that has begun to slide."""
-    layers = getattr(cache, "layers", None)
-    if not layers or not all(type(layer).__name__ in ("DynamicLayer", "DynamicSlidingWindowLayer") for layer in layers):
+    if not _is_attention_only(cache):
         return False
-    if any(layer.is_sliding and layer.get_seq_length() >= layer.sliding_window for layer in layers):
+    if any(layer.is_sliding and layer.get_seq_length() >= layer.sliding_window for layer in cache.layers):
         return False
     with torch.inference_mode():
         cache.crop(-count)

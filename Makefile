@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+# Jupyter refuses to start as root, as in a container, unless it is told to.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
+
+.PHONY: lab setup lint test bench screenshot browser
+
+lab: .venv/.lab
+	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_ARGS) notebooks/01-first-tokens.ipynb
+
+setup: .venv/.all
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint browser
+	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg tests notebooks
+
+bench: setup
+	$(BIN)/python -m benchmarks.decode
+
+screenshot: setup browser
+	$(BIN)/python -m docs.screenshot
+
+# The tests drive Chromium: the one on PATH, or else Debian's, or else Playwright's own.
+browser: setup
+	@{ command -v "$${CHROMIUM:-chromium}" || command -v chromium-browser || command -v google-chrome; } >/dev/null \
+	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+	|| $(BIN)/playwright install chromium
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "nbkit needs Python 3.10 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+.venv/.lab: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[lab]'
+	touch $@
+
+# llama-cpp-python compiles for some minutes the first time; pip keeps the wheel.
+.venv/.all: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[all,dev]'
+	touch $@ .venv/.lab

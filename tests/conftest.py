@@ -1,0 +1,45 @@
+import hypothesis
+import pytest
+import torch
+import transformers
+
+import nbkit
+from tests.support import tiny
+from tests.support.reference import SMOL
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.saved_model("llama", tmp_path_factory.mktemp("models") / "tiny llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_tokenizer(tiny_folder):
+    return transformers.AutoTokenizer.from_pretrained(tiny_folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Every run converts afresh, and leaves nothing in the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBKIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("NBKIT_DEFAULT_MODEL", SMOL)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny_folder):
+    return nbkit.convert(tiny_folder, "llama_cpp", "f32")

@@ -1,0 +1,39 @@
+"""Expected values, from transformers itself."""
+
+import torch
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "Why is the sky blue?"
+
+
+def greedy(model, ids, count, **options):
+    """The ids that `generate` picks, and the raw log-probabilities at each step."""
+    output = model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return output.sequences[0, len(ids) :].tolist(), torch.cat(output.logits).double().log_softmax(-1)
+
+
+def rows(model, ids):
+    """The log-probabilities after each id, from one forward pass with no cache."""
+    with torch.no_grad():
+        return model(torch.tensor([ids]), use_cache=False).logits[0].double().log_softmax(-1)
+
+
+def logprobs(model, ids):
+    """Of each id but the first."""
+    return [row[token].item() for row, token in zip(rows(model, ids), ids[1:], strict=False)]
+
+
+def ids_of(result):
+    return [token.id for token in result.tokens]
+
+
+def logprobs_of(result):
+    return [token.logprob for token in result.tokens]

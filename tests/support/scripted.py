@@ -1,0 +1,110 @@
+"""An engine that gives chosen bytes or logits, for the edge cases that no real model produces on demand."""
+
+import threading
+import time
+
+import numpy as np
+
+from nbkit import LLM, ModelConfig, ModelInfo
+from nbkit.backends.local import LocalBackend
+from nbkit.decoding.arrays import NumpyOps
+
+END = 256
+CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+
+
+class ByteVocabulary:
+    """Ids 0 to 255 are single bytes, 256 ends the text, and `pieces` follow."""
+
+    def __init__(self, pieces=(), chat_template=None):
+        self.pieces = [bytes([byte]) for byte in range(256)] + [b"<end>", *pieces]
+        self.size = len(self.pieces)
+        self.end_ids = frozenset([END])
+        self.chat_template = chat_template
+        self.special_tokens = {}
+
+    def encode(self, text, *, add_special=False):
+        return list(text.encode())
+
+    def piece(self, token):
+        return self.pieces[token]
+
+
+class ScriptedEngine:
+    """`logits(history, n_generated)` gives each row. `calls` records every batch of feeds."""
+
+    def __init__(self, vocabulary, logits, *, n_ctx=100_000, n_sequences=1, chunk=64, delay=0, name="scripted"):
+        self.vocabulary, self.logits, self.delay = vocabulary, logits, delay
+        self.n_ctx, self.n_sequences, self.chunk = n_ctx, n_sequences, chunk
+        self.ops = NumpyOps()
+        self.info = ModelInfo(source=name, backend="scripted", n_ctx=n_ctx)
+        self.histories, self.generated = {}, {}
+        self.calls, self.threads = [], set()
+        self.closed = False
+
+    def feed(self, feeds):
+        self.threads.add(threading.get_ident())
+        self.calls.append(feeds)
+        if self.delay:
+            time.sleep(self.delay)
+        return [self._rows(feed) for feed in feeds]
+
+    def _rows(self, feed):
+        history, rows = self.histories[feed.sequence], []
+        for index, token in enumerate(feed.tokens):
+            history.append(token)
+            if index >= len(feed.tokens) - feed.rows:
+                rows.append(np.asarray(self.logits(history, self.generated[feed.sequence]), dtype=np.float32))
+                self.generated[feed.sequence] += 1
+        return rows
+
+    def rewind(self, sequence, keep):
+        self.histories[sequence] = self.histories.get(sequence, [])[:keep]
+        self.generated[sequence] = 0
+        return keep
+
+    def memory_bytes(self):
+        return 1
+
+    def close(self):
+        self.threads.add(threading.get_ident())
+        self.closed = True
+
+    def llm(self):
+        return LLM(LocalBackend(lambda: self, ModelConfig()))
+
+
+def saying(*pieces, chat_template=None, repeat=False, **options):
+    """An engine that says these pieces and then ends. An exception among them is raised in its turn."""
+    as_bytes = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
+    vocabulary = ByteVocabulary([piece if isinstance(piece, bytes) else b"?" for piece in as_bytes], chat_template)
+
+    def logits(_, count):
+        count = count % len(pieces) if repeat else count
+        if count < len(pieces) and isinstance(pieces[count], Exception):
+            raise pieces[count]
+        row = np.zeros(vocabulary.size)
+        row[END + 1 + count if count < len(pieces) else END] = 30
+        return row
+
+    return ScriptedEngine(vocabulary, logits, **options)
+
+
+def with_logits(row, **options):
+    """An engine whose first ids always have these logits; the rest are impossible."""
+    vocabulary = ByteVocabulary()
+    full = np.full(vocabulary.size, -np.inf)
+    full[: len(row)] = row
+    return ScriptedEngine(vocabulary, lambda *_: full, **options)
+
+
+def hashing(**options):
+    """An engine whose logits depend on the whole history, so any mistake in its cache changes the answer."""
+    vocabulary = ByteVocabulary()
+
+    def logits(history, _):
+        row = np.full(vocabulary.size, -np.inf)
+        row[97:123] = np.random.default_rng(history).normal(size=26)
+        return row
+
+    return ScriptedEngine(vocabulary, logits, **options)

@@ -1,0 +1,90 @@
+"""JupyterLab in headless Chromium, with a real model."""
+
+import re
+import time
+
+import nbconvert
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+import nbkit
+from tests.support.hostile import HOSTILE
+from tests.support.lab import chromium, jupyter_lab
+from tests.support.reference import QUESTION, SMOL
+
+TINTED = ".nbkit span[title][style*='background-color']"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    with jupyter_lab(tmp_path_factory.mktemp("lab"), browser) as running:
+        yield running
+
+
+def test_an_answer_streams_stops_and_survives_saving(lab, browser):
+    nbkit.convert(SMOL, "llama_cpp")
+    cells = [
+        f"%load_ext nbkit\n%model {SMOL} --backend llama_cpp",
+        f"%%generate -t 0 --min-tokens 4000 -n 4000\n{QUESTION}",
+        "print(_gen.stop_reason, len(_gen.tokens))",
+        "%%generate --profile -n 10\nHello",
+    ]
+    with lab.notebook("live.ipynb", cells) as notebook:
+        notebook.run(0)
+        notebook.start(1)
+        expect(notebook.output(1)).to_contain_text("Rayleigh scattering")
+        assert notebook.running(1)
+        notebook.command("notebook:interrupt-kernel")
+        pressed = time.perf_counter()
+        notebook.page.wait_for_function("() => document.body.textContent.includes('interrupted (user)')", polling=20)
+        assert time.perf_counter() - pressed < 1
+        notebook.wait(1)
+        notebook.run(2, 3)
+        expect(notebook.output(2)).to_contain_text(re.compile(r"user \d+"))
+        token = notebook.output(1).locator("span[title]", has_text="Ray").first
+        token.hover()
+        assert "rank 1" in token.evaluate("span => getComputedStyle(span, '::after').content")
+        saved = notebook.save()
+    assert "widget" not in nbformat.writes(saved)
+
+    # A changed copy has no signature, so Lab treats it as a stranger's and sanitises it.
+    saved.cells[0].source += " "
+    nbformat.write(saved, lab.folder / "sent.ipynb")
+    with lab.notebook("sent.ipynb") as notebook:
+        expect(notebook.output(1)).to_contain_text("Rayleigh scattering")
+        expect(notebook.output(1).locator(TINTED).first).to_be_visible()
+        expect(notebook.output(3).locator(".js-plotly-plot")).to_contain_text("decode")
+        assert notebook.output(1).locator(".nbkit style").count() == 0
+
+    exported = lab.folder / "exported.html"
+    exported.write_text(nbconvert.HTMLExporter().from_notebook_node(saved)[0], encoding="utf-8")
+    with browser.new_context(java_script_enabled=False, offline=True) as context:
+        page = context.new_page()
+        page.goto(exported.as_uri())
+        assert re.search(r"Rayleigh scattering.*probability.*prefill.*decode.*latency", page.inner_text("body"), re.S)
+        assert page.locator(TINTED).first.is_visible()
+
+
+def test_hostile_text_makes_no_element_request_or_formula(lab):
+    setup = f"""%load_ext nbkit
+from tests.support.scripted import saying
+llm = saying(*{[text + " " for text in HOSTILE]!r}, name="$5 or $6 <b id=x>").llm()"""
+    formats = [f"%%generate llm -f {form}\nhi" for form in ("heatmap", "markdown", "json")]
+    control = "from IPython.display import HTML\nHTML('$x^2$')"
+    with lab.notebook("hostile.ipynb", [setup, *formats, "%model", control], height=1400) as notebook:
+        requests = []
+        notebook.page.on("request", lambda request: requests.append(request.url))
+        notebook.run(*range(6))
+        expect(notebook.output(5).locator("mjx-container")).to_be_visible()  # so MathJax has had its turn
+        for index in (1, 2, 3):
+            assert "</script><b id=x>" in notebook.output(index).inner_text()
+            assert "$3 or $4" in notebook.output(index).inner_text()
+        assert notebook.page.locator("#x, .nbkit img, .nbkit mjx-container, [title=y]").count() == 0
+        assert not [url for url in requests if "x.png" in url]
