@@ -47,6 +47,7 @@ def test_an_answer_streams_stops_and_survives_saving(lab, browser):
         assert time.perf_counter() - pressed < 1
         notebook.wait(1)
         notebook.run(2, 3)
+        expect(notebook.output(3).locator(".js-plotly-plot")).to_contain_text("decode")
         expect(notebook.output(2)).to_contain_text(re.compile(r"user \d+"))
         token = notebook.output(1).locator("span[title]", has_text="Ray").first
         token.hover()
@@ -60,7 +61,7 @@ def test_an_answer_streams_stops_and_survives_saving(lab, browser):
     with lab.notebook("sent.ipynb") as notebook:
         expect(notebook.output(1)).to_contain_text("Rayleigh scattering")
         expect(notebook.output(1).locator(TINTED).first).to_be_visible()
-        expect(notebook.output(3).locator(".js-plotly-plot")).to_contain_text("decode")
+        expect(notebook.output(3).locator("img:visible, .main-svg").first).to_be_visible()  # plotly saves a still
         assert notebook.output(1).locator(".nbkit style").count() == 0
 
     exported = lab.folder / "exported.html"
