@@ -1,10 +1,11 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Jupyter refuses to start as root, as in a container, unless it is told to.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: lab setup lint test bench screenshot browser
+.PHONY: lab setup lint test test-all test-vllm bench screenshot browser servers
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_ARGS) notebooks/01-first-tokens.ipynb
@@ -17,8 +18,13 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint browser
-	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg tests notebooks
+test: lint browser servers
+	$(BIN)/pytest -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg tests notebooks
+
+test-all: test test-vllm
+
+test-vllm: setup .venv/vllm/.done
+	$(BIN)/pytest -m vllm
 
 bench: setup
 	$(BIN)/python -m benchmarks.decode
@@ -31,6 +37,20 @@ browser: setup
 	@{ command -v "$${CHROMIUM:-chromium}" || command -v chromium-browser || command -v google-chrome; } >/dev/null \
 	|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
 	|| $(BIN)/playwright install chromium
+
+# Real servers for the tests, from conda-forge. Each has a prefix of its own, since their ggml libraries clash.
+servers: .venv/llama-server/.done .venv/ollama/.done
+
+.venv/llama-server/.done: PACKAGE := llama.cpp=9222
+.venv/ollama/.done: PACKAGE := ollama=0.24.0
+.venv/llama-server/.done .venv/ollama/.done: | $(BIN)/python
+	@command -v $(CONDA) >/dev/null || { echo "The tests need micromamba, or CONDA=conda, to install servers."; exit 1; }
+	CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge '$(PACKAGE)'
+	touch $@
+
+.venv/vllm/.done: | $(BIN)/python
+	$(BIN)/python tests/support/install_vllm.py $(@D)
+	touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "nbkit needs Python 3.10 or later: set PYTHON")'

@@ -4,9 +4,11 @@ import torch
 import transformers
 
 import nbkit
-from tests.support import tiny
+from tests.support import real_servers, tiny
+from tests.support.kernel import ROOT
 from tests.support.reference import SMOL
 
+pytest.register_assert_rewrite("nbkit.conformance")
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 
@@ -43,3 +45,25 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_gguf(tiny_folder):
     return nbkit.convert(tiny_folder, "llama_cpp", "f32")
+
+
+@pytest.fixture(scope="session")
+def llama_server(tmp_path_factory):
+    with real_servers.llama_server(tmp_path_factory.mktemp("llama-server")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def ollama(tmp_path_factory):
+    with real_servers.ollama(tmp_path_factory.mktemp("ollama")) as url:
+        yield url
+
+
+@pytest.fixture(scope="class")
+def gemma_weights(tmp_path_factory):
+    """A weights file for the stand-in of gemma.cpp's module, which is on the path while this is in use."""
+    path = tmp_path_factory.mktemp("gemma") / "tiny-it.sbs"
+    path.write_bytes(b"SBS\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "tests/support/gemma_module")
+        yield path

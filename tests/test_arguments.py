@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbkit import NbkitError
-from nbkit.core.placeholders import fill, single_braced
+from nbkit.core.placeholders import fill, hint
 from nbkit.magics.arguments import split
 from nbkit.magics.commands import GENERATE
 
@@ -103,10 +103,15 @@ def test_a_value_goes_in_once_and_the_rest_stays(literals, value):
 
 
 def test_large_values_are_not_abbreviated():
-    values = {"frame": pd.DataFrame({"a": ["x" * 200] * 500}), "array": np.arange(5000)}
-    assert "..." not in fill("{{frame}} {{frame.a}} {{array}}", values)
+    values = {
+        "frame": pd.DataFrame({"a": ["x" * 200] * 500}),
+        "array": np.arange(5000),
+        "index": pd.Index(range(1, 999)).astype(str),
+    }
+    assert "..." not in fill("{{frame}} {{frame.a}} {{array}} {{index}}", values)
 
 
-def test_single_braces_are_noticed_but_not_in_latex():
-    assert single_braced("say {y} {x}", VARIABLES) == "x"
-    assert single_braced(r"\frac{x}{x} a_{x} e^{x} {{x}}", VARIABLES) is None
+def test_braces_that_stay_as_typed_get_a_hint_but_latex_does_not():
+    assert "write {{x}}" in hint("say {y} {x}", VARIABLES)
+    assert "nothing is evaluated" in hint("{{trick.upper()}}", VARIABLES)
+    assert hint(r"\frac{x}{x} a_{x} e^{x} {{x}} {{other + 1}}", VARIABLES) is None

@@ -8,12 +8,14 @@ import torch
 import transformers
 
 import nbkit
+from nbkit.backends.mlxlm.engine import MlxEngine
+from nbkit.decoding.distribution import Measurement
 from tests.support import reference as expected
 from tests.support import tiny
 from tests.support.reference import QUESTION, SMOL, ids_of, logprobs_of
 
 # Each engine in float32, and how far its logprobs may be from transformers'.
-EXACT = {"transformers": 0.001, "llama_cpp": 0.01}
+EXACT = {"transformers": 0.001, "llama_cpp": 0.01, "mlx": 0.001, "onnx": 0.001}
 
 
 @pytest.fixture(scope="module", params=EXACT)
@@ -22,7 +24,7 @@ def llm(request):
         yield model
 
 
-@pytest.fixture(scope="module", params=["transformers", "llama_cpp"])
+@pytest.fixture(scope="module", params=EXACT)
 def pieces_llm(request, tiny_folder):
     with nbkit.load(tiny_folder, backend=request.param, quant="fp32") as model:
         yield model
@@ -90,7 +92,11 @@ def test_a_token_that_would_swallow_the_prompt_still_leaves_a_score(llm):
     assert scores.logprob < 0
 
 
-@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quant": "Q8_0"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"backend": "transformers", "dtype": "bfloat16"}, {"quant": "Q8_0"}, {"quant": "int4"}, {"backend": "mlx"}],
+    ids=str,
+)
 def test_a_seed_gives_the_same_numbers_whatever_ran_before(options):
     story = "The tide came in and the tide went out. " * 6
     with nbkit.load(SMOL, n_ctx=512, n_batch=32, **options) as llm:
@@ -145,15 +151,17 @@ def test_every_declared_end_token_stops(pieces_llm, end):
     assert (generation.stop_reason, generation.end_token.id, generation.tokens) == ("eos", end, [])
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_other_families_match_a_plain_forward_pass(family, tiny_tokenizer):
-    model = tiny.random_model(family, tiny_tokenizer)
-    with nbkit.load(model, tokenizer=tiny_tokenizer, n_batch=8) as llm:
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [*(("transformers", family) for family in tiny.FAMILIES), ("mlx", "recurrent"), ("mlx", "hybrid")],
+)
+def test_other_families_match_a_plain_forward_pass(backend, family, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.saved_model(family, tmp_path))
+    with nbkit.load(tmp_path, backend=backend, dtype="float32", n_batch=8) as llm:
         prompts = [list(range(10, 10 + length)) for length in (12, 13, 45, 45, 20)]
         runs = [llm.generate(prompt, seed=0, min_tokens=6, max_tokens=6) for prompt in prompts]
-    assert model.training
     for run in runs:
-        wanted = expected.logprobs(model.eval(), run.prompt_ids + ids_of(run))[-6:]
+        wanted = expected.logprobs(model, run.prompt_ids + ids_of(run))[-6:]
         assert logprobs_of(run) == pytest.approx(wanted, abs=1e-3)
     assert runs[1].profile.cached_tokens == (0 if family in ("recurrent", "hybrid") else 8)
 
@@ -169,14 +177,38 @@ def test_a_recurrent_gguf_starts_afresh_when_it_cannot_rewind(tmp_path, tokenize
     assert logprobs_of(first) == pytest.approx(wanted, abs=0.01)
 
 
-def test_training_a_model_in_memory_drops_its_cached_prefix(tiny_tokenizer):
-    model, prompt = tiny.random_model("llama", tiny_tokenizer).eval(), list(range(10, 40))
+def test_a_model_in_memory_runs_as_it_is_now_and_without_dropout(tiny_tokenizer):
+    model, prompt = tiny.random_model("dropout", tiny_tokenizer), list(range(10, 40))
     with nbkit.load(model, tokenizer=tiny_tokenizer, n_batch=8) as llm:
         llm.generate(prompt, max_tokens=1)
-        with torch.no_grad():
-            model.model.layers[0].self_attn.v_proj.weight.mul_(-1)
-        after = llm.generate(prompt, min_tokens=1, max_tokens=1)
-    assert logprobs_of(after) == pytest.approx(expected.logprobs(model, prompt + ids_of(after))[-1:], abs=1e-3)
+        model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: output * 0)
+        after = llm.generate(torch.tensor([prompt]), min_tokens=1, max_tokens=1)
+    assert model.training
+    assert logprobs_of(after) == pytest.approx(expected.logprobs(model.eval(), prompt + ids_of(after))[-1:], abs=1e-3)
+
+
+def test_only_the_models_own_end_tokens_end_an_answer(llm):
+    assert llm.generate("<repo", raw=True, max_tokens=2, accept=(4).__eq__).text == "<reponame>" * 2
+
+
+def test_characters_that_the_tokenizer_drops_are_reported(llm):
+    assert "dropped characters" in llm.score("a\x04b").notes[0]
+    with pytest.raises(nbkit.NbkitError, match="nothing to score"):
+        llm.score("\x04")
+
+
+def test_mlx_starts_on_a_token_before_it_is_read_unless_accept_is_given(tiny_folder, monkeypatch):
+    events = []
+    for owner, name in [(MlxEngine, "queue"), (Measurement, "step")]:
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, name=name, real=real: events.append(name) or real(*args))
+    with nbkit.load(tiny_folder, backend="mlx") as llm:
+        options = {"seed": 0, "min_tokens": 3, "max_tokens": 3, "repetition_penalty": 1.5}
+        ahead = llm.generate("one", **options)
+        assert events == ["queue", "step", "queue", "step", "step"]
+        events.clear()
+        assert logprobs_of(llm.generate("one", accept=lambda token: True, **options)) == logprobs_of(ahead)
+        assert events == ["step"] * 3
 
 
 def test_closing_frees_the_weights_though_an_error_and_results_remain(tiny_tokenizer):

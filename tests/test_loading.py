@@ -5,9 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from huggingface_hub import constants
 
 import nbkit
@@ -63,9 +65,33 @@ def test_the_engine_follows_from_the_source(tiny_folder, tiny_gguf):
         (str(tiny_gguf), {"device": "cpu"}, "llama_cpp f32 cpu"),
         (tiny_folder, {"backend": "llama.cpp", "device": "cpu"}, "llama_cpp q8_0 cpu"),
         (tiny_folder, {"quant": "Q4_0", "device": "cpu"}, "llama_cpp q4_0 cpu"),
+        (tiny_folder, {"quant": "4bit", "device": "cpu"}, "mlx 4bit cpu"),
+        (nbkit.convert(tiny_folder, "mlx", "4bit"), {"backend": "mlx", "device": "cpu"}, "mlx 4bit cpu"),
+        (tiny_folder, {"backend": "onnx"}, "onnx fp32 cpu"),
+        (nbkit.convert(tiny_folder, "onnx"), {}, "onnx cpu"),
     ]:
         with nbkit.load(source, **options) as llm:
             assert llm.generate("one", max_tokens=1).model.engine == engine
+
+
+def test_mlx_is_the_default_on_apple_silicon(tiny_folder, monkeypatch):
+    monkeypatch.setattr(registry, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(registry, "platform", SimpleNamespace(machine=lambda: "arm64"))
+    assert nbkit.load(tiny_folder).info.backend == "mlx"
+    assert nbkit.load(tiny_folder, device="cpu").info.backend == "transformers"
+
+
+def test_one_onnx_folder_of_several_is_downloaded_and_its_prompt_limit_kept(hub, tiny_folder):
+    made = {path.name: path.read_bytes() for path in nbkit.convert(tiny_folder, "onnx").iterdir()}
+    made["rai_config.json"] = b'{"max_prompt_length": {"1.5.0": 16}}'
+    hub.repos["org/onnx"] = {f"{folder}/{name}": made[name] for folder in ("a/npu", "a/gpu") for name in made}
+    with pytest.raises(NbkitError, match="a/gpu, a/npu"):
+        nbkit.load("org/onnx")
+    with nbkit.load("org/onnx:npu") as llm:
+        assert {name.rpartition("/")[0] for name in hub.downloaded} == {"a/npu"}
+        assert len(llm.generate([20] * 16, min_tokens=9, max_tokens=9).tokens) == 9
+        with pytest.raises(NbkitError, match=r"17 tokens.* 16"):
+            llm.generate([20] * 17)
 
 
 def test_a_quant_downloads_only_its_file_and_then_needs_no_hub(hub):
@@ -159,6 +185,11 @@ def test_a_models_own_code_runs_only_when_trusted(folder, backend):
         ({"quant": "q8_0", "dtype": "float32"}, "only one"),
         ({"backend": "transformers", "n_gpu_layers": 3}, "no n_gpu_layers"),
         ({"device": "tpu"}, "no device tpu"),
+        ({"backend": "onnx", "device": "tpu"}, "no provider tpu"),
+        ({"backend": "onnx", "device": "qnn"}, "package for that provider"),
+        ({"backend": "onnx", "quant": "q4_0"}, "ONNX has no quant"),
+        ({"backend": "mlx", "quant": "int4"}, "MLX has no quant"),
+        ({"backend": "openai"}, "takes a server's URL"),
         ({"n_ctx": 513}, "ends at 512"),
         ({"nctx": 64}, "Did you mean n_ctx"),
         ({"dtype": "int3"}, "dtype"),
@@ -177,10 +208,15 @@ def test_a_path_that_does_not_exist_is_not_sent_to_the_hub(source):
         nbkit.load(source)
 
 
-def test_a_missing_engine_names_its_package(tiny_gguf, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "package"),
+    [("llama_cpp", "llama-cpp-python"), ("mlx", "mlx-lm"), ("onnx", "onnxruntime-genai"), ("vllm", "vllm")],
+)
+def test_a_missing_engine_names_its_package(tiny_folder, monkeypatch, backend, package):
     monkeypatch.setattr(registry.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(NbkitError, match="pip install llama-cpp-python"):
-        nbkit.load(tiny_gguf)
+    monkeypatch.delenv("NBKIT_VLLM_PYTHON", raising=False)
+    with pytest.raises(NbkitError, match=f"pip install {package}"):
+        nbkit.load(tiny_folder, backend=backend)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -241,14 +277,20 @@ def small_cgroup(request, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
 
 
-def test_threads_follow_the_quota(small_cgroup, tiny_folder):
-    import torch
-
-    usual, seen = torch.get_num_threads(), set()
-    with nbkit.load(tiny_folder, device="cpu") as llm:
+def threads_used(folder, **options):
+    seen = set()
+    with nbkit.load(folder, device="cpu", **options) as llm:
         llm.generate("one", max_tokens=1, accept=lambda _: seen.add(torch.get_num_threads()) or True)
-    torch.set_num_threads(usual)
-    assert (machine.cpu_count(), seen) == (1, {1})
+    return seen
+
+
+def test_threads_follow_the_quota(small_cgroup, tiny_folder):
+    assert (machine.cpu_count(), threads_used(tiny_folder)) == (1, {1})
+
+
+def test_one_models_thread_count_is_not_the_next_ones(tiny_folder):
+    usual = threads_used(tiny_folder)
+    assert (threads_used(tiny_folder, n_threads=1), threads_used(tiny_folder)) == ({1}, usual)
 
 
 @pytest.mark.parametrize(("backend", "weights"), [("transformers", "538 MB"), ("llama_cpp", "143 MB")])

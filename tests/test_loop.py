@@ -1,6 +1,7 @@
 """Scheduling, prefix reuse, cancelling and threads."""
 
 import gc
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -125,6 +126,18 @@ def test_a_dropped_model_is_closed_but_not_under_its_stream():
     assert [token.text for token in stream] == ["a", "b"]
     del stream
     assert engine.closed
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_an_error_instead_of_hanging():
+    llm = saying("a").llm()
+    if (child := os.fork()) == 0:
+        try:
+            llm.generate("x")
+        except NbkitError:
+            os._exit(7)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def test_a_slow_reader_does_not_slow_the_measured_speed():

@@ -104,6 +104,21 @@ def test_the_body_reaches_the_model_as_typed(kernel, body):
 def test_a_magic_called_from_code_keeps_its_own_body(kernel):
     kernel.check("%%time\nget_ipython().run_cell_magic('generate', 'echo --raw', 'inner')")
     assert kernel.value("_gen.prompt") == "inner"
+    kernel.check("%%time\n%%generate echo --raw\n>>> 1+1")
+    assert kernel.value("_gen.prompt") == ">>> 1+1"
+
+
+def test_options_alone_vary_the_current_model(kernel, tiny_folder):
+    kernel.check(f"%model '{tiny_folder}' --backend llama_cpp --quant f32")
+    assert "llama_cpp f32 cpu · context 128" in kernel.check("%model --n-ctx 128").text
+    assert kernel.check("%model").text.count("tiny llama") == 1
+
+
+def test_a_default_system_message_is_left_out_for_a_base_model(kernel):
+    kernel.check("base = saying('ok').llm()\n%config NbkitMagics.system = 'Be brief.'")
+    cell = kernel.run("%%generate base\nhi")
+    kernel.check("%config NbkitMagics.system = None")
+    assert (cell.ok, kernel.value("_gen.config.system")) == (True, None)
 
 
 def test_filling_and_its_hint(kernel):
@@ -160,11 +175,12 @@ def test_code_goes_to_a_new_cell_and_is_not_run(kernel):
 def test_help_and_completion(kernel):
     page = kernel.check("%%generate?").reply["payload"][0]["data"]["text/plain"]
     assert "--repetition-penalty X" in page
-    assert "--temperature" in kernel.complete("%%generate --tem")
-    assert "echo" in kernel.complete("%%generate ec")
-    assert "markdown" in kernel.complete("%%generate echo -f mar")
-    assert "llama_cpp" in kernel.complete("%model m --backend ll")
+    assert kernel.complete("%%generate --top-") == ["--top-k", "--top-logprobs", "--top-p"]
+    assert kernel.complete("%%generate ec") == ["echo"]
+    assert kernel.complete("%%generate echo --by=e") == ["entropy"]
+    assert kernel.complete("%model m --backend ll") == ["llama_cpp"]
     assert SMOL in kernel.complete("%model HuggingFaceTB/Smol")
+    assert "print" in kernel.complete("pri")
 
 
 def test_a_path_may_have_spaces_and_a_tilde(tiny_folder):
@@ -195,9 +211,10 @@ def test_a_first_download_shows_progress_and_opens_no_widget(tiny_folder, tmp_pa
     assert in_python.text == ""
 
 
-@pytest.mark.parametrize("backend", ["transformers", "llama_cpp"])
+@pytest.mark.parametrize("backend", ["transformers", "llama_cpp", "mlx", "onnx"])
 def test_unloading_frees_the_weights_though_outputs_and_tracebacks_remain(kernel, backend):
     kernel.check(f"%model {SMOL} --backend {backend} --dtype float32 --device cpu --n-ctx 256 --as big\nbig")
+    assert "The sky is" in kernel.check(f"%%generate -t 0 -n 3\n{QUESTION}").text
     assert not kernel.run("big.generate('hi', accept=lambda token: 1 / 0)").ok
     loaded = kernel.value("psutil.Process().memory_info().rss")
     assert "Unloaded SmolLM2" in kernel.check("%unload big").text

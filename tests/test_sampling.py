@@ -15,14 +15,17 @@ from hypothesis import strategies as st
 
 from nbkit import GenerationConfig, NbkitError, SamplerConfig
 from nbkit.backends.hf.ops import TorchOps
+from nbkit.backends.mlxlm.ops import MlxOps
 from nbkit.decoding.arrays import NumpyOps
-from nbkit.decoding.distribution import Distribution
+from nbkit.decoding.distribution import Measurement
 from nbkit.decoding.sampler import Sampler
 from tests.support.reference import ids_of
 from tests.support.scripted import ByteVocabulary, hashing, saying, with_logits
 
 
-@pytest.fixture(params=[NumpyOps(), TorchOps(torch.device("cpu"))], ids=["numpy", "torch"], scope="module")
+@pytest.fixture(
+    params=[NumpyOps(), TorchOps(torch.device("cpu")), MlxOps()], ids=["numpy", "torch", "mlx"], scope="module"
+)
 def ops(request):
     return request.param
 
@@ -39,7 +42,7 @@ def test_numbers_agree_with_scipy(ops):
     vocabulary = ByteVocabulary([b"x"] * 5000)
     logits = np.random.default_rng(0).normal(0, 4, vocabulary.size).astype(np.float32)
     expected, order = scipy.special.log_softmax(logits.astype(float)), np.argsort(-logits).tolist()
-    step = Distribution(ops, ops.array(logits.tolist())).step(order[17], 7, vocabulary)
+    step = Measurement(ops, ops.array(logits.tolist()), order[17], 7).step(vocabulary)
     assert (step.rank, [top.id for top in step.top]) == (18, order[:7])
     assert step.logprob == pytest.approx(expected[order[17]], abs=1e-5)
     assert step.entropy == pytest.approx(scipy.stats.entropy(np.exp(expected)), abs=1e-5)
@@ -74,7 +77,7 @@ def test_filters_agree_with_transformers(ops, temperature, top_k, top_p, min_p):
 def test_draws_follow_the_distribution(ops, top_k):
     sampler = Sampler(GenerationConfig(temperature=1, top_k=top_k, top_p=1, seed=0), ops, [])
     logits = ops.array([-math.inf, math.log(0.2), math.log(0.5), math.log(0.3), -math.inf])
-    counts = Counter(sampler.pick(logits) for _ in range(3000))
+    counts = Counter(sampler.pick(logits).item() for _ in range(3000))
     assert sorted(counts) == [1, 2, 3]
     assert scipy.stats.chisquare([counts[1], counts[2], counts[3]], [600, 1500, 900]).pvalue > 0.01
 
@@ -89,7 +92,9 @@ def test_draws_follow_the_distribution(ops, top_k):
 )
 def test_penalties(ops, penalty, expected):
     sampler = Sampler(GenerationConfig(temperature=0, **penalty), ops, [0])
-    assert [sampler.pick(ops.array([3, 2, 1])) for _ in range(5)] == expected
+    for token in expected:
+        assert sampler.pick(ops.array([3, 2, 1])).item() == token
+        sampler.record(token)
 
 
 def test_accept_filters_before_top_k_and_leaves_the_numbers_raw():
@@ -99,6 +104,8 @@ def test_accept_filters_before_top_k_and_leaves_the_numbers_raw():
     assert generation.tokens[0].logprob == pytest.approx(-150.4587, abs=1e-3)
     with pytest.raises(NbkitError, match="No token is left"):
         llm.generate("x", accept=lambda token: False)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(llm.stream("x", accept=lambda token: next(iter([]))))
     with pytest.raises(ZeroDivisionError):
         llm.generate("x", accept=lambda token: 1 / 0)
     with pytest.raises(NbkitError, match="accept cannot run the model"):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import filelock
 
+from nbkit.backends import children
 from nbkit.backends.sources import Source
 from nbkit.core import progress
 from nbkit.core.errors import LoadError
@@ -56,6 +57,23 @@ def cached(kind: str, name: str, make: Callable[[Path], Path]) -> Path:
             f"Cannot make {name} in {target.parent}: {error}. Free some space, or set NBKIT_CACHE_DIR."
         ) from None
     return target
+
+
+def run(command: Sequence[str | Path], label: str) -> None:
+    """Run a converter in a child process, and pass on the progress that it prints."""
+
+    def on_line(line: str) -> None:
+        if bar := re.match(r"(?:Writing|Saving .*): +(\d+)%", line):
+            progress.report(progress.Progress(label, int(bar[1]), 100))
+        elif tensor := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
+            progress.report(progress.Progress(label, int(tensor[1]), int(tensor[2])))
+
+    progress.report(progress.Progress(label))
+    outcome = children.run(command, on_line, {"ORT_DISABLE_TELEMETRY": "1"})
+    if outcome.code != 0:
+        lacks_module = "No module named" in outcome.complaint()
+        cure = "Install that package" if lacks_module else "Use the transformers backend, or a ready-made model"
+        raise LoadError(f"{label} failed ({outcome.complaint()}). {cure}.")
 
 
 def _acquired(lock: filelock.BaseFileLock) -> bool:

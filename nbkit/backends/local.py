@@ -1,11 +1,14 @@
-"""The backend of every in-process engine: the shared decode loop, on the engine's own thread."""
+"""The runner of every in-process engine: the shared decode loop, on the engine's own thread."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
-from nbkit.backends.base import Backend, Capabilities
+from nbkit.backends.base import OPTIONS, Capabilities
+from nbkit.backends.runner import Runner
+from nbkit.backends.sources import Source
 from nbkit.core import progress
 from nbkit.core.chat_template import template_text
 from nbkit.core.config import FLOAT_QUANTS, GenerationConfig, ModelConfig
@@ -20,6 +23,7 @@ from nbkit.decoding.worker import Worker
 DEFAULT_N_CTX = 8192
 CPU_CHUNK = 64
 GPU_CHUNK = 512
+IN_PROCESS = Capabilities(logprobs=True, entropy=True, token_ids=True, score=True, tokenize=True, options=OPTIONS)
 
 
 def context_length(config: ModelConfig, trained: int | None) -> int:
@@ -38,9 +42,17 @@ def dtype_for(config: ModelConfig) -> str | None:
     return config.dtype or implied
 
 
-class LocalBackend(Backend):
-    capabilities = Capabilities(logprobs=True, entropy=True, score=True, tokenize=True, seed=True, accept=True)
+def with_variant(source: Source, config: ModelConfig) -> ModelConfig:
+    """The config, with the quant that follows the colon in the source."""
+    if not source.variant:
+        return config
+    named = replace(config, quant=source.variant)
+    if config.quant not in (None, named.quant):
+        raise InputError(f"{source.name} already names a quantization. Leave out quant.")
+    return named
 
+
+class EngineRunner(Runner):
     def __init__(self, open_engine: Callable[[], Engine], config: ModelConfig) -> None:
         template = template_text(config.chat_template) if config.chat_template else None
         progress.report(progress.Progress("Loading the model"))
@@ -50,7 +62,15 @@ class LocalBackend(Backend):
         self._load_time_s: float | None = time.perf_counter() - started
         self.info = engine.info
         self._ops, self._n_ctx, self._vocabulary = engine.ops, engine.n_ctx, engine.vocabulary
+        self._max_prompt = engine.max_prompt
         self._encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return IN_PROCESS
+
+    def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
+        return config if self._encoder.has_template or "system" in asked else replace(config, system=None)
 
     def start_generating(self, prompt: Prompt, config: GenerationConfig) -> GenerationJob:
         job = GenerationJob(self.info, config)
@@ -63,7 +83,7 @@ class LocalBackend(Backend):
     def start_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringJob:
         job = ScoringJob(self.info, config.top_logprobs)
         plan = self._encoder.plan_scoring(text, prompt, config, echo)
-        job.prompt, job.straddler = plan.prompt, plan.straddler
+        job.prompt = plan.prompt
         self._submit(Scoring(job, plan, self._ops, self._vocabulary), plan.note)
         return job
 
@@ -78,6 +98,10 @@ class LocalBackend(Backend):
 
     def _submit(self, sequence: TokenSequence, note: str | None) -> None:
         job = sequence.job
+        if len(sequence.ids) > self._max_prompt:
+            raise InputError(
+                f"There are {len(sequence.ids)} tokens to read, and this model takes {self._max_prompt}. Use fewer."
+            )
         job.prompt_tokens = len(sequence.ids)
         job.load_time_s, self._load_time_s = self._load_time_s, None
         job.notes += [note] if note else []

@@ -1,4 +1,4 @@
-"""Where a model is: on the hub, on disk or in memory."""
+"""Where a model is: on the hub, on disk, in memory or behind a URL."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.core.files import user_path
 
+GENAI_CONFIG = "genai_config.json"
+_READY_MADE = {".gguf": "llama_cpp", GENAI_CONFIG: "onnx", ".sbs": "gemma_cpp"}
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::(?P<variant>[\w./-]+))?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Source:
-    """One of `repo`, `path` and `model` is set. `variant` is what follows the colon in `repo:Q4_K_M`."""
+    """One of `repo`, `path`, `url` and `model` is set. `variant` is what follows the colon in `repo:Q4_K_M`."""
 
     name: str
     repo: HubRepo | None = None
     path: Path | None = None
+    url: str | None = None
     model: Any = None
     tokenizer: Any = None
     variant: str | None = None
@@ -36,23 +39,25 @@ class Source:
     def revision(self) -> str | None:
         return self.repo.commit if self.repo else None
 
-    def holds_only_gguf(self) -> bool:
-        if self.path is not None and self.path.is_file():
-            return True
-        for names in self.listings():
+    def ready_made_for(self) -> str | None:
+        """The backend whose own files this source holds, if it has no plain weights."""
+        single = self.path is not None and self.path.is_file()
+        for names in [[self.name]] if single else self.listings():
             if has_weights(names):
-                return False
-            if any(name.lower().endswith(".gguf") for name in names):
-                return True
-        return False
+                break
+            for ending, backend in _READY_MADE.items():
+                if any(name.lower().endswith(ending) for name in names):
+                    return backend
+        return "llama_cpp" if single else None
 
     def listings(self) -> Iterator[list[str]]:
         """The files that are at hand, and then, only if the caller goes on, those on the hub."""
         if self.repo is not None:
             yield self.repo.cached_files()
             yield self.repo.files()
-        elif self.path is not None:
-            yield sorted(entry.name for entry in self.path.iterdir())
+        elif self.path is not None and self.path.is_dir():
+            nested = [entry for depth in ("*/", "*/*/") for entry in self.path.glob(depth + GENAI_CONFIG)]
+            yield sorted(entry.relative_to(self.path).as_posix() for entry in [*self.path.iterdir(), *nested])
 
     def fetch(self, names: list[str]) -> Path:
         """The folder that holds these files."""
@@ -64,8 +69,8 @@ class Source:
     @cached_property
     def folder(self) -> Path:
         """A folder with the model's config, tokenizer and checked weights, downloaded if need be."""
-        if self.path is not None and self.path.is_file():
-            raise LoadError(f"{self.name} is a GGUF file, which only the llama_cpp backend reads. Leave out backend.")
+        if self.url or (self.path is not None and self.path.is_file()):
+            raise LoadError(f"{self.name} is not a model's folder, which this backend needs. Leave out backend.")
         folder = self.path if self.repo is None else self.repo.complete_snapshot(self.trust_remote_code)
         if folder is None:
             assert self.repo is not None
@@ -79,30 +84,34 @@ class Source:
     def _require_weights(self, names: list[str]) -> None:
         if "config.json" in names and has_weights(names):
             return
-        if any(name.lower().endswith(".gguf") for name in names):
-            raise LoadError(f"{self.name} holds GGUF files, which only the llama_cpp backend reads. Leave out backend.")
+        if backend := self.ready_made_for():
+            raise LoadError(f"{self.name} holds files that only the {backend} backend reads. Leave out backend.")
         missing = "weights (.safetensors)" if "config.json" in names else "config.json"
         raise LoadError(f"{self.name} has no {missing}. Name a model's own repository or folder.")
 
 
 def find_source(given: object, tokenizer: object, config: ModelConfig) -> Source:
     if hasattr(given, "forward") and hasattr(given, "config"):
-        if tokenizer is None:
-            raise InputError("A model in memory needs its tokenizer. Pass tokenizer= as well.")
+        if not hasattr(tokenizer, "convert_ids_to_tokens"):
+            checks.refuse("For a model in memory, tokenizer", "its transformers tokenizer", tokenizer)
         name = getattr(given, "name_or_path", "") or type(given).__name__
         return Source(name, model=given, tokenizer=tokenizer)
     if not isinstance(given, (str, os.PathLike)) or not str(given).strip():
-        checks.refuse("The source", "a hub id, a folder, a .gguf file or a transformers model", given)
+        checks.refuse("The source", "a hub id, a folder, a file, a URL or a transformers model", given)
     if tokenizer is not None:
         raise InputError("tokenizer goes with a model in memory. Leave it out, and the model's own is used.")
     name = os.fspath(given)
+    if re.match("https?://", name, re.IGNORECASE):
+        if re.search("[@?#]", name):  # not shown, since it may hold a secret
+            raise InputError("The URL has a password or a query in it. Put a key in the environment: NBKIT_API_KEY.")
+        return Source(name, url=name)
     folder, _, variant = name.rpartition(":")
     if os.path.exists(path := user_path(name)):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return _on_disk(name, path, None, config)
     if len(folder) > 1 and os.path.isdir(path := user_path(folder)):  # noqa: PTH112
         return _on_disk(name, path, variant, config)
     match = _HUB_ID.fullmatch(name) if isinstance(given, str) else None
-    if match is None or match["repo"].lower().endswith((".gguf", ".safetensors")):
+    if match is None or match["repo"].lower().endswith((".gguf", ".safetensors", ".sbs")):
         raise LoadError(
             f"There is no file or folder {name[:300]}, and it is not a hub id like owner/model. Check the spelling."
         )

@@ -106,7 +106,10 @@ def declared_end_ids(*declared: int | Iterable[int] | None) -> frozenset[int]:
 
 def folder_end_ids(folder: Path) -> frozenset[int]:
     names = ("config.json", "generation_config.json")
-    return declared_end_ids(*(read_settings(folder / name).get("eos_token_id") for name in names))
+    declared = declared_end_ids(*(read_settings(folder / name).get("eos_token_id") for name in names))
+    tokenizer = read_settings(folder / "tokenizer_config.json")
+    added = tokenizer.get("added_tokens_decoder", {}).items()
+    return declared | {int(token) for token, entry in added if entry.get("content") == tokenizer.get("eos_token")}
 
 
 def refuse_remote_code(name: str) -> LoadError:

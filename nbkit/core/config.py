@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from nbkit.core import checks
@@ -33,9 +34,9 @@ class _Validated:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerConfig(_Validated):
-    """How the next token is picked: penalties, then temperature, top-k, top-p and min-p."""
+    """How the next token is picked: penalties, then temperature, top-k, top-p and min-p. `None` is off."""
 
-    temperature: float = 0.8
+    temperature: float | None = 0.8
     top_k: int | None = 40
     top_p: float | None = 0.95
     min_p: float = 0.0
@@ -45,7 +46,7 @@ class SamplerConfig(_Validated):
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self._check("temperature", checks.real, 0, 1000)
+        self._check_if_set("temperature", checks.real, 0, 1000)
         self._check_if_set("top_k", checks.whole, 0)
         self._check_if_set("top_p", checks.real, 0, 1)
         self._check("min_p", checks.real, 0, 1)
@@ -113,6 +114,15 @@ class ModelConfig(_Validated):
     revision: str | None = None
     trust_remote_code: bool = False
     check_memory: bool = True
+    model: str | None = None
+    api_key_env: str | None = None
+    timeout: float | None = None
+    cert: str | os.PathLike[str] | None = None
+    cert_key: str | os.PathLike[str] | None = None
+    ca_cert: str | os.PathLike[str] | None = None
+    tensor_parallel_size: int | None = None
+    gpu_memory_utilization: float | None = None
+    engine_args: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         self._check_if_set("backend", _backend)
@@ -129,9 +139,15 @@ class ModelConfig(_Validated):
         self._check_if_set("n_gpu_layers", checks.whole, -1, 10_000)
         if not isinstance(self.chat_template, os.PathLike):
             self._check_if_set("chat_template", checks.text)
-        self._check_if_set("revision", checks.text)
+        self._check_if_set("revision", _revision)
         self._check("trust_remote_code", checks.flag)
         self._check("check_memory", checks.flag)
+        self._check_if_set("model", checks.text)
+        self._check_if_set("api_key_env", checks.text)
+        self._check_if_set("timeout", checks.real, 0.001, 86_400)
+        self._check_if_set("tensor_parallel_size", checks.whole, 1, 1024)
+        self._check_if_set("gpu_memory_utilization", checks.real, 0.001, 1)
+        self._check_if_set("engine_args", _arguments)
 
 
 Config = TypeVar("Config", GenerationConfig, ModelConfig)
@@ -139,7 +155,7 @@ Config = TypeVar("Config", GenerationConfig, ModelConfig)
 
 def build(kind: type[Config], base: object, options: Mapping[str, Any]) -> Config:
     """A config from `base` (a config or `None`), with `options` laid over it."""
-    names = [field.name for field in fields(kind)]
+    names = [each.name for each in fields(kind)]
     for name in options:
         if name not in names:
             hint = did_you_mean(name, names) or f" The options are {', '.join(names)}."
@@ -147,6 +163,10 @@ def build(kind: type[Config], base: object, options: Mapping[str, Any]) -> Confi
     if base is not None and not (isinstance(base, _Validated) and issubclass(kind, type(base))):
         checks.refuse("config", f"a {kind.__name__}", base)
     return kind(**{**(vars(base) if base else {}), **options})
+
+
+def changed_options(config: SamplerConfig) -> set[str]:
+    return {each.name for each in fields(config) if getattr(config, each.name) != each.default}
 
 
 def _listed(stop: object) -> tuple[object, ...]:
@@ -166,6 +186,18 @@ def _stops(name: str, value: object) -> tuple[str | int, ...]:
         checks.text(name, stop) if isinstance(stop, str) else checks.whole(f"A {name} token id", stop, 0)
         for stop in stops
     )
+
+
+def _revision(name: str, value: object) -> str:
+    if not re.fullmatch(r"\w[\w./-]{0,199}", revision := checks.text(name, value)) or ".." in revision:
+        checks.refuse(name, "a branch, tag or commit", value)
+    return revision
+
+
+def _arguments(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        checks.refuse(name, "a dict of names and values", value)
+    return dict(value)
 
 
 def _backend(name: str, value: object) -> str:

@@ -18,6 +18,8 @@ Prompt: TypeAlias = str | tuple[int, ...] | list[Message]
 def checked_prompt(prompt: object) -> Prompt:
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list):
+            prompt = prompt[0]  # a tokenizer's batch of one
     if isinstance(prompt, (str, list, tuple)) and not prompt:
         raise InputError("The prompt is empty. Give the model some text.")
     if isinstance(prompt, str):

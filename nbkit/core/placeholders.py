@@ -16,6 +16,7 @@ _STEP = re.compile(rf"""\.({_NAME})|\["([^"\n]*)"\]|\['([^'\n]*)'\]|\[(-?\d{{1,1
 _PLACEHOLDER = re.compile(rf"\{{\{{ *(?P<name>{_NAME})(?P<steps>(?:{_STEP.pattern})*) *\}}\}}")
 # Not after a word or a brace, where it is LaTeX (`\frac{x}{y}`, `a_{i}`) or a double brace.
 _SINGLE_BRACES = re.compile(rf"(?<![\w{{}}^$])\{{({_NAME})\}}")
+_EXPRESSION = re.compile(rf"\{{\{{ *({_NAME})\b[^{{}}\n]{{1,80}}\}}\}}")
 
 
 def fill(template: str, variables: Mapping[str, Any]) -> str:
@@ -23,9 +24,15 @@ def fill(template: str, variables: Mapping[str, Any]) -> str:
     return _PLACEHOLDER.sub(lambda match: _as_text(_look_up(match, variables)), template)
 
 
-def single_braced(template: str, variables: Mapping[str, Any]) -> str | None:
-    """The first variable written as `{name}`, which was probably meant as `{{name}}`."""
-    return next((match[1] for match in _SINGLE_BRACES.finditer(template) if match[1] in variables), None)
+def hint(template: str, variables: Mapping[str, Any]) -> str | None:
+    """A remark on the first braces that look meant for a variable, but stay as typed."""
+    for match in _SINGLE_BRACES.finditer(template):
+        if match[1] in variables:
+            return f"{match[0]} was sent as typed. To fill in the variable, write {{{match[0]}}}."
+    for match in _EXPRESSION.finditer(template):
+        if match[1] in variables and not _PLACEHOLDER.fullmatch(match[0]):
+            return f"{match[0]} was sent as typed, since nothing is evaluated. Put its value in a variable first."
+    return None
 
 
 def _look_up(match: re.Match[str], variables: Mapping[str, Any]) -> object:
@@ -49,17 +56,22 @@ def _look_up(match: re.Match[str], variables: Mapping[str, Any]) -> object:
             raise InputError(
                 f"Cannot fill {match[0]}: that {type(value).__name__} has no {step[0]}. Check the spelling."
             ) from None
+        except Exception as error:
+            raise InputError(f"Cannot fill {match[0]}: {step[0]} raised {error!r}. Fix that first.") from None
     if callable(value):
         raise InputError(f"{match[0]} is a function, and nothing is called. Put its result in a variable first.")
     return value
 
 
 def _as_text(value: Any) -> str:
-    """`str(value)`, but without the "..." that pandas and NumPy put in place of most of a large value."""
-    if type(value).__module__.startswith("pandas") and hasattr(value, "to_string"):
+    """`str(value)`, but without the "..." that array libraries put in place of most of a large value."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "pandas" and hasattr(value, "to_string"):
         import pandas as pd
 
-        with pd.option_context("display.max_colwidth", None):
+        with pd.option_context("display.max_colwidth", None, "display.max_seq_items", None):
             return str(value.to_string())
+    if library in ("pandas", "torch") and hasattr(value, "tolist"):
+        return str(value.tolist())
     with np.printoptions(threshold=sys.maxsize):
         return str(value)

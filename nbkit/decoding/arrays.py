@@ -28,6 +28,9 @@ class ArrayOps(Protocol):
     def top(self, row: Array, k: int) -> tuple[Array, Array]:
         """The `k` largest values, largest first, and their ids."""
 
+    def begin(self, *arrays: Array) -> None:
+        """Start computing these without waiting for them. Only a lazy library has anything to do."""
+
 
 class NumpyOps:
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array:
@@ -56,8 +59,11 @@ class NumpyOps:
         groups = max(1024, 4 * k)
         if len(row) >= 2 * groups:
             maxima = row[: len(row) // groups * groups].reshape(-1, groups).max(axis=0)
-            ids = np.flatnonzero(row >= np.partition(maxima, -k)[-k])
+            ids = np.flatnonzero(~(row < np.partition(maxima, -k)[-k]))  # NaN passes too, so there are always k
         else:
             ids = np.arange(len(row))
         ids = ids[np.argsort(-row[ids], kind="stable")[:k]]
         return row[ids], ids
+
+    def begin(self, *arrays: Array) -> None:
+        pass

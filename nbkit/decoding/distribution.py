@@ -14,38 +14,33 @@ from nbkit.decoding.transcript import Step
 _FLOOR = -80.0
 
 
-class Distribution:
-    def __init__(self, ops: ArrayOps, logits: Array) -> None:
-        self._ops = ops
-        self._logits = logits
-        self._peak = float(logits.max())
-        if not math.isfinite(self._peak):
-            raise EngineError(
-                "The model's logits are NaN or infinite. Load it in float32 or bfloat16, or check its weights."
-            )
-        shifted = ops.at_least(logits - self._peak, _FLOOR)
-        weights = ops.exp(shifted)
-        total = float(weights.sum())
-        self._log_total = math.log(total)
-        self._entropy = self._log_total - float((weights * shifted).sum()) / total
+class Measurement:
+    """Made on the logits' device. Nothing crosses to the host before `step`."""
 
-    def step(self, token: int, n_top: int, vocabulary: Vocabulary) -> Step:
-        logit = self._logits[token]
+    def __init__(self, ops: ArrayOps, logits: Array, token: Array | int, n_top: int) -> None:
+        peak, logit = logits.max(), logits[token]
+        shifted = ops.at_least(logits - peak, _FLOOR)
+        weights = ops.exp(shifted)
+        self._token = token
+        self._scalars = (peak, logit, weights.sum(), (weights * shifted).sum(), (logits > logit).sum())
+        self._top = ops.top(logits, min(n_top, len(logits))) if n_top else ()
+        ops.begin(*self._scalars, *self._top)
+
+    def step(self, vocabulary: Vocabulary) -> Step:
+        peak, logit, total, weighted, likelier = (scalar.item() for scalar in self._scalars)
+        if not math.isfinite(peak):
+            raise EngineError("The model's logits are NaN or infinite. Load it in float32, or check its weights.")
+        log_total = math.log(total)
+        top = [
+            Alternative(other, vocabulary.piece(other).decode(errors="backslashreplace"), value - peak - log_total)
+            for value, other in zip(*(column.tolist() for column in self._top), strict=True)
+        ]
+        token = self._token if isinstance(self._token, int) else self._token.item()
         return Step(
             id=token,
             piece=vocabulary.piece(token),
-            logprob=self._logprob(float(logit)),
-            entropy=self._entropy,
-            rank=1 + int((self._logits > logit).sum()),
-            top=self._top(n_top, vocabulary) if n_top else [],
+            logprob=logit - peak - log_total,
+            entropy=log_total - weighted / total,
+            rank=1 + likelier,
+            top=top,
         )
-
-    def _top(self, count: int, vocabulary: Vocabulary) -> list[Alternative]:
-        logits, ids = self._ops.top(self._logits, min(count, len(self._logits)))
-        return [
-            Alternative(token, vocabulary.piece(token).decode(errors="backslashreplace"), self._logprob(logit))
-            for token, logit in zip(ids.tolist(), logits.tolist(), strict=True)
-        ]
-
-    def _logprob(self, logit: float) -> float:
-        return logit - self._peak - self._log_total

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps
@@ -39,6 +39,7 @@ class Engine(Protocol):
     vocabulary: Vocabulary
     ops: ArrayOps
     n_ctx: int
+    max_prompt: int
     n_sequences: int
     chunk: int
     """Tokens in one prefill call."""
@@ -53,3 +54,11 @@ class Engine(Protocol):
         """Memory in use now, on the device that holds the model."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class RunsAhead(Protocol):
+    """An engine with lazy arrays, which can start on a token before the host has read it."""
+
+    def queue(self, sequence: int, token: Array) -> None:
+        """The next feed to this sequence will be this one token, unless a rewind comes first."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from nbkit.core.config import GenerationConfig
@@ -38,6 +38,7 @@ class Job:
         self._lock = threading.RLock()
         self._grew = threading.Condition(self._lock)
         self._ended = threading.Condition(self._lock)
+        self._callbacks: list[Callable[[], None]] = []
 
     @property
     def tokens(self) -> Sequence[Token]:
@@ -75,6 +76,14 @@ class Job:
                 self.stop_reason = reason
                 self._grew.notify_all()
                 self._ended.notify_all()
+            while self._callbacks:
+                self._callbacks.pop()()
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self._callbacks.append(callback)
+            if self.stop_reason is not None:
+                self.finish(self.stop_reason)
 
     def cancel(self) -> None:
         """End the job at once with what it has. The backend notices after its current call."""
@@ -99,6 +108,9 @@ class GenerationJob(Job):
         self.config = config
         self.prompt = ""
         self.prompt_ids: list[int] | None = None
+        self.generated_tokens: int | None = None
+        self.decoding_speed: float | None = None
+        """With `generated_tokens`, a server's own figures, which win over what is seen here."""
         self._end_token: Token | None = None
         self._ttft_s: float | None = None
 
@@ -111,15 +123,15 @@ class GenerationJob(Job):
         progress = super().progress()
         return progress if self.prefilled is None else replace(progress, label="Reading the prompt")
 
-    def add(self, step: Step, *, context_full: bool = False) -> None:
+    def add(self, step: Step, then: StopReason | None = None) -> None:
+        """Take a token. `then` is the reason to end, if it is known to be the last."""
         with self._lock:
             if self.done:
                 return
-            at_limit = self.count + 1 >= self.config.max_tokens
-            if self._transcript.add(step, self._tick(), last=at_limit or context_full):
+            if self._transcript.add(step, self._tick(), last=then is not None):
                 self.finish(StopReason.STOP_SEQUENCE)
-            elif at_limit or context_full:
-                self.finish(StopReason.LENGTH if at_limit else StopReason.CONTEXT)
+            elif then is not None:
+                self.finish(then)
             self._grew.notify_all()
 
     def end_with(self, step: Step, reason: StopReason) -> None:
@@ -135,14 +147,16 @@ class GenerationJob(Job):
             assert self.stop_reason is not None
             tokens = list(self.tokens)
             times = tuple(token.time_s for token in tokens if token.time_s is not None)
+            count = len(tokens) if self.generated_tokens is None else self.generated_tokens
+            seen_s = times[-1] - times[0] if times else None
             return Generation(
                 tokens=tokens,
                 stop_reason=self.stop_reason,
                 profile=replace(
                     self._profile(),
                     ttft_s=self._ttft_s,
-                    decode_time_s=times[-1] - times[0] if times else None,
-                    generated_tokens=len(tokens),
+                    decode_time_s=(count - 1) / self.decoding_speed if self.decoding_speed and count else seen_s,
+                    generated_tokens=count,
                     token_times_s=times,
                 ),
                 prompt=self.prompt,
@@ -165,8 +179,6 @@ class ScoringJob(Job):
         super().__init__(model, Transcript())
         self.top_logprobs = top_logprobs
         self.prompt: str | None = None
-        self.straddler: int | None = None
-        """The index of the token that begins in the prompt and ends in the text."""
 
     def add(self, step: Step) -> None:
         with self._lock:
@@ -175,10 +187,10 @@ class ScoringJob(Job):
 
     def result(self) -> Scores:
         with self._lock:
-            tokens = [
-                replace(token, straddles=True) if index == self.straddler else token
-                for index, token in enumerate(self.tokens)
-            ]
             return Scores(
-                tokens=tokens, prompt=self.prompt, profile=self._profile(), model=self.model, notes=tuple(self.notes)
+                tokens=list(self.tokens),
+                prompt=self.prompt,
+                profile=self._profile(),
+                model=self.model,
+                notes=tuple(self.notes),
             )

@@ -7,11 +7,12 @@ import traceback
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from nbkit.core.errors import EngineError, detached
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array
-from nbkit.decoding.engine import Engine, Feed
+from nbkit.decoding.engine import Engine, Feed, RunsAhead
 from nbkit.decoding.prompts import shared_length
 from nbkit.decoding.sequences import TokenSequence
 
@@ -35,6 +36,7 @@ class DecodeLoop:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._queue = engine.queue if isinstance(engine, RunsAhead) else None
         self._free = [_Slot(number) for number in range(engine.n_sequences)]
         self._waiting: deque[TokenSequence] = deque()
         self._running: dict[TokenSequence, _Slot] = {}
@@ -113,9 +115,10 @@ class DecodeLoop:
         return rows
 
     def _deliver(self, sequence: TokenSequence, rows: Sequence[Array]) -> None:
+        queue = self._queue and partial(self._queue, self._running[sequence].number)
         try:
             for position, logits in enumerate(rows, sequence.fed - len(rows)):
-                sequence.take(logits, position)
+                sequence.take(logits, position, queue)
         except BaseException as error:
             # Such as one from the caller's `accept`. Its frames hold views of the engine's own memory.
             traceback.clear_frames(error.__traceback__)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
 from nbkit.core.chat_template import ChatTemplate
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.core.messages import Prompt, as_messages
+from nbkit.core.messages import Message, Prompt, as_messages
 from nbkit.decoding.engine import Vocabulary
+from nbkit.decoding.transcript import Step
 
 # No real text averages this many characters a token, so longer prompts are refused without tokenizing them.
 _MAX_CHARS_PER_TOKEN = 32
 _ALWAYS_TOKENIZED_CHARS = 100_000
+_NOTHING_LEFT = "This tokenizer drops the whole text, so there is nothing to score."
 
 Item = TypeVar("Item")
 
@@ -38,6 +40,11 @@ class ScoringPlan:
     straddler: int | None = None
     note: str | None = None
 
+    def place(self, step: Step, position: int) -> Step:
+        """The step for `ids[position]`, as it is reported."""
+        index = position - self.first
+        return replace(step, id=self.ids[position], piece=self.pieces[index], straddles=index == self.straddler)
+
 
 def shared_length(one: Sequence[Item], other: Sequence[Item]) -> int:
     """How many leading items two sequences have in common."""
@@ -45,11 +52,20 @@ def shared_length(one: Sequence[Item], other: Sequence[Item]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
+def require_room(prompt_tokens: int, n_ctx: int) -> None:
+    if prompt_tokens >= n_ctx:
+        raise InputError(
+            f"The prompt has {prompt_tokens} tokens, which leaves no room for an answer in a context of "
+            f"{n_ctx}. Shorten it, or load the model with a larger n_ctx."
+        )
+
+
 class PromptEncoder:
     def __init__(self, vocabulary: Vocabulary, n_ctx: int, chat_template: str | None = None) -> None:
         self.vocabulary = vocabulary
         self._n_ctx = n_ctx
         self._template_source = chat_template or vocabulary.chat_template
+        self.has_template = bool(self._template_source)
         # What the tokenizer puts around a text: special tokens, and SentencePiece's leading space.
         plain, framed = vocabulary.encode("a"), vocabulary.encode("a", add_special=True)
         start = framed.index(plain[0]) if plain and plain[0] in framed else 0
@@ -69,11 +85,7 @@ class PromptEncoder:
     def encode(self, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
         """The prompt to generate from, with room for at least one more token."""
         encoded = self._encode(prompt, config)
-        if len(encoded.ids) >= self._n_ctx:
-            raise InputError(
-                f"The prompt has {len(encoded.ids)} tokens, which leaves no room for an answer in a context of "
-                f"{self._n_ctx}. Shorten it, or load the model with a larger n_ctx."
-            )
+        require_room(len(encoded.ids), self._n_ctx)
         return encoded
 
     def plan_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringPlan:
@@ -83,11 +95,15 @@ class PromptEncoder:
                 f"There are {len(plan.ids)} tokens to read, and the context holds {self._n_ctx}. "
                 "Score the text in parts, or load the model with a larger n_ctx."
             )
+        if not b"".join(plan.pieces).endswith(text.encode()):
+            return replace(plan, note="The tokenizer changed or dropped characters. This is the text that was read.")
         return plan
 
     def _alone(self, text: str, config: GenerationConfig) -> ScoringPlan:
         _refuse_template_options(config, "there is no prompt")
         ids = self._tokenize(text)
+        if ids == self._opening:
+            raise InputError(_NOTHING_LEFT)
         return ScoringPlan(ids + self._closing, 0, self._shown(ids, text) + [b""] * len(self._closing))
 
     def _after(self, text: str, prompt: Prompt, config: GenerationConfig, echo: bool) -> ScoringPlan:
@@ -103,7 +119,7 @@ class PromptEncoder:
             # Given ids stay as they are; and a token that swallowed the whole prompt could not be scored.
             ids, first, owed = encoded.ids + self._continuation(text), len(encoded.ids), 0
         if first == len(ids):
-            raise InputError("This tokenizer drops the whole text, so there is nothing to score.")
+            raise InputError(_NOTHING_LEFT)
         if echo:
             pieces = self._shown(ids, encoded.text)
             return ScoringPlan(ids, 0, pieces, encoded.text, first if owed else None, encoded.note)
@@ -130,37 +146,40 @@ class PromptEncoder:
         if isinstance(prompt, tuple):
             _refuse_template_options(config, "the prompt is token ids")
             return EncodedPrompt(self.decode(prompt), list(prompt))
-        note = None
-        if not config.raw and self._template is not None:
-            text = self._template.render(as_messages(prompt, config.system), config.think)
-        else:
-            why = "raw is set" if config.raw else "this model has no chat template"
-            _refuse_template_options(config, why)
-            if not isinstance(prompt, str):
-                raise InputError(f"Chat messages need a chat template, but {why}. Pass plain text instead.")
-            text = prompt
-            note = None if config.raw else "This model has no chat template, so it continues the text as it is."
+        if not config.raw and self.has_template:
+            return self._chat(as_messages(prompt, config.system), config.think)
+        text = raw_text(prompt, config, "raw is set" if config.raw else "this model has no chat template")
         ids = self._tokenize(text)
         if not ids:
             raise InputError("The prompt has no tokens. Give the model some text.")
+        note = None if config.raw else "This model has no chat template, so it continues the text as it is."
         return EncodedPrompt(text, ids, note)
 
+    def _chat(self, messages: list[Message], think: bool | None) -> EncodedPrompt:
+        text = self._template.render(messages, think)
+        if not (ids := self._tokenize(text)):
+            raise InputError("The chat template made an empty prompt. Use another chat_template, or raw.")
+        return EncodedPrompt(text, ids)
+
     @cached_property
-    def _template(self) -> ChatTemplate | None:
-        source = self._template_source
-        return ChatTemplate(source, self.vocabulary.special_tokens) if source else None
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._template_source or "", self.vocabulary.special_tokens)
 
     def _tokenize(self, text: str, *, opening: bool = True) -> list[int]:
-        limit = max(_ALWAYS_TOKENIZED_CHARS, _MAX_CHARS_PER_TOKEN * self._n_ctx)
-        if len(text) > limit:
-            raise InputError(
-                f"The text has {len(text):,} characters, and the limit for a context of {self._n_ctx} tokens "
-                f"is {limit:,}. Shorten it, or load the model with a larger n_ctx."
-            )
+        self._check_length(len(text))
         ids = self.vocabulary.encode(text)
+        self.check_ids(ids)
         if opening and ids[: len(self._opening)] != self._opening:
             return self._opening + ids
         return ids
+
+    def _check_length(self, characters: int) -> None:
+        limit = max(_ALWAYS_TOKENIZED_CHARS, _MAX_CHARS_PER_TOKEN * self._n_ctx)
+        if characters > limit:
+            raise InputError(
+                f"The text has {characters:,} characters, and the limit for a context of {self._n_ctx} tokens "
+                f"is {limit:,}. Shorten it, or load the model with a larger n_ctx."
+            )
 
     def _pieces(self, ids: Sequence[int]) -> list[bytes]:
         """The bytes of tokens that begin a text."""
@@ -168,6 +187,14 @@ class PromptEncoder:
         if self._adds_space and pieces:
             pieces[0] = pieces[0].removeprefix(b" ")
         return pieces
+
+
+def raw_text(prompt: Prompt, config: GenerationConfig, why: str) -> str:
+    """The prompt, where no chat template will be applied to it."""
+    _refuse_template_options(config, why)
+    if not isinstance(prompt, str):
+        raise InputError(f"Chat messages need a chat template, but {why}. Pass plain text instead.")
+    return prompt
 
 
 def _refuse_template_options(config: GenerationConfig, why: str) -> None:

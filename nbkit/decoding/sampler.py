@@ -13,6 +13,7 @@ from nbkit.decoding.arrays import Array, ArrayOps
 
 # Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-6
+NO_TOKEN_LEFT = "No token is left to pick: accept and min_tokens rule out all of them. Allow more."
 
 
 class Sampler:
@@ -25,23 +26,26 @@ class Sampler:
         self._seen = set(prompt_ids)
         self._generated: Counter[int] = Counter()
 
-    def pick(self, logits: Array, banned: Collection[int] = ()) -> int:
+    def pick(self, logits: Array, banned: Collection[int] = ()) -> Array:
+        """The next token, still on the logits' device. `accept` is the only thing that needs the host."""
         logits = self._penalised(logits)
         if banned:
             logits = self._ops.put(logits, self._ops.array(list(banned), integer=True), -math.inf)
         ids, weights = self.candidates(logits)
         bounds = self._ops.cumsum(weights)
         # The strict comparison passes over weights of zero, at either end.
-        position = int((bounds < (1 - self._random.random()) * bounds[-1]).sum())
-        token = position if ids is None else int(ids[position])
+        position = (bounds < (1 - self._random.random()) * bounds[-1]).sum()
+        return position if ids is None else ids[position]
+
+    def record(self, token: int) -> None:
         self._seen.add(token)
         self._generated[token] += 1
-        return token
 
     def candidates(self, logits: Array) -> tuple[Array | None, Array]:
         """The ids in the draw (`None` for all, in order) and their unnormalised weights."""
         config, ops = self._config, self._ops
-        greedy = config.temperature < _GREEDY_BELOW or config.top_p == 0
+        temperature = 1.0 if config.temperature is None else config.temperature
+        greedy = temperature < _GREEDY_BELOW or config.top_p == 0
         k = 1 if greedy else min(config.top_k or len(logits), len(logits))
         nucleus = config.top_p is not None and 0 < config.top_p < 1
         ids = None
@@ -49,10 +53,7 @@ class Sampler:
             logits, ids = self._top_accepted(logits, k, config.accept)
         elif k < len(logits) or nucleus:
             logits, ids = ops.top(logits, k)
-        peak = float(logits.max()) if len(logits) else -math.inf
-        if peak == -math.inf:
-            raise InputError("No token is left to pick: accept and min_tokens rule out all of them. Allow more.")
-        weights = ops.exp((logits - peak) / (1.0 if greedy else config.temperature))
+        weights = ops.exp((logits - logits.max()) / (1.0 if greedy else temperature))
         if nucleus:
             bounds = ops.cumsum(weights)
             weights = weights * (bounds - weights < config.top_p * bounds[-1])
@@ -84,5 +85,7 @@ class Sampler:
                     asked.add(token)
                     if accept(token):
                         accepted.append(token)
+        if not accepted:
+            raise InputError(NO_TOKEN_LEFT)
         ids = self._ops.array(accepted, integer=True)
         return logits[ids], ids

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
+from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array, ArrayOps
-from nbkit.decoding.distribution import Distribution
+from nbkit.decoding.distribution import Measurement
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.prompts import ScoringPlan
-from nbkit.decoding.sampler import Sampler
+from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.transcript import Step
+
+Queue: TypeAlias = Callable[[Array], None]
 
 
 class TokenSequence(ABC):
@@ -27,8 +31,8 @@ class TokenSequence(ABC):
         self.fed = 0
 
     @abstractmethod
-    def take(self, logits: Array, position: int) -> None:
-        """Use the logits that follow `ids[position]`."""
+    def take(self, logits: Array, position: int, queue: Queue | None) -> None:
+        """Use the logits that follow `ids[position]`. `queue` starts the engine on a token that is still unread."""
 
 
 class Generating(TokenSequence):
@@ -46,16 +50,24 @@ class Generating(TokenSequence):
             **dict.fromkeys(vocabulary.end_ids, StopReason.EOS),
         }
 
-    def take(self, logits: Array, position: int) -> None:
-        job = self._job
-        distribution = Distribution(self._ops, logits)
-        token = self._sampler.pick(logits, self._endings if job.count < job.config.min_tokens else ())
-        step = distribution.step(token, job.config.top_logprobs, self._vocabulary)
+    def take(self, logits: Array, position: int, queue: Queue | None) -> None:
+        job, config = self._job, self._job.config
+        banned = self._endings if job.count < config.min_tokens else ()
+        choice = self._sampler.pick(logits, banned)
+        measurement = Measurement(self._ops, logits, choice, config.top_logprobs)
+        if queue and config.accept is None and job.count + 1 < config.max_tokens and len(self.ids) + 1 < self._n_ctx:
+            queue(choice)
+        step = measurement.step(self._vocabulary)
+        token = step.id
+        if token is None or token in banned or step.logprob == -math.inf:
+            raise InputError(NO_TOKEN_LEFT)
+        self._sampler.record(token)
         if token in self._endings:
             job.end_with(step, self._endings[token])
         else:
             self.ids.append(token)
-            job.add(step, context_full=len(self.ids) >= self._n_ctx)
+            full = StopReason.CONTEXT if len(self.ids) >= self._n_ctx else None
+            job.add(step, StopReason.LENGTH if job.count + 1 >= config.max_tokens else full)
 
 
 class Scoring(TokenSequence):
@@ -66,12 +78,12 @@ class Scoring(TokenSequence):
         self._ops = ops
         self._vocabulary = vocabulary
         if plan.first == 0:
-            job.add(Step(id=plan.ids[0], piece=plan.pieces[0]))
+            job.add(plan.place(Step(piece=b""), 0))
 
-    def take(self, logits: Array, position: int) -> None:
+    def take(self, logits: Array, position: int, queue: Queue | None) -> None:
         scored = position + 1
         if scored == len(self.ids):
             self._job.finish(StopReason.COMPLETED)
             return
-        step = Distribution(self._ops, logits).step(self.ids[scored], self._job.top_logprobs, self._vocabulary)
-        self._job.add(replace(step, piece=self._plan.pieces[scored - self._plan.first]))
+        measurement = Measurement(self._ops, logits, self.ids[scored], self._job.top_logprobs)
+        self._job.add(self._plan.place(measurement.step(self._vocabulary), scored))

@@ -19,9 +19,10 @@ class Step:
     entropy: float | None = None
     rank: int | None = None
     top: list[Alternative] = field(default_factory=list)
+    straddles: bool = False
 
     def token(self, text: str, offset: int, time_s: float | None) -> Token:
-        return Token(self.id, text, offset, self.logprob, self.entropy, self.rank, self.top, time_s)
+        return Token(self.id, text, offset, self.logprob, self.entropy, self.rank, self.top, time_s, self.straddles)
 
 
 class Transcript:

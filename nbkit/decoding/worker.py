@@ -7,6 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+import numpy as np
+
 from nbkit.core.errors import EngineError, LoadError, NbkitError, detached
 from nbkit.core.machine import release_memory
 from nbkit.core.tokens import StopReason
@@ -80,7 +82,8 @@ class Worker:
         self._opened.set()
         try:
             if self._engine is not None:
-                self._serve(DecodeLoop(self._engine))
+                with np.errstate(all="ignore"):  # NaN logits get an error of their own
+                    self._serve(DecodeLoop(self._engine))
         except BaseException as error:
             self._settle(StopReason.ERROR, detached(error, EngineError, "The engine stopped", "Load the model again."))
         finally:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbkit.core import placeholders
 
-_CELL_MAGIC = re.compile(r"\s*%%[^\n]*\n(.*)", re.DOTALL)
+_MAGIC_LINES = re.compile(r"\s*(?:%%(?:time|capture)\b[^\n]*\n)*%%[^\n]*\n")
 
 
 class RawCells:
@@ -24,9 +24,13 @@ class RawCells:
     def body(self, cell: str) -> str:
         """The body as typed, less one final newline. A magic that code calls keeps the body it was given."""
         raw, self._raw = self._raw, ""
-        typed = _CELL_MAGIC.match(raw)
-        if typed and self._shell.input_transformer_manager.transform_cell(raw).endswith(f", {cell!r})\n"):
-            cell = typed[1]
+        if head := _MAGIC_LINES.match(raw):
+            lines = raw.splitlines(keepends=True)
+            lines[-1] += "" if lines[-1].endswith("\n") else "\n"
+            for clean in self._shell.input_transformer_manager.cleanup_transforms:
+                lines = clean(lines)
+            if _MAGIC_LINES.sub("", "".join(lines), count=1) == cell:
+                cell = raw[head.end() :]
         return cell.replace("\r\n", "\n").removesuffix("\n")
 
 
@@ -36,6 +40,5 @@ def filled(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> 
         return body, []
     for option in options.keys() & {"system", "prompt"}:
         options[option] = placeholders.fill(options[option], variables)
-    name = placeholders.single_braced(body, variables)
-    hints = [f"{{{name}}} was sent as typed. To fill in the variable, write {{{{{name}}}}}."] if name else []
+    hints = [hint] if (hint := placeholders.hint(body, variables)) else []
     return placeholders.fill(body, variables), hints

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import keyword
 import re
 
@@ -19,6 +20,14 @@ def _variable(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise InputError(f"{name!r} cannot be a variable's name. Use letters, digits and underscores.")
     return name
+
+
+def _pair(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    try:
+        return key, json.loads(value) if equals else True
+    except ValueError:
+        return key, value
 
 
 def _unescaped(text: str) -> str:
@@ -89,7 +98,7 @@ MODEL = Command(
     """
     Load a model and make it the current one. Running the line again reuses the model.
 
-    SOURCE is a hub id, repo:Q4_K_M, a folder, a .gguf file, or a variable that holds one of these or a model.
+    SOURCE is a hub id, repo:Q4_K_M, a folder, a .gguf file, a server's URL, or a variable that holds one or a model.
     Alone, %model lists the loaded models and the engines that are installed.
     """,
     [
@@ -104,6 +113,22 @@ MODEL = Command(
         Option(("--revision",), "A branch, tag or commit on the hub.", "REV"),
         Option(("--trust-remote-code",), "Let the model run Python code of its own."),
         Option(("--no-check-memory",), "Load it even if it seems not to fit.", key="check_memory", value=False),
+        Option(("--model",), "Which of a server's models.", "NAME"),
+        Option(("--api-key-env",), "The environment variable that holds a server's key.", "NAME"),
+        Option(("--timeout",), "Seconds that a server may stay silent.", "S", float),
+        Option(("--cert",), "A client certificate, for a server that asks for one.", "FILE"),
+        Option(("--cert-key",), "Its private key.", "FILE"),
+        Option(("--ca-cert",), "The authority that signed the server's certificate.", "FILE"),
+        Option(("--tensor-parallel-size",), "GPUs that vLLM splits the model over.", "N", int),
+        Option(("--gpu-memory-utilization",), "vLLM's share of each GPU's memory.", "X", float),
+        Option(
+            ("--engine-arg",),
+            "Passed on to the engine; repeatable.",
+            "KEY=VALUE",
+            _pair,
+            key="engine_args",
+            repeats=True,
+        ),
         Option(("--as",), "Bind the model to this variable.", "NAME", _variable),
     ],
 )

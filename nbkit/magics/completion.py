@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
+
+from IPython.core import completer
 
 from nbkit.backends.hub import cached_repos
 from nbkit.backends.llamacpp.convert import QUANTS
-from nbkit.backends.registry import BACKENDS
-from nbkit.magics.arguments import Command
-from nbkit.magics.commands import UNLOAD
+from nbkit.backends.registry import backends
+from nbkit.magics.commands import COMMANDS, UNLOAD
 from nbkit.magics.shelf import Shelf
 from nbkit.models.llm import open_models
 from nbkit.models.loading import default_model
 
 _VALUES: dict[str, Iterable[str]] = {
-    "backend": BACKENDS,
-    "quant": QUANTS,
+    "quant": [*QUANTS, "int4", "int8", "4bit", "8bit"],
     "dtype": ("float32", "bfloat16", "float16"),
     "device": ("cpu", "cuda", "mps"),
 }
 
 
-def completer(command: Command, shelf: Shelf) -> Callable[[Any, Any], list[str]]:
-    def complete(_: Any, event: Any) -> list[str]:
-        *before, word = event.text_until_cursor.split(" ")
-        if not before:
-            return []
-        option = command.flags.get(before[-1])
-        if option and option.metavar:
-            return list(option.choices or _VALUES.get(option.name, ()))
-        flags = [flag for flag in command.flags if flag.startswith("--")]
-        if word.startswith("-") or len(before) > command.most_positionals:
-            return flags
-        loaded = [name for model in open_models() for name in (*shelf.names_of(model), model.info.source)]
-        return loaded if command is UNLOAD else list(dict.fromkeys([*loaded, *cached_repos(), default_model()]))
+def add_completion(shell: Any, shelf: Shelf) -> None:
+    if not hasattr(completer, "context_matcher"):  # before IPython 8.6, as on Colab
+        for command in COMMANDS:
+            hook = lambda _, event: _candidates(event.text_until_cursor, shelf)  # noqa: E731
+            shell.set_hook("complete_command", hook, str_key=command.name)
+        return
 
-    return complete
+    def nbkit_matcher(context: Any) -> dict[str, Any]:
+        words = [word for word in _candidates(context.text_until_cursor, shelf) if word.startswith(context.token)]
+        # Suppressing the other matchers keeps Python's names out of the list.
+        return {"completions": [completer.SimpleCompletion(word) for word in words], "suppress": bool(words)}
+
+    shell.Completer.custom_matchers.append(completer.context_matcher(priority=100)(nbkit_matcher))
+
+
+def _candidates(line: str, shelf: Shelf) -> list[str]:
+    *before, word = line.lstrip().replace("=", " ").split(" ")
+    command = next((command for command in COMMANDS if before[:1] == [command.name]), None)
+    if command is None:
+        return []
+    option = command.flags.get(before[-1])
+    if option and option.metavar:
+        return list(backends() if option.name == "backend" else option.choices or _VALUES.get(option.name, ()))
+    if word.startswith("-") or len(before) > command.most_positionals:
+        return [flag for flag in command.flags if flag.startswith("--")]
+    loaded = [name for model in open_models() for name in (*shelf.names_of(model), model.info.source)]
+    return loaded if command is UNLOAD else list(dict.fromkeys([*loaded, *cached_repos(), default_model()]))

@@ -9,13 +9,13 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.display import display
 from traitlets import Bool, Enum, Float, Int, Unicode
 
-from nbkit.core.config import GenerationConfig
+from nbkit.core.config import GenerationConfig, build
 from nbkit.core.tokens import StopReason
 from nbkit.magics import listing
 from nbkit.magics.arguments import Command
 from nbkit.magics.cells import RawCells, filled
-from nbkit.magics.commands import COMMANDS, GENERATE, MODEL, SCORE, UNLOAD
-from nbkit.magics.completion import completer
+from nbkit.magics.commands import GENERATE, MODEL, SCORE, UNLOAD
+from nbkit.magics.completion import add_completion
 from nbkit.magics.shelf import Shelf
 from nbkit.magics.watching import cell_output, watch
 from nbkit.models.llm import LLM
@@ -77,10 +77,13 @@ class NbkitMagics(Magics):
                 output.finish(listing.listing_view(self.shelf))
                 return
             variable = options.pop("as", None)
-            current = self.shelf.current
-            if names or options or current is None:
-                source = names[0] if names else current.info.source if current else self._default_source()
-                self.shelf.current = current = self.shelf.open(source, options)
+            if "engine_args" in options:
+                options["engine_args"] = dict(options["engine_args"])
+            if names or self.shelf.current is None:
+                current = self.shelf.open(names[0] if names else self._default_source(), options)
+            else:
+                current = self.shelf.vary(self.shelf.current, options)
+            self.shelf.current = current
             if variable:
                 self._shell.user_ns[variable] = current
             output.finish(listing.ready_view(current, variable))
@@ -98,16 +101,17 @@ class NbkitMagics(Magics):
             names, options = GENERATE.parse(line)
             prompt, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
             form, by, profile, variable = self._showing(options)
-            options = {**self._defaults(raw=options.get("raw", False)), **options}
-            GenerationConfig(**options)  # so that a bad value is refused before any download
-            job = self._model(names, output, hints)._start_generating(prompt, options)
+            defaults = GenerationConfig(**self._defaults(raw=options.get("raw", False)))
+            build(GenerationConfig, defaults, options)  # so that a bad value is refused before any download
+            job = self._model(names, output, hints)._start_generating(prompt, options, defaults, preferred=True)
 
             def keep() -> None:
                 generation = job.result()
                 view = generation_view(generation, by=by, form=form, hints=hints)
                 self._keep(generation, ("_gen", variable), view, output, profile)
-                if form == "code" and generation.stop_reason not in (StopReason.USER, StopReason.ERROR):
-                    self._shell.set_next_input(visible(code_in(generation.answer)), replace=False)
+                whole = generation.stop_reason not in (StopReason.USER, StopReason.ERROR)
+                if form == "code" and whole and (code := code_in(generation.answer)):
+                    self._shell.set_next_input(visible(code), replace=False)
 
             watch(job, output, SCALES[by] if form == "heatmap" else None, hints, keep)
 
@@ -118,7 +122,9 @@ class NbkitMagics(Magics):
             text, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
             _, by, profile, variable = self._showing(options)
             prompt, echo = options.pop("prompt", None), options.pop("echo", False)
-            config = GenerationConfig(**{**self._defaults(raw=prompt is None or "raw" in options), **options})
+            defaults = self._defaults(raw=prompt is None or "raw" in options)
+            defaults = {name: defaults[name] for name in defaults.keys() & {"system", "top_logprobs"}}
+            config = GenerationConfig(**{**defaults, **options})
             job = self._model(names, output, hints)._start_scoring(text, prompt, config, echo)
 
             def keep() -> None:
@@ -174,5 +180,4 @@ def register(shell: Any) -> None:
     magics = NbkitMagics(shell)
     shell.register_magics(magics)
     shell.events.register("pre_run_cell", magics.cells.remember)
-    for command in COMMANDS:
-        shell.set_hook("complete_command", completer(command, magics.shelf), str_key=command.name)
+    add_completion(shell, magics.shelf)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nbkit.backends.registry import BACKENDS, BackendEntry
+from nbkit.backends.capabilities import capability_table
+from nbkit.backends.registry import backends
 from nbkit.magics.shelf import Shelf
 from nbkit.models.llm import LLM, open_models
 from nbkit.results.views import markup
@@ -35,7 +36,8 @@ def listing_view(shelf: Shelf) -> View:
     ]
     tables = [
         [["Model", "Engine", "Context", "Known as"], *models] if models else [["No model is loaded."]],
-        [["Backend", "Status"], *([entry.name, _status(entry)] for entry in BACKENDS.values())],
+        [["Backend", "Status", ""], *([name, each.status(), each.untried or ""] for name, each in backends().items())],
+        capability_table(),
     ]
     html = [
         markup.table(
@@ -45,12 +47,6 @@ def listing_view(shelf: Shelf) -> View:
         for head, *rows in tables
     ]
     return View(markup.card(*html), visible("\n\n".join(map(_aligned, tables))))
-
-
-def _status(entry: BackendEntry) -> str:
-    if missing := entry.missing():
-        return f"not installed: %pip install {' '.join(missing)}"
-    return f"installed {entry.version() or ''}".strip()
 
 
 def _aligned(rows: list[list[str]]) -> str:

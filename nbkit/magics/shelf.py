@@ -44,6 +44,21 @@ class Shelf:
                 raise LoadError(f"There is no variable called {name}.{hint} As a source: {error}") from None
         return self._loaded[key]
 
+    def vary(self, model: LLM, options: Mapping[str, Any]) -> LLM:
+        """What `%model options` means: the current model, loaded as before but for these. It takes its place."""
+        if not options:
+            return model
+        key = next((key for key, loaded in self._loaded.items() if loaded is model), None)
+        if key is None:
+            raise InputError("The current model was loaded from Python, so its options are unknown. Name a source.")
+        kept = {} if "backend" in options else dict(vars(key[1]))
+        if options.keys() & {"quant", "dtype"}:
+            kept.update(backend=model.info.backend if kept else None, quant=None, dtype=None)
+        varied = self.open(key[0], {**kept, **options})
+        if varied is not model and not self.names_of(model):
+            model.close()
+        return varied
+
     def find(self, name: str) -> LLM:
         """What a cell's MODEL means: a variable, a model that is loaded from that source, or a source to load."""
         matches = self._matching(name)
@@ -53,6 +68,9 @@ class Shelf:
 
     def unload(self, name: str | None) -> list[LLM]:
         models = open_models() if name is None else self._matching(name)
+        if name is not None and name not in self._variables:
+            # A source spares the copies that have a name of their own, while there are others.
+            models = [model for model in models if not self.names_of(model)] or models
         if name is not None and not models:
             known = ", ".join(each for model in open_models() for each in self.names_of(model) or [model.info.source])
             raise InputError(

@@ -32,7 +32,7 @@ def cell_output() -> Iterator[LiveOutput]:
 
 
 def watch(job: Job, output: LiveOutput, scale: Scale | None, hints: Sequence[str], keep: Callable[[], None]) -> None:
-    """Draw a job until it ends. However it ends, `keep` runs before an interrupt or error is raised."""
+    """Draw a job until it ends. `keep` runs on what there is, before an interrupt or error is raised."""
     view = StreamingView(job.model, scale, hints)
     try:
         while not job.wait(FRAME_S):
@@ -40,6 +40,7 @@ def watch(job: Job, output: LiveOutput, scale: Scale | None, hints: Sequence[str
             output.update(view.of(job.tokens) if streaming else progress_view(job.progress(), hints))
     finally:
         job.cancel()
-        keep()
+        if job.tokens or job.error is None:
+            keep()
     if job.error is not None:
         raise job.error

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import os
 import secrets
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nbkit.backends.base import Backend, Capabilities
+from nbkit.backends.base import Capabilities
+from nbkit.backends.runner import Runner
 from nbkit.core import checks
-from nbkit.core.config import GenerationConfig, SamplerConfig, build
+from nbkit.core.config import GenerationConfig, SamplerConfig, build, changed_options
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import PromptLike, checked_prompt, token_ids
@@ -31,24 +33,30 @@ def open_models() -> list[LLM]:
     return [model for model in list(_open.values()) if not model.closed]
 
 
+def _close_in(process: int, runner: Runner) -> None:
+    if os.getpid() == process:  # a forked child has neither the threads nor the right
+        runner.close()
+
+
 class LLM:
     """A language model, from `nbkit.load`. Any thread may call it; requests take their turn."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.info: ModelInfo = backend.info
-        self._capabilities = backend.capabilities
-        self._backend: Backend | None = backend
+    def __init__(self, runner: Runner) -> None:
+        self.info: ModelInfo = runner.info
+        self._capabilities = runner.capabilities
+        self._runner: Runner | None = runner
+        self._process = os.getpid()
         self._last: GenerationJob | None = None
-        self._close_backend = weakref.finalize(self, backend.close)
+        self._close_runner = weakref.finalize(self, _close_in, os.getpid(), runner)
         _open[next(_numbers)] = self
 
     @property
     def capabilities(self) -> Capabilities:
-        return self._backend.capabilities if self._backend else self._capabilities
+        return self._runner.capabilities if self._runner else self._capabilities
 
     @property
     def closed(self) -> bool:
-        return self._backend is None
+        return self._runner is None
 
     @property
     def last(self) -> Generation | None:
@@ -89,15 +97,19 @@ class LLM:
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
-        return self._open_backend().tokenize(checks.text("The text", text))
+        return self._open_runner().tokenize(checks.text("The text", text))
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._open_backend().detokenize(token_ids(ids))
+        return self._open_runner().detokenize(token_ids(ids))
+
+    def server_stats(self) -> dict[str, float]:
+        """The figures that a server keeps about all its requests, under its own names."""
+        return self._open_runner().server_stats()
 
     def close(self) -> None:
         """Cancel what is running and free the model. Results stay usable."""
-        self._capabilities, self._backend = self.capabilities, None
-        self._close_backend()
+        self._capabilities, self._runner = self.capabilities, None
+        self._close_runner()
 
     def __enter__(self) -> LLM:
         return self
@@ -112,21 +124,26 @@ class LLM:
         return f"<LLM {self.info.source!r} on {self.info.engine}{', closed' if self.closed else ''}>"
 
     def _start_generating(
-        self, prompt: object, options: dict[str, Any], base: SamplerConfig | None = None
+        self, prompt: object, options: dict[str, Any], base: SamplerConfig | None = None, *, preferred: bool = False
     ) -> GenerationJob:
-        config = build(GenerationConfig, base, options)
-        if config.seed is None:
+        """If `base` is only `preferred`, what the model cannot honour of it is left out instead of refused."""
+        runner, config = self._open_runner(), build(GenerationConfig, base, options)
+        asked = set(options) if preferred or base is None else set(options) | changed_options(base)
+        config = runner.settle(config, asked)
+        if config.seed is None and "seed" in runner.capabilities.options:
             config = replace(config, seed=secrets.randbelow(2**31))
-        self._last = job = self._open_backend().start_generating(checked_prompt(prompt), config)
+        self._last = job = runner.start_generating(checked_prompt(prompt), config)
         return job
 
     def _start_scoring(self, text: str, prompt: object, config: GenerationConfig, echo: bool) -> ScoringJob:
         if not checks.text("The text", text):
             raise InputError("The text is empty. Give the model something to score.")
         checked = None if prompt is None else checked_prompt(prompt)
-        return self._open_backend().start_scoring(text, checked, config, checks.flag("echo", echo))
+        return self._open_runner().start_scoring(text, checked, config, checks.flag("echo", echo))
 
-    def _open_backend(self) -> Backend:
-        if (backend := self._backend) is None:
+    def _open_runner(self) -> Runner:
+        if (runner := self._runner) is None:
             raise NbkitError(f"{self.info.name} has been closed. Load it again.")
-        return backend
+        if os.getpid() != self._process:
+            raise NbkitError("A model does not survive a fork. Load it in the process that uses it.")
+        return runner

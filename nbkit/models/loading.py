@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.backends import registry
-from nbkit.backends.sources import find_source
 from nbkit.core import checks
 from nbkit.core.config import ModelConfig, build
 from nbkit.models.llm import LLM
@@ -23,14 +22,13 @@ def default_model() -> str:
 def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | None = None, **options: Any) -> LLM:
     """Load a model; with no source, the default one. Keywords override `config`.
 
-    `source` is a hub id, "repo:Q4_K_M", a folder, a .gguf file, or a transformers model with its `tokenizer`.
+    `source` is a hub id, "repo:Q4_K_M", a folder, a file, a server's URL, or a transformers model with `tokenizer`.
     """
     settings = build(ModelConfig, config, options)
     if settings.task not in (None, "generate", "text-generation"):
         checks.refuse("task", "generate", settings.task)
     with passing_progress():
-        found = find_source(default_model() if source is None else source, tokenizer, settings)
-        return LLM(registry.open_backend(found, settings))
+        return LLM(registry.open_backend(default_model() if source is None else source, tokenizer, settings))
 
 
 def convert(
@@ -38,10 +36,13 @@ def convert(
     backend: str,
     quant: str | None = None,
     *,
+    device: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
     """Convert a safetensors model for an engine, once, and return where it is in the cache."""
-    config = ModelConfig(backend=backend, quant=quant, revision=revision, trust_remote_code=trust_remote_code)
+    config = ModelConfig(
+        backend=backend, quant=quant, device=device, revision=revision, trust_remote_code=trust_remote_code
+    )
     with passing_progress():
-        return registry.convert(find_source(source, None, config), config)
+        return registry.convert(source, config)

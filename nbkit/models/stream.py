@@ -19,7 +19,8 @@ def wait_for(job: Job) -> None:
     try:
         with passing_progress():
             while not job.wait(POLL_S):
-                if job.prompt_time_s is None and job.elapsed() > _QUIET_S:
+                answering = isinstance(job, GenerationJob) and job.count
+                if not answering and job.elapsed() > _QUIET_S:
                     progress.report(job.progress())
     finally:
         job.cancel()
@@ -50,6 +51,8 @@ class Stream:
             self.close()
             raise
         if self._next == len(self._job.tokens):
+            if isinstance(self._job.error, StopIteration):
+                raise RuntimeError("accept raised StopIteration") from self._job.error
             raise self._job.error or StopIteration
         self._next += 1
         return self._job.tokens[self._next - 1]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.results.storage import check_version
@@ -73,8 +74,10 @@ class ProfilingData:
         values = {name: value for name, value in data.items() if name not in ("version", *_DERIVED)}
         if unknown := values.keys() - {field.name for field in fields(cls)}:
             raise InputError(f"A profile has no {min(unknown)}. Pass what to_dict() returned.")
-        if values.get("stop_reason") is not None:
-            values["stop_reason"] = StopReason(values["stop_reason"])
+        if (reason := values.get("stop_reason")) is not None:
+            if reason not in list(StopReason):
+                checks.refuse("stop_reason", f"one of {', '.join(StopReason)}", reason)
+            values["stop_reason"] = StopReason(reason)
         values["token_times_s"] = tuple(values.get("token_times_s", ()))
         return cls(**values)
 

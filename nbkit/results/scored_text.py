@@ -61,7 +61,13 @@ class ScoredText(ABC):
         """The tokens, tinted by "probability", "entropy" or "rank"."""
 
     def _logprobs(self) -> list[float]:
-        return [token.logprob for token in self.tokens if token.logprob is not None]
+        """All that count towards a total; or none, if any of them is unknown."""
+        logprobs = [token.logprob for token in self._counted()]
+        known = [logprob for logprob in logprobs if logprob is not None]
+        return known if len(known) == len(logprobs) else []
+
+    def _counted(self) -> list[Token]:
+        return self.tokens
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return self.heatmap()._repr_mimebundle_()

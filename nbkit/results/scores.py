@@ -6,6 +6,7 @@ import math
 import reprlib
 from dataclasses import dataclass
 
+from nbkit.core.tokens import Token
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.views.markup import View
 
@@ -33,6 +34,9 @@ class Scores(ScoredText):
         from nbkit.results.views.cards import scores_view
 
         return scores_view(self, by)
+
+    def _counted(self) -> list[Token]:
+        return self.tokens[1:] if self.tokens and self.tokens[0].logprob is None else self.tokens
 
     def __repr__(self) -> str:
         return f"Scores({reprlib.repr(self.text)}, tokens={len(self.tokens)}, perplexity={self.perplexity})"

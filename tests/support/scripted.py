@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from nbkit import LLM, ModelConfig, ModelInfo
-from nbkit.backends.local import LocalBackend
+from nbkit.backends.local import EngineRunner
 from nbkit.decoding.arrays import NumpyOps
 
 END = 256
@@ -36,6 +36,7 @@ class ScriptedEngine:
     def __init__(self, vocabulary, logits, *, n_ctx=100_000, n_sequences=1, chunk=64, delay=0, name="scripted"):
         self.vocabulary, self.logits, self.delay = vocabulary, logits, delay
         self.n_ctx, self.n_sequences, self.chunk = n_ctx, n_sequences, chunk
+        self.max_prompt = n_ctx
         self.ops = NumpyOps()
         self.info = ModelInfo(source=name, backend="scripted", n_ctx=n_ctx)
         self.histories, self.generated = {}, {}
@@ -71,7 +72,7 @@ class ScriptedEngine:
         self.closed = True
 
     def llm(self):
-        return LLM(LocalBackend(lambda: self, ModelConfig()))
+        return LLM(EngineRunner(lambda: self, ModelConfig()))
 
 
 def saying(*pieces, chat_template=None, repeat=False, **options):

@@ -40,11 +40,13 @@ def serving(command, ready_url, log, timeout=180, **options):
 
 
 @contextmanager
-def in_thread(handler):
+def in_thread(handler, tls=None):
     """Serve HTTP from a thread of this process, and give its URL."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from nbkit.backends.base import Backend
-from nbkit.backends.local import LocalBackend, dtype_for
+from nbkit.backends.local import IN_PROCESS, EngineRunner, dtype_for
+from nbkit.backends.runner import Runner
 from nbkit.backends.sources import Source
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.decoding.engine import Engine
 
+DECLARED = {"transformers": IN_PROCESS}
 
-def open_backend(source: Source, config: ModelConfig) -> Backend:
+
+def open_backend(source: Source, config: ModelConfig) -> Runner:
     if source.variant:
-        raise InputError(f"{source.name} names a GGUF quantization, which needs the llama_cpp backend.")
+        raise InputError(f"{source.name} names a quantization, which transformers cannot load. Leave out backend.")
     dtype = dtype_for(config)
     if config.quant and not dtype:
-        raise InputError(f"transformers has no quant {config.quant}. Use dtype, or the llama_cpp backend.")
+        raise InputError(f"transformers has no quant {config.quant}. Use dtype, or leave out backend.")
     folder = source.folder if source.model is None else None
 
     def open_engine() -> Engine:
@@ -26,4 +28,4 @@ def open_backend(source: Source, config: ModelConfig) -> Backend:
         parts = adopt(source, config, dtype) if folder is None else load(folder, config, dtype)
         return TransformersEngine(source, *parts, config)
 
-    return LocalBackend(open_engine, config)
+    return EngineRunner(open_engine, config)

@@ -12,9 +12,9 @@ import torch
 
 from nbkit.backends.hf.loading import trained_context
 from nbkit.backends.hf.ops import TorchOps
-from nbkit.backends.hf.vocabulary import TokenizerVocabulary
 from nbkit.backends.local import CPU_CHUNK, GPU_CHUNK, context_length
 from nbkit.backends.sources import Source
+from nbkit.backends.tokenizer import TokenizerVocabulary
 from nbkit.backends.weights import declared_end_ids
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
@@ -24,6 +24,7 @@ from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.engine import Feed, Vocabulary
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache", "state")
+_USUAL_THREADS = torch.get_num_threads()
 
 
 class TransformersEngine:
@@ -40,8 +41,9 @@ class TransformersEngine:
         self._trims_logits = "logits_to_keep" in arguments
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
-        self._edits: dict[int, object] = {}
-        self._decode_threads = config.n_threads or min(torch.get_num_threads(), machine.cpu_count())
+        # The caller may change a model in memory at any time, with hooks or edits that leave no trace.
+        self._reuses = source.model is None
+        self._decode_threads = config.n_threads or min(_USUAL_THREADS, machine.cpu_count())
         self._prefill_threads = config.n_threads_batch or self._decode_threads
 
         end_ids = declared_end_ids(
@@ -51,6 +53,7 @@ class TransformersEngine:
         self.vocabulary: Vocabulary = TokenizerVocabulary(tokenizer, size, end_ids)
         self.ops: ArrayOps = NumpyOps() if self._on_cpu else TorchOps(self._device)
         self.n_ctx = context_length(config, trained_context(model.config))
+        self.max_prompt = self.n_ctx
         self.n_sequences = config.n_seq_max or 1
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
         self.info = ModelInfo(
@@ -68,11 +71,7 @@ class TransformersEngine:
 
     def rewind(self, sequence: int, keep: int) -> int:
         cache, length = self._caches.pop(sequence, None), self._lengths.pop(sequence, 0)
-        edits = self._weight_edits()
-        if self._edits.get(sequence) != edits:
-            keep = 0  # the caller has trained or changed the model since this cache was made
-        self._edits[sequence] = edits
-        if keep == 0 or (keep < length and not _cropped(cache, length - keep)):
+        if not (keep and self._reuses) or (keep < length and not _cropped(cache, length - keep)):
             return 0
         self._caches[sequence], self._lengths[sequence] = cache, keep
         return keep
@@ -85,6 +84,7 @@ class TransformersEngine:
     def close(self) -> None:
         self._model = None
         self._caches.clear()
+        torch.set_num_threads(_USUAL_THREADS)
         if not self._on_cpu:
             machine.release_memory()
             getattr(torch, self._device.type).empty_cache()
@@ -137,9 +137,6 @@ class TransformersEngine:
         finally:
             for module in training:
                 module.training = True
-
-    def _weight_edits(self) -> object:
-        return [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in self._model.parameters()]
 
 
 def _is_attention_only(cache: Any) -> bool:

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from nbkit.backends import weights
-from nbkit.backends.hf.vocabulary import load_tokenizer
 from nbkit.backends.local import context_length
 from nbkit.backends.sources import Source
+from nbkit.backends.tokenizer import load_tokenizer
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError

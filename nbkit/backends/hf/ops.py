@@ -37,3 +37,6 @@ class TorchOps:
     def top(self, row: Array, k: int) -> tuple[Array, Array]:
         values, ids = row.topk(k)
         return values, ids
+
+    def begin(self, *arrays: Array) -> None:
+        pass

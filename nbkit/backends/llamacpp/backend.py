@@ -5,19 +5,19 @@ from __future__ import annotations
 from pathlib import Path
 
 from nbkit.backends import weights
-from nbkit.backends.base import Backend
 from nbkit.backends.llamacpp import files
 from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert
-from nbkit.backends.local import LocalBackend, dtype_for
+from nbkit.backends.local import IN_PROCESS, EngineRunner, dtype_for, with_variant
+from nbkit.backends.runner import Runner
 from nbkit.backends.sources import Source
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.decoding.engine import Engine
 
+DECLARED = {"llama_cpp": IN_PROCESS}
 
-def open_backend(source: Source, config: ModelConfig) -> Backend:
-    if source.model is not None:
-        raise InputError("llama.cpp cannot run a model in memory. Save it with save_pretrained, and name the folder.")
+
+def open_backend(source: Source, config: ModelConfig) -> Runner:
     quant = _wanted_quant(source, config)
     path = _ready_file(source, quant)
     # A GGUF file has room for one end token, and a generation config may name several.
@@ -33,7 +33,7 @@ def open_backend(source: Source, config: ModelConfig) -> Backend:
 
         return LlamaEngine(source, path, facts, end_ids, config)
 
-    return LocalBackend(open_engine, config)
+    return EngineRunner(open_engine, config)
 
 
 def converted(source: Source, config: ModelConfig) -> Path:
@@ -41,12 +41,9 @@ def converted(source: Source, config: ModelConfig) -> Path:
 
 
 def _wanted_quant(source: Source, config: ModelConfig) -> str | None:
+    config = with_variant(source, config)
     dtype = dtype_for(config)
-    quant = FLOAT_QUANTS[dtype] if dtype else config.quant
-    variant = ModelConfig(quant=source.variant).quant
-    if variant and quant not in (None, variant):
-        raise InputError(f"{source.name} already names a quantization. Leave out quant and dtype.")
-    return variant or quant
+    return FLOAT_QUANTS[dtype] if dtype else config.quant
 
 
 def _ready_file(source: Source, quant: str | None) -> Path | None:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import os
-import re
 import sys
 import sysconfig
 import tarfile
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from nbkit.backends import children, conversions, weights
@@ -54,37 +52,15 @@ def convert(source: Source, quant: str | None) -> Path:
         direct = quant in _WRITTEN_BY_CONVERTER
         converted, quantized = scratch / "converted.gguf", scratch / "quantized.gguf"
         command: list[str | Path] = [sys.executable, _converter() / _SCRIPT, folder, "--outfile", converted]
-        _run([*command, "--outtype", quant if direct else "auto"], f"Converting {source.name} to GGUF")
+        conversions.run([*command, "--outtype", quant if direct else "auto"], f"Converting {source.name} to GGUF")
         if direct:
             return converted
-        _run([*TOOLS, "quantize", converted, quantized, quant, str(machine.cpu_count())], f"Quantizing to {quant}")
+        conversions.run(
+            [*TOOLS, "quantize", converted, quantized, quant, str(machine.cpu_count())], f"Quantizing to {quant}"
+        )
         return quantized
 
     return conversions.cached("gguf", f"{conversions.entry_name(source, quant)}.gguf", make)
-
-
-def _run(command: list[str | Path], label: str) -> None:
-    report(Progress(label))
-    outcome = children.run(command, _reporter(label))
-    if outcome.code != 0:
-        complaint = outcome.complaint()
-        lacks_module = "No module named" in complaint
-        cure = (
-            "Run: %pip install sentencepiece protobuf"
-            if lacks_module
-            else "Use the transformers backend, or a ready-made GGUF file."
-        )
-        raise LoadError(f"{label} failed ({complaint}). {cure}")
-
-
-def _reporter(label: str) -> Callable[[str], None]:
-    def on_line(line: str) -> None:
-        if written := re.match(r"Writing: +(\d+)%", line):
-            report(Progress(label, int(written[1]), 100))
-        elif tensor := re.match(r"\[ *(\d+)/ *(\d+)\]", line):
-            report(Progress(label, int(tensor[1]), int(tensor[2])))
-
-    return on_line
 
 
 def _converter() -> Path:

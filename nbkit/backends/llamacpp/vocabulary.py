@@ -23,7 +23,10 @@ class LlamaVocabulary:
         self._pieces: dict[int, bytes] = {}
         vocab = self._open()
         self.size: int = lib.llama_vocab_n_tokens(vocab)
-        self.end_ids = frozenset(t for t in range(self.size) if t in end_ids or lib.llama_vocab_is_eog(vocab, t))
+        # Without the model's own list, llama.cpp's stands in: it also guesses from the tokens' names.
+        guessed = (token for token in range(self.size) if lib.llama_vocab_is_eog(vocab, token))
+        ends = {*end_ids, lib.llama_vocab_eos(vocab)} if end_ids else guessed
+        self.end_ids = frozenset(token for token in ends if 0 <= token < self.size)
         template = lib.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
         special = {"bos_token": lib.llama_vocab_bos(vocab), "eos_token": lib.llama_vocab_eos(vocab)}

@@ -33,6 +33,7 @@ def code_in(text: str) -> str:
     """The fenced code blocks of an answer, or all of it if it has none."""
     from markdown_it import MarkdownIt
 
+    text = text.replace("\r\n", "\n")
     fenced = [part.content for part in MarkdownIt().parse(text) if part.type == "fence"]
     return ("\n".join(fenced) if fenced else text).strip("\n")
 

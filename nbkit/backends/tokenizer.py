@@ -27,6 +27,16 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
+def piece_bytes(text: str, name: str) -> bytes:
+    """A token's bytes, from its decoded text; or from its name in the vocabulary, if it is part of a character."""
+    if "\ufffd" in text:
+        if match := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(match[1])
+        if all(character in _BYTE_OF for character in name):
+            return bytes(_BYTE_OF[character] for character in name)
+    return text.encode()
+
+
 class TokenizerVocabulary:
     def __init__(self, tokenizer: Any, size: int, end_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
@@ -59,13 +69,7 @@ class TokenizerVocabulary:
         if token >= len(self._tokenizer) or (name := self._tokenizer.convert_ids_to_tokens(token)) is None:
             return b""
         # Decoded after another token, since decoders drop the space that begins a text.
-        text = self._decode([*self._anchor, token]).removeprefix(self._anchor_text)
-        if "\ufffd" in text:
-            if match := _BYTE_TOKEN.fullmatch(name):
-                return bytes.fromhex(match[1])
-            if all(character in _BYTE_OF for character in name):
-                return bytes(_BYTE_OF[character] for character in name)
-        return text.encode()
+        return piece_bytes(self._decode([*self._anchor, token]).removeprefix(self._anchor_text), name)
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))

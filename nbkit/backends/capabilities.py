@@ -1,0 +1,33 @@
+"""The table of what each backend declares, for `%model` and for the manual."""
+
+from __future__ import annotations
+
+from nbkit.backends.base import OPTIONS, Capabilities
+from nbkit.backends.registry import backends
+from nbkit.core.config import GenerationConfig
+
+_COLUMNS = {
+    "logprobs": "Logprobs",
+    "entropy": "Entropy",
+    "token_ids": "Token ids",
+    "score": "Score",
+    "tokenize": "Tokenize",
+}
+_WORDS = {True: "yes", False: "no", None: "if sent"}
+
+
+def capability_table() -> list[list[str]]:
+    rows = [
+        [label, *(_WORDS[getattr(declared, name)] for name in _COLUMNS), _options(declared)]
+        for entry in backends().values()
+        for label, declared in entry.declared().items()
+    ]
+    return [["Backend", *_COLUMNS.values(), "Options"], *rows]
+
+
+def _options(declared: Capabilities) -> str:
+    ordered = [name for name in vars(GenerationConfig()) if name in OPTIONS]
+    have, lack = ([name for name in ordered if (name in declared.options) is wanted] for wanted in (True, False))
+    if len(lack) <= len(have):
+        return f"all but {', '.join(lack)}" if lack else "all"
+    return ", ".join(have) or "none"

@@ -1,0 +1,94 @@
+"""Run as a script: holds gemma.cpp's model, and answers one JSON line with others.
+
+gemma.cpp aborts on any error, keeps each call's settings for the next, and prints to standard output.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+_END_ID = 1
+_END_OF_TURN = "<end_of_turn>"
+_FIRST_BLOCK = 64  # every Gemma vocabulary is a multiple of this
+
+_channel = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+
+
+def send(**message: object) -> None:
+    print(json.dumps(message), file=_channel, flush=True)
+
+
+def receive() -> Any:
+    line = sys.stdin.readline()
+    if not line:
+        os._exit(0)  # the kernel has gone
+    return json.loads(line)
+
+
+class Filter:
+    """gemma.cpp asks about every token at every step, so the kernel is asked about them in blocks."""
+
+    def __init__(self) -> None:
+        self.active = False
+        self._size = 0
+        self._verdicts = ""
+
+    def next_step(self) -> None:
+        self._size, self._verdicts = max(self._size, len(self._verdicts)), ""
+
+    def __call__(self, token: int, _: float) -> bool:
+        while self.active and token >= len(self._verdicts):
+            send(ask=[len(self._verdicts), max(self._size, len(self._verdicts) + _FIRST_BLOCK)])
+            self._verdicts += receive()
+        return not self.active or self._verdicts[token] == "1"
+
+
+def stream(model: Any, allowed: Filter, prompt: str, max_tokens: int, filtered: bool) -> None:
+    unfinished: list[int] = []
+
+    def on_token(token: int, probability: float) -> bool:
+        allowed.next_step()
+        text = model.detokenize([*unfinished, token])
+        waits = text.endswith("\ufffd") and len(unfinished) < 3
+        unfinished[:] = [*unfinished, token] if waits else []
+        ends = token == _END_ID or text == _END_OF_TURN
+        send(id=token, text="" if waits else text, probability=probability, ends=ends)
+        return bool(receive())
+
+    allowed.active = filtered
+    # Greedy, since top-k is 1. A temperature of 0 would be divided by.
+    options = {"accept": allowed} if filtered else {}
+    model.generate_ex(prompt, on_token, max_generated_tokens=max_tokens, temperature=1.0, skip_prompt=True, **options)
+    allowed.active = False
+    allowed.next_step()
+    send(done=True)
+
+
+def sample(model: Any, prompts: list[str], max_tokens: int, temperature: float, top_k: int) -> None:
+    texts = model.generate_batch(prompts, max_generated_tokens=max_tokens, temperature=temperature, top_k=top_k)
+    model.generate_batch(["a"], max_generated_tokens=1, temperature=1.0, top_k=1)  # or streams would sample too
+    send(texts=[text.partition(_END_OF_TURN)[0] for text in texts], ended=[_END_OF_TURN in text for text in texts])
+
+
+def main() -> None:
+    try:
+        from gemma import GemmaModel
+    except ImportError:
+        send(missing=True)
+        return
+    model, allowed = GemmaModel(**receive()), Filter()
+    send(ready=True)
+    while True:
+        order = receive()
+        if "prompts" in order:
+            sample(model, **order)
+        else:
+            stream(model, allowed, **order)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Opening a model with ONNX Runtime GenAI: a folder made for it as it is, anything else after converting it."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from pathlib import Path, PurePosixPath
+
+from nbkit.backends import conversions, weights
+from nbkit.backends.local import IN_PROCESS, EngineRunner, dtype_for, with_variant
+from nbkit.backends.runner import Runner
+from nbkit.backends.sources import GENAI_CONFIG, Source
+from nbkit.core.config import FLOAT_QUANTS, ModelConfig
+from nbkit.core.errors import InputError, LoadError
+from nbkit.decoding.engine import Engine
+
+DECLARED = {"onnx": IN_PROCESS}
+_PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "int8": "int8", "int4": "int4"}
+_BUILT_FOR = {"cuda": "cuda", "dml": "dml", "webgpu": "webgpu", "nvtensorrtrtx": "NvTensorRtRtx"}
+
+
+def open_backend(source: Source, config: ModelConfig) -> Runner:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    ready = _ready_folder(source, config)
+    folder, precision = (ready, None) if ready else (converted(source, config), _precision(source, config))
+    end_ids = frozenset[int]() if ready else weights.folder_end_ids(source.folder)
+
+    def open_engine() -> Engine:
+        from nbkit.backends.ortgenai.engine import OnnxEngine
+
+        return OnnxEngine(source, folder, precision, end_ids, config)
+
+    return EngineRunner(open_engine, config)
+
+
+def converted(source: Source, config: ModelConfig) -> Path:
+    precision, provider = _precision(source, config), _provider(config)
+
+    def make(scratch: Path) -> Path:
+        if missing := [name for name in ("onnx", "onnx_ir") if not importlib.util.find_spec(name)]:
+            raise LoadError(f"Converting to ONNX needs more packages. Run: %pip install {' '.join(missing)}")
+        command: list[str | Path] = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source.folder]
+        command += ["-o", scratch / "model", "-c", scratch / "cache", "-p", precision, "-e", provider]
+        command += ["--extra_options", "hf_token=false", f"hf_remote={str(source.trust_remote_code).lower()}"]
+        conversions.run(command, f"Converting {source.name} to ONNX {precision}")
+        return scratch / "model"
+
+    return conversions.cached("onnx", conversions.entry_name(source, f"{precision}-{provider}"), make)
+
+
+def _provider(config: ModelConfig) -> str:
+    return _BUILT_FOR.get((config.device or "").partition(":")[0], "cpu")
+
+
+def _precision(source: Source, config: ModelConfig) -> str:
+    """Not the builder's usual int4, which changes a small model's distribution beyond recognition."""
+    config = with_variant(source, config)
+    dtype = dtype_for(config)
+    quant = FLOAT_QUANTS[dtype] if dtype else config.quant or ("f32" if _provider(config) == "cpu" else "f16")
+    if quant not in _PRECISIONS:
+        raise InputError(f"ONNX has no quant {quant}. Choose from {', '.join(_PRECISIONS.values())}.")
+    return _PRECISIONS[quant]
+
+
+def _ready_folder(source: Source, config: ModelConfig) -> Path | None:
+    """The GenAI folder that the source is or holds, downloading only that one; `None` if it must be converted."""
+    folders: list[str] = []
+    for names in source.listings():
+        if weights.has_weights(names):
+            return None
+        folders = [str(path.parent) for path in map(PurePosixPath, names) if path.name == GENAI_CONFIG]
+        matches = [folder for folder in folders if (source.variant or "").lower() in folder.lower()]
+        if len(matches) != 1:
+            continue
+        if config.quant or config.dtype:
+            raise InputError(f"{source.name} is an ONNX model already. Leave out quant and dtype.")
+        # The config comes last, so a folder that has it is whole.
+        files = [name for name in names if str(PurePosixPath(name).parent) == matches[0]]
+        return source.fetch(sorted(files, key=lambda name: name.endswith(GENAI_CONFIG))) / matches[0]
+    if not folders:
+        return None
+    raise LoadError(f"{source.name} holds these ONNX models: {', '.join(folders)}. Name one after a colon.")

@@ -1,0 +1,122 @@
+"""llama.cpp's server, through its own routes, which say more than its OpenAI ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbkit.backends.base import OPTIONS, Capabilities, Report, Request
+from nbkit.backends.servers.connection import Connection
+from nbkit.backends.servers.replies import Reply, listed_step, ranked, timings_report
+from nbkit.backends.servers.tokenizing import TokenizingServer
+from nbkit.core import checks
+from nbkit.core.config import ModelConfig
+from nbkit.decoding.prompts import PromptEncoder, ScoringPlan
+from nbkit.decoding.transcript import Step
+
+_FORCE = 1000.0
+# The order of nbkit's own sampler; llama.cpp's default applies the temperature last.
+_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+
+
+class _Vocabulary:
+    end_ids = frozenset[int]()
+
+    def __init__(self, connection: Connection, model: str, props: Mapping[str, Any], size: int) -> None:
+        self._connection, self._model = connection, model
+        self._pieces: dict[int, bytes] = {}
+        self.size = size
+        self.chat_template: str | None = props.get("chat_template")
+        self.special_tokens = {name: props[name] for name in ("bos_token", "eos_token") if name in props}
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        tokens = self._post("tokenize", content=text, add_special=add_special, with_pieces=True)["tokens"]
+        for token in tokens:
+            piece = token["piece"]
+            self._pieces[token["id"]] = piece.encode() if isinstance(piece, str) else bytes(piece)
+        return [token["id"] for token in tokens]
+
+    def piece(self, token: int) -> bytes:
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token]).encode()
+        return self._pieces[token]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._post("detokenize", tokens=list(ids))["content"])
+
+    def _post(self, route: str, **body: object) -> Any:
+        return self._connection.call(f"{self._connection.root}/{route}", {"model": self._model, **body})
+
+
+class _Encoder(PromptEncoder):
+    vocabulary: _Vocabulary
+
+    def decode(self, ids: Sequence[int]) -> str:
+        self.check_ids(ids)
+        text = self.vocabulary.decode(ids)
+        return text.removeprefix(" ") if self._adds_space else text
+
+
+class LlamaServer(TokenizingServer):
+    capabilities = Capabilities(
+        logprobs=True, token_ids=True, score=True, tokenize=True, options=OPTIONS - {"min_tokens", "accept"}
+    )
+
+    def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
+        self._props = connection.call(f"{connection.root}/props")
+        super().__init__(connection, model, config)
+        vocabulary = _Vocabulary(connection, self.model, self._props, model["meta"]["n_vocab"])
+        self.encoder = _Encoder(vocabulary, self.info.n_ctx or 0)
+
+    def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int:
+        return int(self._props["default_generation_settings"]["n_ctx"])
+
+    def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        config = request.config
+        body = {
+            **self._sampling(config),
+            "seed": checks.whole("On llama-server, seed", config.seed, 0, 2**32 - 2),
+            "samplers": _SAMPLERS,
+            "top_k": config.top_k or 0,
+            "min_p": config.min_p,
+            "repeat_penalty": config.repetition_penalty,
+            "repeat_last_n": self.info.n_ctx,
+            **self.extra,
+            "prompt": ids,
+            "n_predict": count,
+            "n_probs": max(1, config.top_logprobs),
+            "stream": True,
+        }
+        seen, last = 0, {}
+        for last in self.connection.events(
+            f"{self.connection.root}/completion", {**body, "model": self.model}, request
+        ):
+            steps = [listed_step(entry, config.top_logprobs) for entry in last.get("completion_probabilities") or []]
+            # It says nothing of the tokens that leave a character unfinished, except by its count.
+            skipped, seen = last.get("tokens_predicted", 0) - seen - len(steps), last.get("tokens_predicted", 0)
+            yield from self._take(reply, request, last.get("content", ""), [Step(piece=b"")] * skipped + steps)
+        finish = {"limit": "length", "eos": "stop", "word": "stop"}.get(last.get("stop_type", ""))
+        yield from reply.end(finish, seen, replace(timings_report(last.get("timings", {})), prompt_tokens=len(ids)))
+
+    def _score(self, plan: ScoringPlan, request: Request) -> Iterator[Step]:
+        """It cannot echo a prompt, so each token is forced in turn. Its cache makes that one step each."""
+        n_top = request.config.top_logprobs
+        for position in range(max(plan.first, 1), len(plan.ids)):
+            before, token = plan.ids[:position], plan.ids[position]
+            piece = self.encoder.vocabulary.piece(token)
+            if piece.decode(errors="ignore").encode() == piece and "\ufffd".encode() not in piece:
+                yield listed_step(self._forced(before, token, max(1, n_top), request), n_top)
+                continue
+            # Part of a character cannot be forced, so it is looked up among the alternatives to a whole one.
+            (*_, whole) = self.tokenize("a")
+            for width in (max(200, n_top), self.encoder.vocabulary.size):
+                top = listed_step(self._forced(before, whole, width, request), width).top
+                if found := next((other for other in top if other.id == token), None):
+                    break
+            yield ranked(Step(piece=piece, logprob=found.logprob if found else None), top[:n_top], n_top)
+
+    def _forced(self, ids: list[int], token: int, n_probs: int, request: Request) -> Any:
+        body = {"model": self.model, "prompt": ids, "n_predict": 1, "n_probs": n_probs, "temperature": 0}
+        body |= {"logit_bias": [[token, _FORCE]], "response_fields": ["completion_probabilities"]}
+        return self.connection.call(f"{self.connection.root}/completion", body, request)["completion_probabilities"][0]

@@ -1,0 +1,88 @@
+"""The `mindie` backend: Huawei MindIE's server. Written from its 3.0 source, and not yet run against it.
+
+Only the routes named here are ever called, because `GET /stopService` shuts the server down.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from nbkit.backends.base import Capabilities, Report, Request
+from nbkit.backends.runner import BackendRunner, Runner
+from nbkit.backends.servers.compatible import STANDARD, CompatibleServer, find_model
+from nbkit.backends.servers.connection import Connection, MissingRouteError
+from nbkit.backends.servers.replies import Reply
+from nbkit.backends.sources import Source
+from nbkit.core import checks
+from nbkit.core.config import GenerationConfig, ModelConfig
+from nbkit.core.errors import InputError
+from nbkit.decoding.prompts import require_room
+from nbkit.decoding.transcript import Step
+
+_NOT_RAW = "MindIE gives logprobs after temperature and penalties, so they are shown only at temperature 0 without any."
+
+
+class MindIE(CompatibleServer):
+    capabilities = Capabilities(logprobs=True, options=STANDARD | {"top_k", "repetition_penalty", "think"})
+
+    def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
+        config = super().settle(config, asked)
+        checks.whole("On MindIE, top_logprobs", config.top_logprobs, 0, 5 if config.raw else 20)
+        checks.whole("On MindIE, seed", config.seed or 0, 0, 2**63 - 1)
+        checks.real("On MindIE, repetition_penalty", config.repetition_penalty, 0, 2)
+        checks.real("On MindIE, presence_penalty", config.presence_penalty, -2, 2)
+        checks.real("On MindIE, frequency_penalty", config.frequency_penalty, -2, 2)
+        if self._wants_logprobs(config):
+            return config
+        if "top_logprobs" in asked and config.top_logprobs:
+            raise InputError(f"{_NOT_RAW} Leave out top_logprobs, or set temperature to 0.")
+        return replace(config, top_logprobs=0)
+
+    def server_stats(self) -> dict[str, float]:
+        try:
+            results = self.connection.call(f"{self._management or self.connection.root}/metrics-json")["result"]
+        except MissingRouteError:
+            raise InputError(
+                "MindIE keeps its statistics on its management port, usually 1026. "
+                "Load the model with engine_args={'management_url': ...}."
+            ) from None
+        return {each["metric"][0]["__name__"]: float(each["value"]) for each in results if each["value"]}
+
+    def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
+        """Only the management port tells. Without it, `n_ctx` stands for the server's `maxSeqLen`."""
+        self._management = str(self.extra.pop("management_url", "")).rstrip("/")
+        if not self._management:
+            return config.n_ctx
+        return int(self.connection.call(f"{self._management}/v1/config")["maxSeqLen"])
+
+    def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        if self.info.n_ctx:
+            text = "".join(message["content"] for message in request.messages)
+            counted = self.connection.call(
+                f"{self.connection.api}/tokenizer", {"inputs": text, "do_decode": False}, request
+            )
+            require_room(counted["token_number"], self.info.n_ctx)
+        yield from super()._stream(request, reply)
+
+    def _wants_logprobs(self, config: GenerationConfig) -> bool:
+        penalties = (config.repetition_penalty - 1, config.presence_penalty, config.frequency_penalty)
+        return config.temperature == 0 and not any(penalties)
+
+    def _why_no_logprobs(self, config: GenerationConfig) -> str:
+        return super()._why_no_logprobs(config) if self._wants_logprobs(config) else _NOT_RAW
+
+    def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
+        own: dict[str, Any] = {"top_k": config.top_k or -1, "repetition_penalty": config.repetition_penalty}
+        own |= {} if config.think is None else {"chat_template_kwargs": {"enable_thinking": config.think}}
+        return super()._sampling(config) | own
+
+
+DECLARED = {"mindie": MindIE.capabilities}
+
+
+def open_backend(source: Source, config: ModelConfig) -> Runner:
+    connection = Connection(source.name, config)
+    with connection.closing_on_error():
+        return BackendRunner(MindIE(connection, find_model(connection, config.model), config))

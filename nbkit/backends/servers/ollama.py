@@ -1,0 +1,75 @@
+"""Ollama, through its own routes. Its OpenAI ones cut a long prompt silently, and keep a repetition penalty on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nbkit.backends.base import Capabilities, Report, Request
+from nbkit.backends.servers.compatible import STANDARD, CompatibleServer
+from nbkit.backends.servers.connection import RefusedError
+from nbkit.backends.servers.replies import Reply, listed_step, speed
+from nbkit.core import checks
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError
+from nbkit.core.progress import Progress, report
+from nbkit.decoding.prompts import raw_text
+from nbkit.decoding.transcript import Step
+
+
+class Ollama(CompatibleServer):
+    capabilities = Capabilities(logprobs=None, options=STANDARD | {"top_k", "min_p", "repetition_penalty", "think"})
+
+    def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
+        """Ollama settles on one when it loads the model, which a request with no messages does."""
+        report(Progress(f"Ollama is loading {self.model}"))
+        self.extra |= {"num_ctx": config.n_ctx} if config.n_ctx else {}
+        root = self.connection.root
+        self.connection.call(f"{root}/api/chat", {"model": self.model, "messages": [], "options": self.extra})
+        loaded = self.connection.call(f"{root}/api/ps")["models"]
+        return next((each.get("context_length") for each in loaded if each["name"] == self.model), config.n_ctx)
+
+    def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        try:
+            yield from self._answer(request, reply)
+        except RefusedError as error:
+            if "exceeds the context length" not in str(error):
+                raise
+            raise InputError(
+                f"The prompt does not fit in a context of {self.info.n_ctx} tokens. "
+                "Shorten it, or load the model with a larger n_ctx."
+            ) from None
+
+    def _answer(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        config = request.config
+        options = {
+            **self._sampling(config),
+            "seed": checks.whole("On Ollama, seed", config.seed, 0, 2**32 - 2),
+            "top_k": config.top_k or 0,
+            "min_p": config.min_p,
+            "repeat_penalty": config.repetition_penalty,
+            "num_predict": config.max_tokens,
+            **self.extra,
+        }
+        body = {"model": self.model, "options": options, "truncate": False, "shift": False}
+        if config.raw:
+            url = f"{self.connection.root}/api/generate"
+            body |= {"prompt": raw_text(request.prompt or "", config, "raw is set"), "raw": True}
+        else:
+            url = f"{self.connection.root}/api/chat"
+            body |= {"messages": request.messages} | ({} if config.think is None else {"think": config.think})
+            rendering = {**body, "_debug_render_only": True, "stream": False, "options": {**options, "num_predict": 1}}
+            rendered = self.connection.call(url, rendering, request).get("_debug_info") or {}
+            yield Report(prompt=rendered.get("rendered_template"))
+        last: dict[str, Any] = {}
+        body |= {"logprobs": True, "top_logprobs": max(1, config.top_logprobs)}
+        for last in self.connection.events(url, body, request):
+            message = last.get("message") or {"content": last.get("response"), "thinking": last.get("thinking")}
+            steps = [listed_step(entry, config.top_logprobs) for entry in last.get("logprobs") or []]
+            yield from self._take(reply, request, message.get("content") or "", steps, message.get("thinking") or "")
+        # It does not say how much of the prompt was cached, so its prompt time would give a wrong speed.
+        facts = Report(
+            prompt_tokens=last.get("prompt_eval_count"),
+            decoding_speed=speed(last.get("eval_count"), last.get("eval_duration", 0) / 1e9),
+        )
+        yield from reply.end(last.get("done_reason"), last.get("eval_count"), facts)

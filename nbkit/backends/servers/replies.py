@@ -1,0 +1,144 @@
+"""From a server's streamed chunks to steps, whichever of the usual shapes its logprobs have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from nbkit.backends.base import Report
+from nbkit.core.errors import EngineError
+from nbkit.core.tokens import Alternative, StopReason
+from nbkit.decoding.transcript import Step
+
+_IMPOSSIBLE = -9999.0  # what servers send for -inf
+
+
+def listed_step(entry: Mapping[str, Any], n_top: int) -> Step:
+    """From the chat shape: `{token, bytes, logprob, top_logprobs: [...]}`."""
+    top = [
+        Alternative(other.get("id"), _piece(other).decode(errors="backslashreplace"), logprob)
+        for other in entry.get("top_logprobs") or []
+        if (logprob := number(other.get("logprob"))) is not None
+    ]
+    return ranked(Step(id=entry.get("id"), piece=_piece(entry), logprob=number(entry.get("logprob"))), top, n_top)
+
+
+def steps_in(logprobs: Mapping[str, Any] | None, n_top: int) -> list[Step]:
+    if not logprobs:
+        return []
+    if "tokens" not in logprobs:
+        return [listed_step(entry, n_top) for entry in logprobs.get("content") or []]
+    # The completions shape: parallel lists, with the alternatives keyed by their text.
+    tokens = logprobs["tokens"] or []
+    columns = [logprobs.get(name) or [None] * len(tokens) for name in ("token_logprobs", "top_logprobs")]
+    return [
+        ranked(
+            Step(piece=_bytes(token), logprob=number(logprob)),
+            [
+                Alternative(None, text, value)
+                for text, sent in (top or {}).items()
+                if (value := number(sent)) is not None
+            ],
+            n_top,
+        )
+        for token, logprob, top in zip(tokens, *columns, strict=False)
+    ]
+
+
+def ranked(step: Step, top: list[Alternative], n_top: int) -> Step:
+    """A rank is known only if the token is among the alternatives. Some servers add it after them."""
+    top = sorted(top, key=lambda other: -other.logprob)[: max(n_top, 1)]
+    likelier = sum(step.logprob is not None and other.logprob > step.logprob for other in top)
+    known = step.logprob is not None and likelier < len(top)
+    return replace(step, top=top[:n_top], rank=step.rank or (likelier + 1 if known else None))
+
+
+def number(value: float | None) -> float | None:
+    return None if value is None else -math.inf if value <= _IMPOSSIBLE else float(value)
+
+
+class Reply:
+    """Lines a reply's text up with its logprobs. The text is what counts; they only say how it splits."""
+
+    def __init__(self, max_tokens: int, n_ctx: int | None) -> None:
+        self.has_text = False
+        self.has_logprobs = False
+        self._max_tokens = max_tokens
+        self._n_ctx = n_ctx
+        self._count = 0
+        self._thinking = False
+        self._held: Step | None = None  # it has no text, so it may be the end token
+
+    def take(self, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False) -> Iterator[Step]:
+        """`ended` is whether this chunk also says that the model chose to stop."""
+        if thinking:  # a server that splits the thinking off has dropped its tags
+            text, self._thinking = (
+                ("" if self._thinking else "<think>") + thinking + (text and f"</think>{text}"),
+                not text,
+            )
+        elif text and self._thinking:
+            text, self._thinking = f"</think>{text}", False
+        self.has_text |= bool(text)
+        self.has_logprobs |= any(step.logprob is not None for step in steps)
+        data = _bytes(text)
+        if not steps:
+            steps = [Step(piece=data)] if data else []
+        elif ended and b"".join(step.piece for step in steps[:-1]) == data:
+            steps = [*steps[:-1], replace(steps[-1], piece=b"")]
+        elif b"".join(step.piece for step in steps) != data:
+            steps = [*(replace(step, piece=b"") for step in steps[:-1]), replace(steps[-1], piece=data)]
+        for step in steps:
+            yield from self._release()
+            self._held = step
+            if step.piece:
+                yield from self._release()
+
+    def end(self, finish: str | None, generated: int | None, facts: Report) -> Iterator[Step | Report]:
+        """`generated` is the server's count of tokens, with the end token."""
+        if finish in (None, "abort", "error"):
+            raise EngineError("The server stopped before the answer ended. Check that it is running, and its log.")
+        if finish != "length":
+            count = max(self._count, generated - 1) if generated and not self.has_logprobs else None
+            yield replace(facts, stop_reason=StopReason.EOS, end_token=self._held, generated_tokens=count)
+            return
+        yield from self._release()
+        count = generated or self._count
+        facts = replace(facts, stop_reason=StopReason.LENGTH, generated_tokens=count)
+        if generated and generated < self._max_tokens:
+            if self._n_ctx and (facts.prompt_tokens or 0) + generated >= self._n_ctx - 1:
+                facts = replace(facts, stop_reason=StopReason.CONTEXT)
+            else:
+                yield Report(note=f"The server stopped at {generated} tokens, which is a limit of its own.")
+        yield facts
+
+    def _release(self) -> Iterator[Step]:
+        if self._held is not None:
+            step, self._held = self._held, None
+            self._count += 1
+            yield step
+
+
+def speed(tokens: int | None, seconds: float | None) -> float | None:
+    """Servers start their decode clock at the first token."""
+    return (tokens - 1) / seconds if tokens and tokens > 1 and seconds else None
+
+
+def timings_report(timings: Mapping[str, Any]) -> Report:
+    """From llama.cpp's `timings`, which other servers pass on."""
+    prompt_ms, decode_ms = timings.get("prompt_ms"), timings.get("predicted_ms")
+    return Report(
+        cached_tokens=timings.get("cache_n"),
+        prompt_time_s=prompt_ms and prompt_ms / 1000,
+        decoding_speed=speed(timings.get("predicted_n"), decode_ms and decode_ms / 1000),
+    )
+
+
+def _piece(entry: Mapping[str, Any]) -> bytes:
+    listed = entry.get("bytes")
+    return bytes(byte % 256 for byte in listed) if listed else _bytes(entry.get("token") or "")
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")

@@ -1,0 +1,197 @@
+"""The `vllm` backend: given a URL, connect; given a model, start vLLM's server first."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from nbkit.backends.base import OPTIONS, Capabilities, Report, Request
+from nbkit.backends.runner import BackendRunner, Runner
+from nbkit.backends.servers import vllm_process
+from nbkit.backends.servers.compatible import find_model
+from nbkit.backends.servers.connection import Connection, RefusedError
+from nbkit.backends.servers.replies import Reply, number, ranked, steps_in
+from nbkit.backends.servers.tokenizing import TokenizingServer
+from nbkit.backends.sources import Source
+from nbkit.backends.tokenizer import piece_bytes
+from nbkit.core.config import GenerationConfig, ModelConfig
+from nbkit.core.errors import InputError
+from nbkit.core.messages import Message
+from nbkit.core.tokens import Alternative
+from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, ScoringPlan, require_room
+from nbkit.decoding.transcript import Step
+
+_SEPARATOR = "\n|nbkit|\n"
+_START_UP_OPTIONS = ("dtype", "quant", "revision", "tensor_parallel_size", "gpu_memory_utilization")
+
+
+class _Vocabulary:
+    size = 2**31  # unknown; vLLM refuses an id that it does not have
+    end_ids = frozenset[int]()
+    chat_template: str | None = None
+
+    def __init__(self, connection: Connection, model: str) -> None:
+        self._connection, self._model = connection, model
+        self.special_tokens: dict[str, str] = {}
+        self._names: dict[int, str] = {}
+        self._texts: dict[int, str] = {}
+        self._separator = self.encode(_SEPARATOR)
+        self._lead = self.decode(self._separator)
+        self._between = self.decode(self._separator * 2).removeprefix(self._lead)
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        return self.tokenize(prompt=text, add_special_tokens=add_special)
+
+    def tokenize(self, **body: object) -> list[int]:
+        reply = self._post("tokenize", return_token_strs=True, **body)
+        self._names.update(zip(reply["tokens"], reply.get("token_strs") or [], strict=False))
+        return list(reply["tokens"])
+
+    def piece(self, token: int) -> bytes:
+        self.learn([token])
+        return piece_bytes(self._texts[token], self._names.get(token, "\ufffd"))
+
+    def learn(self, ids: Iterable[int]) -> None:
+        """Fetch the texts of many tokens in one call, with a separator around each."""
+        if new := [token for token in dict.fromkeys(ids) if token not in self._texts]:
+            framed = [*self._separator, *(each for token in new for each in (token, *self._separator))]
+            texts = self.decode(framed).removeprefix(self._lead).split(self._between)
+            self._texts.update(zip(new, texts[:-1], strict=True))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._post("detokenize", tokens=list(ids))["prompt"])
+
+    def _post(self, route: str, **body: object) -> Any:
+        return self._connection.call(f"{self._connection.root}/{route}", {"model": self._model, **body})
+
+
+class _Encoder(PromptEncoder):
+    """The server applies the chat template, since it does not give it out."""
+
+    vocabulary: _Vocabulary
+
+    def __init__(self, vocabulary: _Vocabulary, n_ctx: int) -> None:
+        super().__init__(vocabulary, n_ctx)
+        try:
+            self.has_template = bool(self._ids([{"role": "user", "content": "a"}], None))
+        except RefusedError as error:
+            if "chat template" not in str(error).lower():
+                raise
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.vocabulary.decode(ids)
+
+    def _chat(self, messages: list[Message], think: bool | None) -> EncodedPrompt:
+        self._check_length(sum(len(message["content"]) for message in messages))
+        ids = self._ids(messages, think)
+        if think is not None and ids == self._ids(messages, not think):
+            raise InputError("This model's chat template has no switch for thinking. Leave out think.")
+        return EncodedPrompt(self.decode(ids), ids)
+
+    def _ids(self, messages: list[Message], think: bool | None) -> list[int]:
+        switches = {} if think is None else {"enable_thinking": think, "thinking": think}
+        return self.vocabulary.tokenize(messages=messages, chat_template_kwargs=switches)
+
+    def _pieces(self, ids: Sequence[int]) -> list[bytes]:
+        self.vocabulary.learn(ids)
+        return super()._pieces(ids)
+
+
+class Vllm(TokenizingServer):
+    capabilities = Capabilities(logprobs=True, token_ids=True, score=True, tokenize=True, options=OPTIONS - {"accept"})
+
+    def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
+        super().__init__(connection, model, config)
+        self._vocabulary = _Vocabulary(connection, self.model)
+        self.encoder = _Encoder(self._vocabulary, self.info.n_ctx or 0)
+        self.resources = ExitStack()
+
+    def close(self) -> None:
+        super().close()
+        self.resources.close()
+
+    def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int:
+        probe = {"model": self.model, "prompt": "a"}
+        return int(
+            model.get("max_model_len")
+            or self.connection.call(f"{self.connection.root}/tokenize", probe)["max_model_len"]
+        )
+
+    def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
+        own = {"top_k": config.top_k or -1, "min_p": config.min_p, "repetition_penalty": config.repetition_penalty}
+        return super()._sampling(config) | own
+
+    def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        config = request.config
+        body = {"prompt": ids, "max_tokens": count, "min_tokens": min(count, config.min_tokens)}
+        # By id, since alternatives that are keyed by their text overwrite each other.
+        body |= {"logprobs": max(1, config.top_logprobs), "return_tokens_as_token_ids": True}
+        body |= {"skip_special_tokens": False, "stop_token_ids": config.stop_ids}
+        yield from self._read("completions", body, request, reply)
+
+    def _steps(self, choice: Mapping[str, Any], n_top: int) -> list[Step]:
+        steps = steps_in(choice.get("logprobs"), n_top)
+        self._vocabulary.learn(
+            _id(name) for step in steps for name in (step.piece.decode(), *(t.text for t in step.top))
+        )
+        return [
+            replace(
+                step,
+                id=_id(step.piece.decode()),
+                piece=self._vocabulary.piece(_id(step.piece.decode())),
+                top=[self._alternative(_id(other.text), other.logprob) for other in step.top],
+            )
+            for step in steps
+        ]
+
+    def _score(self, plan: ScoringPlan, request: Request) -> Iterator[Step]:
+        require_room(len(plan.ids), self.info.n_ctx or 0)  # it insists on generating one token
+        n_top = request.config.top_logprobs
+        body = {"model": self.model, "prompt": plan.ids, "max_tokens": 1, "prompt_logprobs": n_top}
+        rows = self.connection.call(f"{self.connection.api}/completions", body, request)["choices"][0][
+            "prompt_logprobs"
+        ]
+        first = max(plan.first, 1)
+        self._vocabulary.learn(int(token) for row in rows[first:] for token in row)
+        for token, row in zip(plan.ids[first:], rows[first:], strict=True):
+            top = [self._alternative(int(other), entry["logprob"]) for other, entry in row.items()]
+            own = row[str(token)]
+            yield ranked(Step(piece=b"", logprob=number(own["logprob"]), rank=own.get("rank")), top, n_top)
+
+    def _alternative(self, token: int, logprob: float) -> Alternative:
+        return Alternative(token, self._vocabulary.piece(token).decode(errors="backslashreplace"), logprob)
+
+
+DECLARED = {"vllm": Vllm.capabilities}
+status = vllm_process.status
+
+
+def open_backend(source: Source, config: ModelConfig) -> Runner:
+    if source.url is not None:
+        for name in _START_UP_OPTIONS:
+            if getattr(config, name) is not None:
+                raise InputError(f"{name} is for a server that nbkit starts. Leave it out, or name a model instead.")
+        return BackendRunner(_connect(Connection(source.url, config), config))
+    started = time.perf_counter()
+    with ExitStack() as resources:
+        url, key = resources.enter_context(vllm_process.serving(source, config))
+        client = ModelConfig(backend="vllm", timeout=config.timeout, n_seq_max=config.n_seq_max)
+        backend = _connect(Connection(url, client, key), client)
+        precision = config.quant or config.dtype
+        backend.info = replace(
+            backend.info, source=source.name, precision=precision, device=None, revision=source.revision
+        )
+        backend.resources = resources.pop_all()
+    return BackendRunner(backend, time.perf_counter() - started)
+
+
+def _connect(connection: Connection, config: ModelConfig) -> Vllm:
+    with connection.closing_on_error():
+        return Vllm(connection, find_model(connection, config.model), config)
+
+
+def _id(name: str) -> int:
+    return int(name.removeprefix("token_id:"))

@@ -1,0 +1,111 @@
+"""Starting vLLM's server on loopback, as a child that cannot outlive the kernel."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import re
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from nbkit.backends.children import Child
+from nbkit.backends.local import dtype_for
+from nbkit.backends.sources import Source
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError
+from nbkit.core.progress import Progress, report
+
+_SILENCE_S = 900.0  # compiling a large model prints nothing for minutes
+_OWN_ARGUMENTS = ("host", "port", "uds", "api-key", "model", "served-model-name")
+_LOG_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(\w+ [\d-]+ [\d:]+ \[[^\]]*\] )?")
+
+
+def status() -> str:
+    return "ready" if _python() else "ready for a URL; to start a server: %pip install vllm"
+
+
+@contextmanager
+def serving(source: Source, config: ModelConfig) -> Iterator[tuple[str, str]]:
+    """The URL and key of a server that is ready, until the block ends."""
+    if not (python := _python()):
+        raise LoadError(
+            "vLLM is not installed. Run: %pip install vllm, or set NBKIT_VLLM_PYTHON to a Python that has it."
+        )
+    for name in ("model", "api_key_env", "cert", "cert_key", "ca_cert"):
+        if getattr(config, name) is not None:
+            raise InputError(f"{name} is for a server that is running already. Leave it out, or give that one's URL.")
+    arguments = _arguments(config)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command: list[str | Path] = [sys.executable, "-I", Path(__file__).with_name("keeper.py")]
+    command += [python, "-m", "vllm.entrypoints.openai.api_server", "--model", source.folder]
+    command += ["--served-model-name", "model", "--host", "127.0.0.1", "--port", str(port), *arguments]
+    url, key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
+    env = {"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_API_KEY": key, "PYTHONUNBUFFERED": "1"}
+    child = Child(command, env)
+    try:
+        _wait_until_ready(child, url)
+        yield url, key
+    finally:
+        child.stop(grace_s=15)
+
+
+def _python() -> str | None:
+    return os.environ.get("NBKIT_VLLM_PYTHON") or (sys.executable if importlib.util.find_spec("vllm") else None)
+
+
+def _arguments(config: ModelConfig) -> list[str]:
+    dtype = dtype_for(config) if config.quant is None or config.dtype is None else config.dtype
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "quantization": None if dtype and not config.dtype else config.quant,
+        "max-model-len": config.n_ctx,
+        "max-num-seqs": config.n_seq_max,
+        "tensor-parallel-size": config.tensor_parallel_size,
+        "gpu-memory-utilization": config.gpu_memory_utilization,
+        "trust-remote-code": config.trust_remote_code or None,
+        "max-logprobs": 100,
+    }
+    for key, value in (config.engine_args or {}).items():
+        name = key.lstrip("-").replace("_", "-")
+        if any(own.startswith(name) for own in _OWN_ARGUMENTS):  # vLLM takes abbreviations
+            raise InputError(f"nbkit sets vLLM's {name} itself. To choose it, start the server and pass its URL.")
+        options[name] = value
+    return [word for name, value in options.items() if value is not None for word in _words(name, value)]
+
+
+def _words(name: str, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    if isinstance(value, (list, tuple)):
+        return [f"--{name}", *map(str, value)]
+    return [f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"]
+
+
+def _wait_until_ready(child: Child, url: str) -> None:
+    report(Progress("Starting vLLM"))
+    heard, last = time.monotonic(), ""
+    with httpx.Client(trust_env=False, timeout=2) as client:
+        while not child.wait(0.25):
+            with suppress(httpx.HTTPError):
+                if client.get(f"{url}/health").is_success:
+                    return
+            if (line := child.last_line()) != last:
+                heard, last = time.monotonic(), line
+                report(Progress(f"Starting vLLM: {_LOG_PREFIX.sub('', line)[:110].rstrip('.')}"))
+            elif time.monotonic() - heard > _SILENCE_S:
+                raise LoadError(f"vLLM printed nothing for {_SILENCE_S:.0f} s while starting. Try enforce_eager.")
+    complaint = _LOG_PREFIX.sub("", child.outcome().complaint(ignoring="See root cause above"))
+    raise LoadError(
+        f"vLLM stopped while it was starting ({complaint}). Check the model, n_ctx and the engine's arguments."
+    )

@@ -1,0 +1,45 @@
+"""The real llama-server, Ollama and vLLM that `make` installs into .venv."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+
+import nbkit
+from tests.support.kernel import ROOT
+from tests.support.reference import SMOL
+from tests.support.servers import free_port, serving
+
+N_CTX = 512
+VLLM_ENV = {
+    "NBKIT_VLLM_PYTHON": str(ROOT / ".venv/vllm/bin/python"),
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def program(name):
+    path = ROOT / ".venv" / name / "bin" / name
+    assert path.exists(), f"{name} is missing: run `make servers`"
+    return path
+
+
+@contextmanager
+def llama_server(folder):
+    port = free_port()
+    command = [program("llama-server"), "-m", nbkit.convert(SMOL, "llama_cpp", "f32"), "--alias", "smol"]
+    command += ["--host", "127.0.0.1", "--port", port, "-c", N_CTX, "-np", 1, "--metrics", "-fa", "off"]
+    with serving(command, f"http://127.0.0.1:{port}/health", folder / "log"):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def ollama(folder):
+    host = f"127.0.0.1:{free_port()}"
+    env = {**os.environ, "HOME": str(folder), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(folder)}
+    with serving([program("ollama"), "serve"], f"http://{host}/api/version", folder / "log", env=env):
+        (folder / "Modelfile").write_text(f"FROM {nbkit.convert(SMOL, 'llama_cpp', 'f32')}")
+        subprocess.run([program("ollama"), "create", "smol"], cwd=folder, env=env, check=True, capture_output=True)
+        yield f"http://{host}"
