@@ -38,7 +38,7 @@ class Exact(Declared):
 
 
 class InProcess(Declared):
-    options = {"dtype": "float32", "n_ctx": 512}  # noqa: RUF012
+    options = {"dtype": "float32", "n_ctx": 512, "n_batch": 4}  # noqa: RUF012
 
 
 class TestTransformers(InProcess):

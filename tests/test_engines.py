@@ -100,7 +100,7 @@ def test_a_token_that_would_swallow_the_prompt_still_leaves_a_score(llm):
 def test_a_seed_gives_the_same_numbers_whatever_ran_before(options):
     story = "The tide came in and the tide went out. " * 6
     with nbkit.load(SMOL, n_ctx=512, n_batch=32, **options) as llm:
-        runs = [llm.generate(story + end, seed=0, max_tokens=6) for end in ("Why?", "Why?", "When? " * 20, "Why?")]
+        runs = [llm.generate(story + end, seed=0, max_tokens=6) for end in ("Why?", "Why?", "When? " * 9, "Why?")]
     assert logprobs_of(runs[0]) == logprobs_of(runs[1]) == logprobs_of(runs[3])
     assert [run.profile.cached_tokens for run in runs] == [0, 64, 64, 64]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nbkit.backends.base import OPTIONS, Capabilities, Report, Request
@@ -15,6 +16,7 @@ from nbkit.core.config import ModelConfig
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan
 from nbkit.decoding.transcript import Step
 
+_step = partial(listed_step, id_key="id")
 _FORCE = 1000.0
 # The order of nbkit's own sampler; llama.cpp's default applies the temperature last.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
@@ -92,7 +94,7 @@ class LlamaServer(TokenizingServer):
         for last in self.connection.events(
             f"{self.connection.root}/completion", {**body, "model": self.model}, request
         ):
-            steps = [listed_step(entry, config.top_logprobs) for entry in last.get("completion_probabilities") or []]
+            steps = [_step(entry, config.top_logprobs) for entry in last.get("completion_probabilities") or []]
             # It says nothing of the tokens that leave a character unfinished, except by its count.
             skipped, seen = last.get("tokens_predicted", 0) - seen - len(steps), last.get("tokens_predicted", 0)
             yield from self._take(reply, request, last.get("content", ""), [Step(piece=b"")] * skipped + steps)
@@ -106,12 +108,12 @@ class LlamaServer(TokenizingServer):
             before, token = plan.ids[:position], plan.ids[position]
             piece = self.encoder.vocabulary.piece(token)
             if piece.decode(errors="ignore").encode() == piece and "\ufffd".encode() not in piece:
-                yield listed_step(self._forced(before, token, max(1, n_top), request), n_top)
+                yield _step(self._forced(before, token, max(1, n_top), request), n_top)
                 continue
             # Part of a character cannot be forced, so it is looked up among the alternatives to a whole one.
             (*_, whole) = self.tokenize("a")
             for width in (max(200, n_top), self.encoder.vocabulary.size):
-                top = listed_step(self._forced(before, whole, width, request), width).top
+                top = _step(self._forced(before, whole, width, request), width).top
                 if found := next((other for other in top if other.id == token), None):
                     break
             yield ranked(Step(piece=piece, logprob=found.logprob if found else None), top[:n_top], n_top)

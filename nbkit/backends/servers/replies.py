@@ -15,14 +15,14 @@ from nbkit.decoding.transcript import Step
 _IMPOSSIBLE = -9999.0  # what servers send for -inf
 
 
-def listed_step(entry: Mapping[str, Any], n_top: int) -> Step:
-    """From the chat shape: `{token, bytes, logprob, top_logprobs: [...]}`."""
+def listed_step(entry: Mapping[str, Any], n_top: int, id_key: str = "") -> Step:
+    """From the chat shape: `{token, bytes, logprob, top_logprobs: [...]}`. Only known servers' ids are used."""
     top = [
-        Alternative(other.get("id"), _piece(other).decode(errors="backslashreplace"), logprob)
+        Alternative(other.get(id_key), _piece(other).decode(errors="backslashreplace"), logprob)
         for other in entry.get("top_logprobs") or []
         if (logprob := number(other.get("logprob"))) is not None
     ]
-    return ranked(Step(id=entry.get("id"), piece=_piece(entry), logprob=number(entry.get("logprob"))), top, n_top)
+    return ranked(Step(id=entry.get(id_key), piece=_piece(entry), logprob=number(entry.get("logprob"))), top, n_top)
 
 
 def steps_in(logprobs: Mapping[str, Any] | None, n_top: int) -> list[Step]:
