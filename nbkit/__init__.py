@@ -5,16 +5,20 @@ The names in `__all__` are the public interface. The subpackages are private.
 
 from typing import Any
 
+from nbkit.analysis.compare import compare
 from nbkit.backends.base import Capabilities
 from nbkit.core.config import GenerationConfig, ModelConfig, SamplerConfig
 from nbkit.core.errors import NbkitError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import Alternative, StopReason, Token
+from nbkit.models.chat import Chat
 from nbkit.models.llm import LLM
 from nbkit.models.loading import convert, load
+from nbkit.results.comparison import Comparison
 from nbkit.results.generation import Generation
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scores import Scores
+from nbkit.widgets.entry import explore, playground
 
 __version__ = "0.1.0"
 
@@ -22,6 +26,8 @@ __all__ = [
     "LLM",
     "Alternative",
     "Capabilities",
+    "Chat",
+    "Comparison",
     "Generation",
     "GenerationConfig",
     "ModelConfig",
@@ -32,8 +38,11 @@ __all__ = [
     "Scores",
     "StopReason",
     "Token",
+    "compare",
     "convert",
+    "explore",
     "load",
+    "playground",
 ]
 
 

@@ -19,6 +19,7 @@ import pytest
 
 from nbkit import LLM, Generation, NbkitError, StopReason
 from nbkit.backends.base import OPTIONS
+from nbkit.core.constraints import CONSTRAINTS
 
 # A value of each option that is not its default.
 _VALUES: dict[str, Any] = {
@@ -36,6 +37,10 @@ _VALUES: dict[str, Any] = {
     "think": True,
     "top_logprobs": 2,
     "accept": lambda token: True,
+    "choices": ("red", "green"),
+    "regex": "red|green",
+    "schema": {"enum": ["red", "green"]},
+    "grammar": 'root ::= "red" | "green"',
 }
 
 
@@ -136,6 +141,23 @@ class Suite:
         else:
             with pytest.raises(NbkitError, match=name):
                 self.greedy(llm, **reward)
+
+    @pytest.mark.parametrize("name", CONSTRAINTS)
+    def test_a_constraint_holds_or_is_refused(self, llm: LLM, name: str) -> None:
+        if name not in llm.capabilities.options:
+            with pytest.raises(NbkitError, match=name):
+                self.greedy(llm, **{name: _VALUES[name]})
+            return
+        answer = self.greedy(llm, max_tokens=20, **{name: _VALUES[name]})
+        assert (answer.value or answer.text) in ("red", "green")
+
+    def test_branching_on_an_answers_own_token_repeats_it_or_is_refused(self, llm: LLM, answer: Generation) -> None:
+        own = answer.tokens[5].id or 0
+        if llm.capabilities.logits:
+            assert llm.branch(answer, 5, own).text == answer.text
+        else:
+            with pytest.raises(NbkitError, match="cannot branch"):
+                llm.branch(answer, 5, own)
 
     def test_a_seed_repeats_a_sampled_answer(self, llm: LLM) -> None:
         drawn = llm.generate(self.prompt, max_tokens=8)

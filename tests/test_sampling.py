@@ -93,7 +93,7 @@ def test_draws_follow_the_distribution(ops, top_k):
 def test_penalties(ops, penalty, expected):
     sampler = Sampler(GenerationConfig(temperature=0, **penalty), ops, [0])
     for token in expected:
-        assert sampler.pick(ops.array([3, 2, 1])).item() == token
+        assert sampler.pick(sampler.adjusted(ops.array([3, 2, 1]))).item() == token
         sampler.record(token)
 
 

@@ -34,6 +34,8 @@ class Capabilities:
     score: bool = False
     tokenize: bool = False
     """`tokenize` and `detokenize` work, and a prompt may be token ids."""
+    logits: bool = False
+    """Whole rows of logits, which branching, the sampling lab and KL need. Only in-process engines have them."""
     options: frozenset[str] = frozenset()
 
 

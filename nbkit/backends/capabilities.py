@@ -12,6 +12,7 @@ _COLUMNS = {
     "token_ids": "Token ids",
     "score": "Score",
     "tokenize": "Tokenize",
+    "logits": "Branch, KL",
 }
 _WORDS = {True: "yes", False: "no", None: "if sent"}
 

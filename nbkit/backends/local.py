@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from nbkit.backends.base import OPTIONS, Capabilities
 from nbkit.backends.runner import Runner
@@ -14,16 +16,24 @@ from nbkit.core.chat_template import template_text
 from nbkit.core.config import FLOAT_QUANTS, GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Prompt
+from nbkit.decoding.choosing import Choosing
 from nbkit.decoding.engine import Engine
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
-from nbkit.decoding.prompts import PromptEncoder
-from nbkit.decoding.sequences import Generating, Scoring, TokenSequence
+from nbkit.decoding.prompts import PromptEncoder, ScoringPlan, require_room
+from nbkit.decoding.sequences import Generating, Peeking, Reading, Scoring, TokenSequence
+from nbkit.decoding.transcript import Step
 from nbkit.decoding.worker import Worker
+from nbkit.results.generation import Generation
+
+if TYPE_CHECKING:
+    from nbkit.decoding.grammars import Constraint, Grammars
 
 DEFAULT_N_CTX = 8192
 CPU_CHUNK = 64
 GPU_CHUNK = 512
-IN_PROCESS = Capabilities(logprobs=True, entropy=True, token_ids=True, score=True, tokenize=True, options=OPTIONS)
+IN_PROCESS = Capabilities(
+    logprobs=True, entropy=True, token_ids=True, score=True, tokenize=True, logits=True, options=OPTIONS
+)
 
 
 def context_length(config: ModelConfig, trained: int | None) -> int:
@@ -53,15 +63,17 @@ def with_variant(source: Source, config: ModelConfig) -> ModelConfig:
 
 
 class EngineRunner(Runner):
-    def __init__(self, open_engine: Callable[[], Engine], config: ModelConfig) -> None:
+    def __init__(self, open_engine: Callable[[], Engine], config: ModelConfig, *, reuse: bool = True) -> None:
         template = template_text(config.chat_template) if config.chat_template else None
         progress.report(progress.Progress("Loading the model"))
         started = time.perf_counter()
-        self._worker = Worker(open_engine)
+        self._worker = Worker(open_engine, reuse=reuse)
         engine = self._worker.engine()
         self._load_time_s: float | None = time.perf_counter() - started
         self.info = engine.info
         self._ops, self._n_ctx, self._vocabulary = engine.ops, engine.n_ctx, engine.vocabulary
+        self._reuse = reuse
+        self.weight_bytes = engine.weight_bytes
         self._max_prompt = engine.max_prompt
         self._encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template)
 
@@ -77,8 +89,46 @@ class EngineRunner(Runner):
         self._encoder.check_ids(config.stop_ids)
         encoded = self._encoder.encode(prompt, config)
         job.prompt, job.prompt_ids = encoded.text, encoded.ids
-        self._submit(Generating(job, encoded.ids, self._ops, self._vocabulary, self._n_ctx), encoded.note)
+        sequence: TokenSequence
+        if config.choices:
+            choices = [self._forced_ids(choice) for choice in config.choices]
+            require_room(len(encoded.ids) + max(map(len, choices)) - 1, self._n_ctx)
+            sequence = Choosing(job, encoded.ids, choices, self._ops, self._vocabulary)
+        else:
+            sequence = Generating(job, encoded.ids, self._ops, self._vocabulary, self._n_ctx, self._constraint(config))
+        self._submit(sequence, encoded.note)
         return job
+
+    def start_branch(
+        self, parent: Generation, at: int, token: int | str | None, config: GenerationConfig
+    ) -> GenerationJob:
+        """With no `token`, the job only fetches the logits at that position, into its `rows`."""
+        job = GenerationJob(self.info, config)
+        job.prompt, job.prompt_ids, job.choice_probs = parent.prompt, parent.prompt_ids, parent.choice_probs
+        kept = self._kept(parent, at)
+        require_room(len(parent.prompt_ids or []) + at, self._n_ctx)
+        forced = [] if token is None else self._forced_ids(token)
+        kind = Peeking if token is None else Generating
+        parts = (self._ops, self._vocabulary, self._n_ctx, self._constraint(config))
+        sequence = kind(job, parent.prompt_ids or [], *parts, kept, forced)
+        sequence.resumes = self._reuse
+        other = at and (parent.model.source, parent.model.engine) != (self.info.source, self.info.engine)
+        self._submit(sequence, f"The numbers of the first {at} tokens are from {parent.model}." if other else None)
+        return job
+
+    def plan_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig) -> ScoringPlan:
+        return self._encoder.plan_scoring(text, prompt, config, echo=False)
+
+    def start_reading(self, ids: list[int], first: int, *, resumes: bool) -> ScoringJob:
+        """Score `ids[first:]`, keeping their whole rows. The tokens have numbers, but no text."""
+        job = ScoringJob(self.info, top_logprobs=5)
+        sequence = Reading(job, ScoringPlan(ids, first, [b""] * (len(ids) - first)), self._ops, self._vocabulary)
+        sequence.resumes = resumes
+        self._submit(sequence, None)
+        return job
+
+    def piece(self, token: int) -> bytes:
+        return self._vocabulary.piece(token)
 
     def start_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringJob:
         job = ScoringJob(self.info, config.top_logprobs)
@@ -95,6 +145,37 @@ class EngineRunner(Runner):
 
     def close(self) -> None:
         self._worker.close()
+
+    def _constraint(self, config: GenerationConfig) -> Constraint | None:
+        return self._grammars.constraint(config) if config.constraint else None
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        from nbkit.decoding.grammars import Grammars
+
+        return Grammars(self._vocabulary, self._encoder.continuation)
+
+    def _forced_ids(self, token: int | str) -> list[int]:
+        ids = [token] if isinstance(token, int) else self._encoder.continuation(token)
+        self._encoder.check_ids(ids)
+        if not ids:
+            raise InputError(f"This tokenizer has no tokens for {token!r}. Use other text.")
+        return ids
+
+    def _kept(self, parent: Generation, at: int) -> list[Step]:
+        ids = [token.id for token in parent.tokens]
+        if not parent.prompt_ids or None in ids:
+            raise InputError("That answer has no token ids to branch from. Generate it with an in-process backend.")
+        known = [token for token in ids if token is not None]
+        readable = max([*parent.prompt_ids, *known]) < self._vocabulary.size
+        if not (readable and b"".join(map(self.piece, known)).decode(errors="replace").startswith(parent.text)):
+            raise InputError(f"That answer is in the tokens of {parent.model.name}. Branch it with that model.")
+        return [
+            Step(
+                id=i, piece=self.piece(i), logprob=t.logprob, entropy=t.entropy, rank=t.rank, top=t.top, forced=t.forced
+            )
+            for i, t in zip(known, parent.tokens[:at], strict=False)
+        ]
 
     def _submit(self, sequence: TokenSequence, note: str | None) -> None:
         job = sequence.job

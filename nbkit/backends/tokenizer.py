@@ -58,6 +58,10 @@ class TokenizerVocabulary:
         with self._lock:
             return list(self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
 
+    def special_ids(self) -> frozenset[int]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        return frozenset([*self._tokenizer.all_special_ids, *(token for token, entry in added if entry.special)])
+
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
             with self._lock:

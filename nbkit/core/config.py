@@ -8,13 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from nbkit.core import checks
+from nbkit.core import checks, constraints
 from nbkit.core.errors import InputError, did_you_mean
 
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1000
 
+# A choice is picked whole, so what acts on single tokens has no part in it.
+_NOT_WITH_CHOICES = {"accept", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
     **dict.fromkeys(("float16", "fp16", "f16"), "float16"),
@@ -58,7 +60,7 @@ class SamplerConfig(_Validated):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig(SamplerConfig):
-    """Everything `LLM.generate` takes besides the prompt. `stop` is kept as a tuple."""
+    """Everything `LLM.generate` takes besides the prompt. `schema` is kept as a dict, and `grammar` as text."""
 
     max_tokens: int = 1024
     min_tokens: int = 0
@@ -68,6 +70,10 @@ class GenerationConfig(SamplerConfig):
     think: bool | None = None
     top_logprobs: int = 5
     accept: Callable[[int], bool] | None = None
+    choices: Sequence[str] | None = None
+    regex: str | None = None
+    schema: Any = field(default=None, hash=False)
+    grammar: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,10 +86,24 @@ class GenerationConfig(SamplerConfig):
         self._check("top_logprobs", checks.whole, 0, MAX_TOP_LOGPROBS)
         if self.accept is not None and not callable(self.accept):
             checks.refuse("accept", "a function from a token id to True or False", self.accept)
+        self._check_if_set("choices", constraints.choices)
+        self._check_if_set("regex", constraints.pattern)
+        self._check_if_set("schema", constraints.schema)
+        self._check_if_set("grammar", constraints.grammar)
+        limits = [name for name in constraints.CONSTRAINTS if getattr(self, name) is not None]
+        if self.choices:
+            limits += changed_options(self) & _NOT_WITH_CHOICES
+        if len(limits) > 1:
+            raise InputError(f"{limits[0]} and {limits[1]} do not go together. Pass only one of them.")
         if self.min_tokens > self.max_tokens:
             raise InputError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens."
             )
+
+    @property
+    def constraint(self) -> str | None:
+        """Which of `choices`, `regex`, `schema` and `grammar` is set."""
+        return next((name for name in constraints.CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ class Token:
     """One token. Its numbers describe the model's raw distribution, in nats; unknown is `None`.
 
     `offset` indexes the result's text, and `time_s` counts from the request. `straddles` marks a scored
-    token that begins in the prompt and ends in the text.
+    token that begins in the prompt and ends in the text, and `forced` one that a constraint or a branch imposed.
     """
 
     id: int | None
@@ -47,3 +47,4 @@ class Token:
     top: list[Alternative] = field(default_factory=list, hash=False)
     time_s: float | None = None
     straddles: bool = False
+    forced: bool = False

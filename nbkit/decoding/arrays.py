@@ -14,6 +14,9 @@ Array: TypeAlias = Any
 class ArrayOps(Protocol):
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array: ...
 
+    def to_numpy(self, row: Array) -> Array:
+        """A copy on the host."""
+
     def exp(self, row: Array) -> Array: ...
 
     def cumsum(self, row: Array) -> Array: ...
@@ -35,6 +38,9 @@ class ArrayOps(Protocol):
 class NumpyOps:
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array:
         return np.array(values, dtype=np.int64 if integer else np.float32)
+
+    def to_numpy(self, row: Array) -> Array:
+        return row.copy()
 
     def exp(self, row: Array) -> Array:
         return np.exp(row)

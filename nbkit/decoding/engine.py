@@ -20,6 +20,9 @@ class Vocabulary(Protocol):
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]: ...
 
+    def special_ids(self) -> frozenset[int]:
+        """The tokens that are not text."""
+
     def piece(self, token: int) -> bytes:
         """The token's bytes in the middle of a text, so with its leading space."""
 
@@ -40,6 +43,7 @@ class Engine(Protocol):
     ops: ArrayOps
     n_ctx: int
     max_prompt: int
+    weight_bytes: int
     n_sequences: int
     chunk: int
     """Tokens in one prefill call."""

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
@@ -31,6 +32,8 @@ class Job:
         self.prefilled: int | None = None
         self.prompt_time_s: float | None = None
         self.peak_memory_bytes: int | None = None
+        self.rows: list[Any] = []
+        """Whole rows of logits, for the few jobs that ask for them."""
         self._transcript = transcript
         self._started = time.perf_counter()
         self._total_time_s: float | None = None
@@ -108,6 +111,7 @@ class GenerationJob(Job):
         self.config = config
         self.prompt = ""
         self.prompt_ids: list[int] | None = None
+        self.choice_probs: dict[str, float] | None = None
         self.generated_tokens: int | None = None
         self.decoding_speed: float | None = None
         """With `generated_tokens`, a server's own figures, which win over what is seen here."""
@@ -134,6 +138,11 @@ class GenerationJob(Job):
                 self.finish(then)
             self._grew.notify_all()
 
+    def keep(self, step: Step) -> None:
+        """Take a token that an earlier answer made. It has no time, and is not counted as generated."""
+        if self._transcript.add(step):
+            self.finish(StopReason.STOP_SEQUENCE)
+
     def end_with(self, step: Step, reason: StopReason) -> None:
         """End on a token that is not part of the text."""
         with self._lock:
@@ -147,7 +156,7 @@ class GenerationJob(Job):
             assert self.stop_reason is not None
             tokens = list(self.tokens)
             times = tuple(token.time_s for token in tokens if token.time_s is not None)
-            count = len(tokens) if self.generated_tokens is None else self.generated_tokens
+            count = len(times) if self.generated_tokens is None else self.generated_tokens
             seen_s = times[-1] - times[0] if times else None
             return Generation(
                 tokens=tokens,
@@ -164,6 +173,7 @@ class GenerationJob(Job):
                 config=replace(self.config, accept=None),
                 model=self.model,
                 end_token=self._end_token,
+                choice_probs=self.choice_probs,
                 notes=tuple(self.notes),
             )
 

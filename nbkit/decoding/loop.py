@@ -21,10 +21,13 @@ _MEMORY_SAMPLE_S = 0.1
 
 @dataclass
 class _Slot:
-    """One of the engine's numbered sequences. `reusable` is the whole prefill chunks that it holds."""
+    """One of the engine's numbered sequences. It holds `tokens`, of which `chunked` were fed in whole chunks."""
 
     number: int
-    reusable: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    chunked: int = 0
+    ahead: bool = False
+    """The engine has started on one more token."""
     prefill_time_s: float = 0.0
 
 
@@ -34,9 +37,10 @@ class DecodeLoop:
     So a request that runs alone does the very arithmetic of a cold run, whatever ran before it.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, reuse: bool = True) -> None:
+        self._reuse = reuse
         self._engine = engine
-        self._queue = engine.queue if isinstance(engine, RunsAhead) else None
+        self._ahead = engine if isinstance(engine, RunsAhead) else None
         self._free = [_Slot(number) for number in range(engine.n_sequences)]
         self._waiting: deque[TokenSequence] = deque()
         self._running: dict[TokenSequence, _Slot] = {}
@@ -56,6 +60,9 @@ class DecodeLoop:
         while self._waiting and self._free:
             if not (sequence := self._waiting.popleft()).job.done:
                 self._admit(sequence)
+        for sequence in self._running:
+            if sequence.wanted_rewind is not None and not sequence.job.done:
+                self._rewind(sequence, sequence.wanted_rewind)
         running = [sequence for sequence in self._running if not sequence.job.done]
         if decoding := [sequence for sequence in running if sequence.fed >= sequence.n_prefill]:
             self._decode(decoding)
@@ -66,34 +73,42 @@ class DecodeLoop:
         chunk = self._engine.chunk
 
         def reuse(slot: _Slot) -> int:
-            return min(shared_length(slot.reusable, sequence.ids), sequence.first_row) // chunk * chunk
+            shared = min(shared_length(slot.tokens, sequence.ids), sequence.first_row)
+            return shared if sequence.resumes else min(shared, slot.chunked) // chunk * chunk * self._reuse
 
         slot = max(self._free, key=reuse)  # on a tie, the one that has been free longest
         self._free.remove(slot)
         self._running[sequence] = slot
+        slot.prefill_time_s = 0.0
+        self._rewind(sequence, reuse(slot))
+        sequence.job.cached_tokens = sequence.job.prefilled = sequence.fed
+
+    def _rewind(self, sequence: TokenSequence, keep: int) -> None:
+        slot, chunk, kept = self._running[sequence], self._engine.chunk, keep
         try:
-            kept = self._engine.rewind(slot.number, reuse(slot))
-            if kept % chunk:
+            if not keep or slot.ahead or keep < len(slot.tokens):
+                kept = self._engine.rewind(slot.number, keep)
+            if kept < keep and kept % chunk:
                 kept = self._engine.rewind(slot.number, 0)
         except Exception as error:
             self._fail([sequence], error)
             return
-        del slot.reusable[kept:]
-        slot.prefill_time_s = 0.0
-        sequence.fed = sequence.job.cached_tokens = sequence.job.prefilled = kept
+        del slot.tokens[kept:]
+        slot.chunked, slot.ahead = min(slot.chunked, kept // chunk * chunk), False
+        sequence.fed, sequence.wanted_rewind = kept, None
 
     def _prefill(self, sequence: TokenSequence) -> None:
         slot, job = self._running[sequence], sequence.job
-        tokens = sequence.ids[sequence.fed : sequence.fed + self._engine.chunk]
+        tokens = sequence.ids[sequence.fed : min(sequence.n_prefill, sequence.fed + self._engine.chunk)]
         n_rows = max(0, sequence.fed + len(tokens) - max(sequence.fed, sequence.first_row))
         started = time.perf_counter()
         if (rows := self._feed([sequence], [Feed(slot.number, tokens, n_rows)])) is None:
             return
         slot.prefill_time_s += time.perf_counter() - started
-        if len(tokens) == self._engine.chunk:
-            slot.reusable += tokens
+        if slot.chunked + self._engine.chunk == slot.chunked + len(tokens) == sequence.fed:
+            slot.chunked = sequence.fed
         job.prefilled = sequence.fed
-        if sequence.fed == sequence.n_prefill:
+        if sequence.fed == sequence.n_prefill and job.prompt_time_s is None:
             job.prompt_time_s = slot.prefill_time_s
         self._deliver(sequence, rows[0])
 
@@ -111,11 +126,13 @@ class DecodeLoop:
             return None
         for sequence, feed in zip(sequences, feeds, strict=True):
             sequence.fed += len(feed.tokens)
+            self._running[sequence].tokens += feed.tokens
+            self._running[sequence].ahead = False
         self._sample_memory(sequences)
         return rows
 
     def _deliver(self, sequence: TokenSequence, rows: Sequence[Array]) -> None:
-        queue = self._queue and partial(self._queue, self._running[sequence].number)
+        queue = partial(self._queue, self._running[sequence]) if self._ahead else None
         try:
             for position, logits in enumerate(rows, sequence.fed - len(rows)):
                 sequence.take(logits, position, queue)
@@ -124,9 +141,15 @@ class DecodeLoop:
             traceback.clear_frames(error.__traceback__)
             sequence.job.finish(StopReason.ERROR, error)
 
+    def _queue(self, slot: _Slot, token: Array) -> None:
+        if self._ahead:
+            slot.ahead = True
+            self._ahead.queue(slot.number, token)
+
     def _fail(self, sequences: list[TokenSequence], error: Exception) -> None:
         for sequence in sequences:
-            self._running[sequence].reusable.clear()
+            slot = self._running[sequence]
+            slot.tokens, slot.chunked = [], 0
             doing = f"The {self._engine.info.backend} engine failed"
             cure = "The model is still loaded; if this happens again, try a shorter prompt or another backend."
             sequence.job.finish(StopReason.ERROR, detached(error, EngineError, doing, cure))

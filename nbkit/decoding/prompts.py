@@ -117,7 +117,7 @@ class PromptEncoder:
             first += 1
         if first in (0, len(ids)):
             # Given ids stay as they are; and a token that swallowed the whole prompt could not be scored.
-            ids, first, owed = encoded.ids + self._continuation(text), len(encoded.ids), 0
+            ids, first, owed = encoded.ids + self.continuation(text), len(encoded.ids), 0
         if first == len(ids):
             raise InputError(_NOTHING_LEFT)
         if echo:
@@ -135,7 +135,7 @@ class PromptEncoder:
             added = 0
         return [b""] * added + self._pieces(ids[added:])
 
-    def _continuation(self, text: str) -> list[int]:
+    def continuation(self, text: str) -> list[int]:
         """The ids of `text` as the middle of a longer one, so without SentencePiece's added space."""
         if not self._adds_space:
             return self._tokenize(text, opening=False)

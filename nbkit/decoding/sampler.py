@@ -13,7 +13,7 @@ from nbkit.decoding.arrays import Array, ArrayOps
 
 # Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-6
-NO_TOKEN_LEFT = "No token is left to pick: accept and min_tokens rule out all of them. Allow more."
+NO_TOKEN_LEFT = "No token is left to pick: accept, min_tokens and the constraint rule out all of them. Allow more."
 
 
 class Sampler:
@@ -26,16 +26,24 @@ class Sampler:
         self._seen = set(prompt_ids)
         self._generated: Counter[int] = Counter()
 
-    def pick(self, logits: Array, banned: Collection[int] = ()) -> Array:
-        """The next token, still on the logits' device. `accept` is the only thing that needs the host."""
+    def adjusted(self, logits: Array, banned: Collection[int] = (), bias: Array | None = None) -> Array:
+        """The logits after penalties and masks."""
         logits = self._penalised(logits)
         if banned:
             logits = self._ops.put(logits, self._ops.array(list(banned), integer=True), -math.inf)
+        return logits if bias is None else logits + self._ops.array(bias)
+
+    def pick(self, logits: Array) -> Array:
+        """The next token, still on the logits' device. `accept` is the only thing that needs the host."""
         ids, weights = self.candidates(logits)
         bounds = self._ops.cumsum(weights)
         # The strict comparison passes over weights of zero, at either end.
         position = (bounds < (1 - self._random.random()) * bounds[-1]).sum()
         return position if ids is None else ids[position]
+
+    def pass_over(self) -> None:
+        """Use up a position's random number, so that those after a given token are what they would have been."""
+        self._random.random()
 
     def record(self, token: int) -> None:
         self._seen.add(token)

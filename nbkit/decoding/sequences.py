@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
 
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
@@ -16,6 +18,9 @@ from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.prompts import ScoringPlan
 from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.transcript import Step
+
+if TYPE_CHECKING:
+    from nbkit.decoding.grammars import Constraint
 
 Queue: TypeAlias = Callable[[Array], None]
 
@@ -29,6 +34,14 @@ class TokenSequence(ABC):
         self.n_prefill = len(ids)
         self.first_row = first_row
         self.fed = 0
+        self.resumes = False
+        """It carries on from whatever the engine holds, not only from whole prefill chunks."""
+        self.wanted_rewind: int | None = None
+
+    def go_back(self, keep: int, then: Sequence[int]) -> None:
+        """Forget all but `keep` ids, and read these next, with logits after each."""
+        self.ids[keep:] = then
+        self.n_prefill, self.first_row, self.wanted_rewind = len(self.ids), keep, keep
 
     @abstractmethod
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
@@ -36,38 +49,84 @@ class TokenSequence(ABC):
 
 
 class Generating(TokenSequence):
+    """For a branch, `kept` are tokens of the answer that stand already, and `forced` come next."""
+
     def __init__(
-        self, job: GenerationJob, ids: Sequence[int], ops: ArrayOps, vocabulary: Vocabulary, n_ctx: int
+        self,
+        job: GenerationJob,
+        ids: Sequence[int],
+        ops: ArrayOps,
+        vocabulary: Vocabulary,
+        n_ctx: int,
+        constraint: Constraint | None = None,
+        kept: Sequence[Step] = (),
+        forced: Sequence[int] = (),
     ) -> None:
-        super().__init__(job, ids, len(ids) - 1)
+        kept_ids = [step.id or 0 for step in kept]
+        super().__init__(job, [*ids, *kept_ids], len(ids) + len(kept) - 1)
         self._job = job
         self._ops = ops
         self._vocabulary = vocabulary
         self._n_ctx = n_ctx
+        self._constraint = constraint
+        self._forced = deque(forced)
         self._sampler = Sampler(job.config, ops, ids)
         self._endings = {
             **dict.fromkeys(job.config.stop_ids, StopReason.STOP_SEQUENCE),
             **dict.fromkeys(vocabulary.end_ids, StopReason.EOS),
         }
+        for step, token in zip(kept, kept_ids, strict=True):
+            self._sampler.pass_over()
+            self._record(token)
+            job.keep(step)
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        job, config = self._job, self._job.config
-        banned = self._endings if job.count < config.min_tokens else ()
-        choice = self._sampler.pick(logits, banned)
+        job, config, constraint = self._job, self._job.config, self._constraint
+        if given := bool(self._forced):
+            self._sampler.pass_over()
+            choice = self._forced.popleft()
+        else:
+            choice = self._sampler.pick(self._adjusted(logits))
         measurement = Measurement(self._ops, logits, choice, config.top_logprobs)
-        if queue and config.accept is None and job.count + 1 < config.max_tokens and len(self.ids) + 1 < self._n_ctx:
+        at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
+        if queue and not (given or at_limit or full or constraint or config.accept):
             queue(choice)
         step = measurement.step(self._vocabulary)
-        token = step.id
-        if token is None or token in banned or step.logprob == -math.inf:
+        token = step.id or 0
+        if not given and (token in self._banned() or step.logprob == -math.inf):
             raise InputError(NO_TOKEN_LEFT)
-        self._sampler.record(token)
+        if given or (constraint and constraint.forces(token, step.piece)):
+            step = replace(step, forced=True)
+        self._record(token)
         if token in self._endings:
             job.end_with(step, self._endings[token])
-        else:
-            self.ids.append(token)
-            full = StopReason.CONTEXT if len(self.ids) >= self._n_ctx else None
-            job.add(step, StopReason.LENGTH if job.count + 1 >= config.max_tokens else full)
+            return
+        self.ids.append(token)
+        last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
+        job.add(step, StopReason.EOS if last and constraint and constraint.finished() else last)
+
+    def _banned(self) -> Collection[int]:
+        return self._endings if self._job.count < self._job.config.min_tokens else ()
+
+    def _adjusted(self, logits: Array) -> Array:
+        return self._sampler.adjusted(logits, self._banned(), self._constraint and self._constraint.bias())
+
+    def _record(self, token: int) -> None:
+        self._sampler.record(token)
+        if self._constraint and not self._constraint.advance(token):
+            text = self._vocabulary.piece(token).decode(errors="backslashreplace")
+            name = self._job.config.constraint
+            raise InputError(
+                f"The {name} does not allow {text!r} there, or leaves nothing that is allowed. Change one."
+            )
+
+
+class Peeking(Generating):
+    """Stops before the first draw, and keeps the whole row: raw, and after penalties and masks."""
+
+    def take(self, logits: Array, position: int, queue: Queue | None) -> None:
+        self.job.rows += [self._ops.to_numpy(row) for row in (logits, self._adjusted(logits))]
+        self.job.finish(StopReason.COMPLETED)
 
 
 class Scoring(TokenSequence):
@@ -87,3 +146,17 @@ class Scoring(TokenSequence):
             return
         measurement = Measurement(self._ops, logits, self.ids[scored], self._job.top_logprobs)
         self._job.add(self._plan.place(measurement.step(self._vocabulary), scored))
+
+
+class Reading(Scoring):
+    """Scores a stretch of a text and keeps its whole rows. The last id is not fed, so the next stretch follows on."""
+
+    def __init__(self, job: ScoringJob, plan: ScoringPlan, ops: ArrayOps, vocabulary: Vocabulary) -> None:
+        super().__init__(job, plan, ops, vocabulary)
+        self.n_prefill -= 1
+
+    def take(self, logits: Array, position: int, queue: Queue | None) -> None:
+        self.job.rows.append(self._ops.to_numpy(logits))
+        super().take(logits, position, queue)
+        if position + 1 == self.n_prefill:
+            self.job.finish(StopReason.COMPLETED)

@@ -20,9 +20,12 @@ class Step:
     rank: int | None = None
     top: list[Alternative] = field(default_factory=list)
     straddles: bool = False
+    forced: bool = False
 
     def token(self, text: str, offset: int, time_s: float | None) -> Token:
-        return Token(self.id, text, offset, self.logprob, self.entropy, self.rank, self.top, time_s, self.straddles)
+        return Token(
+            self.id, text, offset, self.logprob, self.entropy, self.rank, self.top, time_s, self.straddles, self.forced
+        )
 
 
 class Transcript:

@@ -24,7 +24,8 @@ POLL_S = 0.1
 class Worker:
     """Callers only queue work and wait, so an interrupt never lands inside native code."""
 
-    def __init__(self, open_engine: Callable[[], Engine]) -> None:
+    def __init__(self, open_engine: Callable[[], Engine], *, reuse: bool = True) -> None:
+        self._reuse = reuse
         self._inbox: queue.SimpleQueue[TokenSequence | None] = queue.SimpleQueue()
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -83,7 +84,7 @@ class Worker:
         try:
             if self._engine is not None:
                 with np.errstate(all="ignore"):  # NaN logits get an error of their own
-                    self._serve(DecodeLoop(self._engine))
+                    self._serve(DecodeLoop(self._engine, reuse=self._reuse))
         except BaseException as error:
             self._settle(StopReason.ERROR, detached(error, EngineError, "The engine stopped", "Load the model again."))
         finally:

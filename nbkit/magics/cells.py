@@ -17,9 +17,12 @@ class RawCells:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._raw = ""
+        self.identity: str | None = None
+        """Of the running cell, where the front end says."""
 
     def remember(self, info: Any) -> None:
         self._raw = info.raw_cell or ""
+        self.identity = getattr(info, "cell_id", None)
 
     def body(self, cell: str) -> str:
         """The body as typed, less one final newline. A magic that code calls keeps the body it was given."""
@@ -36,6 +39,8 @@ class RawCells:
 
 def filled(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[str, list[str]]:
     """Fill the body, and the text options in place. Returns the body, and hints to show."""
+    for option in options.keys() & {"schema", "grammar"}:
+        options[option] = variables.get(options[option], options[option])
     if options.pop("literal", False):
         return body, []
     for option in options.keys() & {"system", "prompt"}:

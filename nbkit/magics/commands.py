@@ -72,6 +72,12 @@ GENERATE = Command(
         Option(("--seed",), "Repeat a run. Without it, a seed is drawn and shown.", "N", int),
         Option(("--stop",), r"Stop at this text; repeatable; \n is a newline.", "TEXT", _unescaped, repeats=True),
         *_PROMPTING,
+        Option(("--choices",), "Answer with one of these, and chart their probabilities.", "A B ...", many=True),
+        Option(("--regex",), "Answer in this pattern.", "PATTERN"),
+        Option(("--schema",), "Answer in JSON: a variable, a file or the schema itself.", "SCHEMA"),
+        Option(("--grammar",), "Answer in GBNF or Lark: a variable, a file or the grammar itself.", "GRAMMAR"),
+        Option(("--chat",), "Carry on the conversation in this variable.", "NAME", _variable),
+        Option(("--explore",), "Add the explorer, to branch on any token."),
         Option(("-f", "--format"), f"{', '.join(FORMATS)}. code makes a new cell.", "FORMAT", choices=FORMATS),
         *_SHOWING,
     ],
@@ -90,6 +96,25 @@ SCORE = Command(
         *_PROMPTING,
         *_SHOWING,
     ],
+)
+
+COMPARE = Command(
+    "%%compare",
+    "A B ... [options]",
+    """
+    Force the same tokens through several models, and show where they differ from the first.
+
+    Each is a variable or a source. The body is a prompt, and the first model's greedy answer is what is forced.
+    The result is also in _comparison.
+    """,
+    [
+        Option(("-o", "--output"), "Store the Comparison in this variable.", "NAME", _variable),
+        Option(("--text",), "The body is the text to force, not a prompt."),
+        *(GENERATE.flags[flag] for flag in ("--temperature", "--seed", "--stop")),
+        Option(("-n", "--max-tokens"), "The most tokens to generate (128).", "N", int),
+        *_PROMPTING,
+    ],
+    most_positionals=16,
 )
 
 MODEL = Command(
@@ -135,4 +160,4 @@ MODEL = Command(
 
 UNLOAD = Command("%unload", "[NAME]", "Free the model with this variable name or source; with no name, all of them.")
 
-COMMANDS = [GENERATE, SCORE, MODEL, UNLOAD]
+COMMANDS = [GENERATE, SCORE, COMPARE, MODEL, UNLOAD]

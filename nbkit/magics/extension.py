@@ -1,31 +1,37 @@
-"""`%model`, `%unload`, `%%generate` and `%%score`."""
+"""`%model`, `%unload`, `%%generate`, `%%score` and `%%compare`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 from traitlets import Bool, Enum, Float, Int, Unicode
 
+from nbkit.analysis.compare import compare
 from nbkit.core.config import GenerationConfig, build
+from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.magics import listing
 from nbkit.magics.arguments import Command
 from nbkit.magics.cells import RawCells, filled
-from nbkit.magics.commands import GENERATE, MODEL, SCORE, UNLOAD
+from nbkit.magics.commands import COMPARE, GENERATE, MODEL, SCORE, UNLOAD
 from nbkit.magics.completion import add_completion
 from nbkit.magics.shelf import Shelf
 from nbkit.magics.watching import cell_output, watch
+from nbkit.models.chat import Chat
 from nbkit.models.llm import LLM
 from nbkit.models.loading import default_model
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.views.cards import generation_view, scores_view
+from nbkit.results.views.comparing import comparison_view
 from nbkit.results.views.formats import FORMATS, code_in
 from nbkit.results.views.live import LiveOutput
 from nbkit.results.views.markup import View, visible
 from nbkit.results.views.scales import SCALES
+from nbkit.widgets.entry import explore
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -101,12 +107,23 @@ class NbkitMagics(Magics):
             names, options = GENERATE.parse(line)
             prompt, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
             form, by, profile, variable = self._showing(options)
+            exploring, chat = options.pop("explore", False), self._chat(options.pop("chat", None))
             defaults = GenerationConfig(**self._defaults(raw=options.get("raw", False)))
             build(GenerationConfig, defaults, options)  # so that a bad value is refused before any download
-            job = self._model(names, output, hints)._start_generating(prompt, options, defaults, preferred=True)
+            model = self._model(names, output, hints)
+            if exploring:
+                model._engine_runner()  # refused now, not after the answer
+            turn = (
+                None if chat is None else chat._turn(self.cells.identity or prompt, prompt, options.pop("system", None))
+            )
+            if turn and turn.asked[0]["role"] == "system":
+                defaults = replace(defaults, system=None)
+            job = model._start_generating(turn.asked if turn else prompt, options, defaults, preferred=True)
 
             def keep() -> None:
                 generation = job.result()
+                if turn:
+                    turn.answer(generation)
                 view = generation_view(generation, by=by, form=form, hints=hints)
                 self._keep(generation, ("_gen", variable), view, output, profile)
                 whole = generation.stop_reason not in (StopReason.USER, StopReason.ERROR)
@@ -114,6 +131,21 @@ class NbkitMagics(Magics):
                     self._shell.set_next_input(visible(code), replace=False)
 
             watch(job, output, SCALES[by] if form == "heatmap" else None, hints, keep)
+            if exploring:
+                self._shell.user_ns["_explorer"] = explorer = explore(model, job.result())
+                explorer.show()
+
+    @_magic(COMPARE)
+    def compare(self, line: str, cell: str) -> None:
+        with cell_output() as output:
+            names, options = COMPARE.parse(line)
+            body, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
+            if len(set(names)) < max(2, len(names)):
+                raise InputError("%%compare needs two or more different models, as in: %%compare full q4")
+            variable, given = options.pop("output", None), "text" if options.pop("text", False) else "prompt"
+            comparison = compare({name: self.shelf.find(name) for name in names}, **{given: body}, **options)
+            self._shell.user_ns.update(dict.fromkeys(filter(None, ("_comparison", variable)), comparison))
+            output.finish(comparison_view(comparison, hints))
 
     @_magic(SCORE)
     def score(self, line: str, cell: str) -> None:
@@ -132,6 +164,16 @@ class NbkitMagics(Magics):
                 self._keep(scores, ("_scores", variable), scores_view(scores, by, hints), output, profile)
 
             watch(job, output, None, hints, keep)
+
+    def _chat(self, name: str | None) -> Chat | None:
+        if name is None:
+            return None
+        variables = self._shell.user_ns
+        held = variables.get(name, [])
+        if not isinstance(held, list) or not all(isinstance(message, dict) for message in held):
+            raise InputError(f"{name} holds something other than chat messages. Choose another name for --chat.")
+        chat = variables[name] = held if isinstance(held, Chat) else Chat(held)
+        return chat
 
     def _showing(self, options: dict[str, Any]) -> tuple[str, str, bool, str | None]:
         """Take out the options that are the magic's own."""

@@ -46,9 +46,4 @@ def listing_view(shelf: Shelf) -> View:
         )
         for head, *rows in tables
     ]
-    return View(markup.card(*html), visible("\n\n".join(map(_aligned, tables))))
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return View(markup.card(*html), visible("\n\n".join(map(markup.aligned, tables))))

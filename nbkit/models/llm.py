@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Capabilities
+from nbkit.backends.local import EngineRunner
 from nbkit.backends.runner import Runner
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, SamplerConfig, build, changed_options
@@ -95,6 +96,14 @@ class LLM:
         wait_for(job)
         return job.result()
 
+    def branch(self, gen: Generation, at: int, token: int | str, **options: Any) -> Generation:
+        """Keep `gen.tokens[:at]`, force `token` (an id or text), and go on with gen's settings, or with `options`."""
+        if token is None or token == "":
+            checks.refuse("token", "a token id or some text", token)
+        job = self._start_branch(gen, at, token, options)
+        wait_for(job)
+        return job.result()
+
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
         return self._open_runner().tokenize(checks.text("The text", text))
@@ -134,6 +143,23 @@ class LLM:
             config = replace(config, seed=secrets.randbelow(2**31))
         self._last = job = runner.start_generating(checked_prompt(prompt), config)
         return job
+
+    def _start_branch(self, gen: Generation, at: int, token: object, options: dict[str, Any]) -> GenerationJob:
+        if not isinstance(gen, Generation):
+            checks.refuse("gen", "a Generation", gen)
+        if fixed := options.keys() & {"system", "raw", "think"}:
+            raise InputError(f"A branch keeps its prompt, so it takes no {min(fixed)}. Generate anew instead.")
+        at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
+        if token is None:
+            return self._engine_runner().start_branch(gen, at, None, config)
+        given = checks.text("token", token) if isinstance(token, str) else checks.whole("token", token, 0)
+        self._last = job = self._engine_runner().start_branch(gen, at, given, config)
+        return job
+
+    def _engine_runner(self) -> EngineRunner:
+        if not isinstance(runner := self._open_runner(), EngineRunner):
+            raise InputError(f"The {self.info.backend} backend cannot branch or give logits. Use an in-process one.")
+        return runner
 
     def _start_scoring(self, text: str, prompt: object, config: GenerationConfig, echo: bool) -> ScoringJob:
         if not checks.text("The text", text):

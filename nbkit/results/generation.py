@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import reprlib
 from dataclasses import dataclass
+from typing import Any
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
@@ -13,7 +15,7 @@ from nbkit.core.tokens import StopReason, Token
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.storage import load_document, save_document, token_from_json, token_to_json
-from nbkit.results.thinking import find_thinking
+from nbkit.results.thinking import Thinking, find_thinking
 from nbkit.results.views.markup import View
 
 _VERSION = 1
@@ -28,6 +30,7 @@ class Generation(ScoredText):
     prompt_ids: list[int] | None
     config: GenerationConfig
     end_token: Token | None = None
+    choice_probs: dict[str, float] | None = None
 
     @property
     def seed(self) -> int | None:
@@ -36,15 +39,32 @@ class Generation(ScoredText):
     @property
     def thinking(self) -> str | None:
         """The thinking that the text opens with, without its tags."""
-        thinking = find_thinking(self.prompt, self.text)
+        thinking = self._thinking()
         return thinking.text if thinking else None
 
     @property
     def answer(self) -> str:
         """The text after any thinking."""
-        if not (thinking := find_thinking(self.prompt, self.text)):
+        if not (thinking := self._thinking()):
             return self.text
         return "" if thinking.answer_offset is None else self.text[thinking.answer_offset :]
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether a constrained answer ended before its constraint let it."""
+        return self.config.constraint is not None and self.stop_reason != StopReason.EOS
+
+    @property
+    def value(self) -> Any:
+        """Under a schema, the answer parsed: as its pydantic class, if it had one. `None` if it is incomplete."""
+        if self.config.schema is None or self.incomplete:
+            return None
+        model = self.config.schema.model
+        return json.loads(self.answer) if model is None else model.model_validate_json(self.answer)
+
+    def _thinking(self) -> Thinking | None:
+        """A constraint holds from the first token, even where the template has opened a thought."""
+        return find_thinking("" if self.config.constraint else self.prompt, self.text)
 
     def heatmap(self, by: str = "probability") -> View:
         from nbkit.results.views.cards import generation_view
@@ -61,6 +81,7 @@ class Generation(ScoredText):
             "prompt": self.prompt,
             "prompt_ids": self.prompt_ids,
             "notes": self.notes,
+            "choice_probs": self.choice_probs,
             "profile": self.profile.to_dict(),
             "tokens": [token_to_json(token) for token in self.tokens],
             "end_token": self.end_token and token_to_json(self.end_token),
@@ -80,6 +101,7 @@ class Generation(ScoredText):
                 prompt=data["prompt"],
                 prompt_ids=data["prompt_ids"],
                 notes=tuple(data["notes"]),
+                choice_probs=data.get("choice_probs"),
                 profile=ProfilingData.from_dict(data["profile"]),
                 end_token=data["end_token"] and token_from_json(data["end_token"]),
             )

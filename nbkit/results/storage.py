@@ -45,6 +45,7 @@ def token_to_json(token: Token) -> dict[str, Any]:
         "rank": token.rank,
         "top": [{"id": top.id, "text": top.text, "logprob": _spelt(top.logprob)} for top in token.top],
         "time_s": token.time_s,
+        "forced": token.forced,
     }
 
 
@@ -58,6 +59,7 @@ def token_from_json(data: Mapping[str, Any]) -> Token:
         rank=None if data["rank"] is None else int(data["rank"]),
         top=[Alternative(top["id"], _string(top["text"]), float(top["logprob"])) for top in data["top"]],
         time_s=_number(data["time_s"]),
+        forced=bool(data.get("forced")),
     )
 
 

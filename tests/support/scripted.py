@@ -26,6 +26,9 @@ class ByteVocabulary:
     def encode(self, text, *, add_special=False):
         return list(text.encode())
 
+    def special_ids(self):
+        return self.end_ids
+
     def piece(self, token):
         return self.pieces[token]
 
@@ -37,6 +40,7 @@ class ScriptedEngine:
         self.vocabulary, self.logits, self.delay = vocabulary, logits, delay
         self.n_ctx, self.n_sequences, self.chunk = n_ctx, n_sequences, chunk
         self.max_prompt = n_ctx
+        self.weight_bytes = 1
         self.ops = NumpyOps()
         self.info = ModelInfo(source=name, backend="scripted", n_ctx=n_ctx)
         self.histories, self.generated = {}, {}

@@ -28,4 +28,5 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
         parts = adopt(source, config, dtype) if folder is None else load(folder, config, dtype)
         return TransformersEngine(source, *parts, config)
 
-    return EngineRunner(open_engine, config)
+    # The caller may change a model in memory at any time, with hooks or edits that leave no trace.
+    return EngineRunner(open_engine, config, reuse=source.model is None)

@@ -41,8 +41,6 @@ class TransformersEngine:
         self._trims_logits = "logits_to_keep" in arguments
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
-        # The caller may change a model in memory at any time, with hooks or edits that leave no trace.
-        self._reuses = source.model is None
         self._decode_threads = config.n_threads or min(_USUAL_THREADS, machine.cpu_count())
         self._prefill_threads = config.n_threads_batch or self._decode_threads
 
@@ -54,6 +52,7 @@ class TransformersEngine:
         self.ops: ArrayOps = NumpyOps() if self._on_cpu else TorchOps(self._device)
         self.n_ctx = context_length(config, trained_context(model.config))
         self.max_prompt = self.n_ctx
+        self.weight_bytes = sum(tensor.nbytes for tensor in model.parameters())
         self.n_sequences = config.n_seq_max or 1
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
         self.info = ModelInfo(
@@ -71,7 +70,7 @@ class TransformersEngine:
 
     def rewind(self, sequence: int, keep: int) -> int:
         cache, length = self._caches.pop(sequence, None), self._lengths.pop(sequence, 0)
-        if not (keep and self._reuses) or (keep < length and not _cropped(cache, length - keep)):
+        if keep == 0 or (keep < length and not _cropped(cache, length - keep)):
             return 0
         self._caches[sequence], self._lengths[sequence] = cache, keep
         return keep

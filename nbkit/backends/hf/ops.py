@@ -17,6 +17,9 @@ class TorchOps:
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array:
         return torch.tensor(values, dtype=torch.int64 if integer else torch.float32, device=self._device)
 
+    def to_numpy(self, row: Array) -> Array:
+        return row.cpu().numpy().copy()
+
     def exp(self, row: Array) -> Array:
         return row.exp()
 

@@ -49,6 +49,7 @@ class LlamaEngine:
         self.ops: ArrayOps = NumpyOps()
         self.n_ctx = context_length(config, facts.trained_context)
         self.max_prompt = self.n_ctx
+        self.weight_bytes = facts.weight_bytes
         self.n_sequences = config.n_seq_max or 1
         self.chunk = config.n_batch or (GPU_CHUNK if gpu_layers else CPU_CHUNK)
         self.info = ModelInfo(

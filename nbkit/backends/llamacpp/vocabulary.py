@@ -52,6 +52,11 @@ class LlamaVocabulary:
                 threading.stack_size(usual)
             return ids.result()
 
+    def special_ids(self) -> frozenset[int]:
+        kinds = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN | lib.LLAMA_TOKEN_ATTR_UNUSED
+        with self._lock:
+            return frozenset(t for t in range(self.size) if lib.llama_vocab_get_attr(self._open(), t) & kinds)
+
     def piece(self, token: int) -> bytes:
         room = 64
         while token not in self._pieces:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_reduce
 from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 from mlx_lm.utils import load_model
 
@@ -46,6 +47,7 @@ class MlxEngine:
         self._resources = ExitStack()
         self._resources.enter_context(mx.stream(mx.new_stream(mx.Device(mx.gpu if self._on_gpu else mx.cpu))))
         self._model = _load(folder, dtype, config)
+        self.weight_bytes = tree_reduce(lambda total, array: total + array.nbytes, self._model.parameters(), 0)
         self._caches: dict[int, list[Any]] = {}
         self._lengths: dict[int, int] = {}
         self._queued: dict[int, Array] = {}

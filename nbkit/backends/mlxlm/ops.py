@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from nbkit.decoding.arrays import Array
 
 
 class MlxOps:
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array:
-        return mx.array(list(values), dtype=mx.int32 if integer else mx.float32)
+        return mx.array(np.asarray(values), dtype=mx.int32 if integer else mx.float32)
+
+    def to_numpy(self, row: Array) -> Array:
+        return np.array(row)
 
     def exp(self, row: Array) -> Array:
         return mx.exp(row)

@@ -35,11 +35,12 @@ class OnnxEngine:
         paths = [path for path in folder.iterdir() if ".onnx" in path.suffixes]
         for path in paths:
             weights.refuse_pointer(path)
+        self.weight_bytes = sum(path.stat().st_size for path in paths)
         if config.check_memory and config.device in (None, "auto", "cpu"):
             decoder = settings.get("decoder", {})
             values = weights.cache_values_per_token({**decoder, "head_dim": decoder.get("head_size")})
-            size, cache = sum(path.stat().st_size for path in paths), 4 * values * self.n_ctx * self.n_sequences
-            machine.require_memory(size, cache, machine.available_memory(), "use quant int8 or int4")
+            cache = 4 * values * self.n_ctx * self.n_sequences
+            machine.require_memory(self.weight_bytes, cache, machine.available_memory(), "use quant int8 or int4")
         self._model = _load(folder, config)
         self._generators: dict[int, Any] = {}
         device = str(self._model.device_type).lower()

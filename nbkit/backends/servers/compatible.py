@@ -16,7 +16,7 @@ from nbkit.decoding.prompts import raw_text
 from nbkit.decoding.transcript import Step
 
 STANDARD = frozenset(
-    {"temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "system", "raw", "top_logprobs"}
+    {"temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "system", "raw", "top_logprobs", "schema"}
 )
 NO_LOGPROBS = "This server sent no logprobs, so the text is not tinted."
 
@@ -59,7 +59,11 @@ class CompatibleServer(Backend):
         )
 
     def stream(self, request: Request) -> Iterator[Step | Report]:
-        reply = Reply(request.config.max_tokens, self.info.n_ctx)
+        reply = Reply(request.config, self.info.n_ctx)
+        if request.config.constraint:
+            from nbkit.decoding.grammars import compiled
+
+            compiled(request.config)  # its errors say where the fault is, which a server's seldom do
         try:
             yield from self._stream(request, reply)
         except RefusedError as error:
@@ -91,7 +95,14 @@ class CompatibleServer(Backend):
     def _read(self, route: str, body: dict[str, Any], request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
         streaming = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        body = {"max_tokens": config.max_tokens, **self._sampling(config), **body, **self.extra, **streaming}
+        body = {
+            "max_tokens": config.max_tokens,
+            **self._sampling(config),
+            **self._constraint(config),
+            **body,
+            **self.extra,
+            **streaming,
+        }
         finish = None
         usage: dict[str, Any] = {}
         timings: dict[str, Any] = {}
@@ -134,6 +145,11 @@ class CompatibleServer(Backend):
 
     def _steps(self, choice: Mapping[str, Any], n_top: int) -> list[Step]:
         return steps_in(choice.get("logprobs"), n_top)
+
+    def _constraint(self, config: GenerationConfig) -> dict[str, Any]:
+        if config.schema is None:
+            return {}
+        return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": config.schema}}}
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         """Every value is sent, so that none of the server's own defaults applies."""

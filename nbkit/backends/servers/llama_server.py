@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,9 @@ from nbkit.backends.servers.connection import Connection
 from nbkit.backends.servers.replies import Reply, listed_step, ranked, timings_report
 from nbkit.backends.servers.tokenizing import TokenizingServer
 from nbkit.core import checks
-from nbkit.core.config import ModelConfig
+from nbkit.core.config import GenerationConfig, ModelConfig
+from nbkit.core.constraints import is_gbnf
+from nbkit.core.errors import InputError
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan
 from nbkit.decoding.transcript import Step
 
@@ -39,6 +42,9 @@ class _Vocabulary:
             self._pieces[token["id"]] = piece.encode() if isinstance(piece, str) else bytes(piece)
         return [token["id"] for token in tokens]
 
+    def special_ids(self) -> frozenset[int]:
+        return frozenset()
+
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
             self._pieces[token] = self.decode([token]).encode()
@@ -62,7 +68,7 @@ class _Encoder(PromptEncoder):
 
 class LlamaServer(TokenizingServer):
     capabilities = Capabilities(
-        logprobs=True, token_ids=True, score=True, tokenize=True, options=OPTIONS - {"min_tokens", "accept"}
+        logprobs=True, token_ids=True, score=True, tokenize=True, options=OPTIONS - {"min_tokens", "accept", "regex"}
     )
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
@@ -84,6 +90,7 @@ class LlamaServer(TokenizingServer):
             "min_p": config.min_p,
             "repeat_penalty": config.repetition_penalty,
             "repeat_last_n": self.info.n_ctx,
+            **self._constraint(config),
             **self.extra,
             "prompt": ids,
             "n_predict": count,
@@ -100,6 +107,16 @@ class LlamaServer(TokenizingServer):
             yield from self._take(reply, request, last.get("content", ""), [Step(piece=b"")] * skipped + steps)
         finish = {"limit": "length", "eos": "stop", "word": "stop"}.get(last.get("stop_type", ""))
         yield from reply.end(finish, seen, replace(timings_report(last.get("timings", {})), prompt_tokens=len(ids)))
+
+    def _constraint(self, config: GenerationConfig) -> dict[str, Any]:
+        if config.choices:
+            return {
+                "grammar": "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in config.choices)
+            }
+        if config.grammar and not is_gbnf(str(config.grammar)):
+            raise InputError("llama-server takes a grammar in GBNF, not in Lark. Rewrite it, or use another backend.")
+        given = {"grammar": config.grammar, "json_schema": config.schema}
+        return {name: value for name, value in given.items() if value is not None}
 
     def _score(self, plan: ScoringPlan, request: Request) -> Iterator[Step]:
         """It cannot echo a prompt, so each token is forced in turn. Its cache makes that one step each."""

@@ -52,6 +52,7 @@ class Ollama(CompatibleServer):
             **self.extra,
         }
         body = {"model": self.model, "options": options, "truncate": False, "shift": False}
+        body |= {} if config.schema is None else {"format": config.schema}
         if config.raw:
             url = f"{self.connection.root}/api/generate"
             body |= {"prompt": raw_text(request.prompt or "", config, "raw is set"), "raw": True}

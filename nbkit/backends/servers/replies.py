@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Report
+from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import EngineError
 from nbkit.core.tokens import Alternative, StopReason
 from nbkit.decoding.transcript import Step
@@ -62,10 +64,11 @@ def number(value: float | None) -> float | None:
 class Reply:
     """Lines a reply's text up with its logprobs. The text is what counts; they only say how it splits."""
 
-    def __init__(self, max_tokens: int, n_ctx: int | None) -> None:
+    def __init__(self, config: GenerationConfig, n_ctx: int | None) -> None:
         self.has_text = False
         self.has_logprobs = False
-        self._max_tokens = max_tokens
+        self._config = config
+        self._texts: list[str] = []
         self._n_ctx = n_ctx
         self._count = 0
         self._thinking = False
@@ -73,6 +76,7 @@ class Reply:
 
     def take(self, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False) -> Iterator[Step]:
         """`ended` is whether this chunk also says that the model chose to stop."""
+        self._texts.append(text)
         if thinking:  # a server that splits the thinking off has dropped its tags
             text, self._thinking = (
                 ("" if self._thinking else "<think>") + thinking + (text and f"</think>{text}"),
@@ -100,18 +104,30 @@ class Reply:
         if finish in (None, "abort", "error"):
             raise EngineError("The server stopped before the answer ended. Check that it is running, and its log.")
         if finish != "length":
+            self._check_constraint()
             count = max(self._count, generated - 1) if generated and not self.has_logprobs else None
             yield replace(facts, stop_reason=StopReason.EOS, end_token=self._held, generated_tokens=count)
             return
         yield from self._release()
         count = generated or self._count
         facts = replace(facts, stop_reason=StopReason.LENGTH, generated_tokens=count)
-        if generated and generated < self._max_tokens:
+        if generated and generated < self._config.max_tokens:
             if self._n_ctx and (facts.prompt_tokens or 0) + generated >= self._n_ctx - 1:
                 facts = replace(facts, stop_reason=StopReason.CONTEXT)
             else:
                 yield Report(note=f"The server stopped at {generated} tokens, which is a limit of its own.")
         yield facts
+
+    def _check_constraint(self) -> None:
+        """A server that ignores a constraint still answers 200."""
+        config, text = self._config, "".join(self._texts)
+        kept = not config.choices or text in config.choices
+        try:
+            json.loads(text if config.schema is not None else "0")
+        except ValueError:
+            kept = False
+        if not kept:
+            raise EngineError(f"The server did not keep to the {config.constraint}. Use an in-process backend.")
 
     def _release(self) -> Iterator[Step]:
         if self._held is not None:

@@ -50,6 +50,9 @@ class _Vocabulary:
         self._names.update(zip(reply["tokens"], reply.get("token_strs") or [], strict=False))
         return list(reply["tokens"])
 
+    def special_ids(self) -> frozenset[int]:
+        return frozenset()
+
     def piece(self, token: int) -> bytes:
         self.learn([token])
         return piece_bytes(self._texts[token], self._names.get(token, "\ufffd"))
@@ -123,6 +126,11 @@ class Vllm(TokenizingServer):
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         own = {"top_k": config.top_k or -1, "min_p": config.min_p, "repetition_penalty": config.repetition_penalty}
         return super()._sampling(config) | own
+
+    def _constraint(self, config: GenerationConfig) -> dict[str, Any]:
+        if (name := config.constraint) is None:
+            return {}
+        return {"structured_outputs": {{"choices": "choice", "schema": "json"}.get(name, name): getattr(config, name)}}
 
     def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason, Token
-from nbkit.results.thinking import find_thinking
 from nbkit.results.views import formats, heatmap, markup
 from nbkit.results.views.markup import QUIET, RULE, View, block, counted, escape, visible
 from nbkit.results.views.scales import Scale, scale_named
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from nbkit.results.generation import Generation
     from nbkit.results.scores import Scores
 
+_MOST_CHOICES = 12
 _ENDINGS = {
     StopReason.EOS: "finished (eos)",
     StopReason.LENGTH: "cut off at max_tokens (length)",
@@ -44,15 +44,21 @@ def generation_view(
         body += heatmap.tinted(tokens[split:], scale)
     else:
         body += _formatted(generation.answer, form, remarks)
+    if generation.incomplete:
+        remarks.append(f"This answer is incomplete: it ended before its {generation.config.constraint} allowed.")
+    plain = generation.text
+    if probs := generation.choice_probs:
+        body += _choice_bars(probs, generation.answer)
+        plain += "\n\n" + "\n".join(f"{share:6.1%}  {choice}" for choice, share in probs.items())
     facts = [
         generation.seed is not None and f"seed {generation.seed}",
-        counted(profile.generated_tokens or len(tokens), "token"),
+        counted(max(profile.generated_tokens or 0, len(tokens)), "token"),
         profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
         profile.decoding_speed is not None and markup.speed(profile.decoding_speed),
         _ENDINGS.get(generation.stop_reason),
     ]
     line = footer_line(generation.model, facts)
-    return _card(remarks, body, generation.text, line, tokens if form == "heatmap" else [], scale)
+    return _card(remarks, body, plain, line, tokens if form == "heatmap" else [], scale)
 
 
 def scores_view(scores: Scores, by: str = "probability", hints: Sequence[str] = ()) -> View:
@@ -87,13 +93,26 @@ def _card(remarks: Sequence[str], body: str, text: str, line: str, tinted: Seque
     return View(markup.card(*parts, footer(line)), visible("\n\n".join([*remarks, text, line])))
 
 
+def _choice_bars(probs: dict[str, float], answer: str) -> str:
+    rows = [
+        [
+            escape(choice),
+            markup.bar(share, markup.BLUE if choice == answer else "#9aa1a9", width="240px"),
+            f"{share:.1%}",
+        ]
+        for choice, share in sorted(probs.items(), key=lambda item: -item[1])[:_MOST_CHOICES]
+    ]
+    rest = [[f"and {len(probs) - len(rows)} more"]] if len(probs) > len(rows) else []
+    return markup.table([*rows, *rest], "margin-top:8px")
+
+
 def _has_numbers(tokens: Sequence[Token]) -> bool:
     return any(token.logprob is not None for token in tokens)
 
 
 def _thinking_length(generation: Generation) -> int:
     """How many tokens hold only thinking."""
-    if not (thinking := find_thinking(generation.prompt, generation.text)):
+    if not (thinking := generation._thinking()):
         return 0
     if thinking.answer_offset is None:
         return len(generation.tokens)

@@ -11,7 +11,7 @@ from importlib import resources
 from nbkit.core.tokens import Alternative, Token
 from nbkit.results.views import markup
 from nbkit.results.views.markup import MONO, QUIET, SMALL, attribute, block, escape, quoted
-from nbkit.results.views.scales import IMPOSSIBLE, UNKNOWN, Scale, percent
+from nbkit.results.views.scales import FORCED, IMPOSSIBLE, UNKNOWN, Scale, percent
 
 TEXT = f"{MONO};font-size:13.5px;line-height:1.75"
 _HOVER_ALTERNATIVES = 5
@@ -25,14 +25,17 @@ def stylesheet() -> str:
 
 
 def span(token: Token, scale: Scale, *, hover: bool = True) -> str:
-    style = scale.style(token)
+    return styled_span(token, scale.style(token), _details(token) if hover else None)
+
+
+def styled_span(token: Token, style: str, details: str | None) -> str:
     if not token.text.strip("\n"):
         style += ";padding-left:.4em"  # so that a token with no width shows, and can be hovered
     if token.straddles:
         style += ";border-left:2px dashed #888"
     styled = f" style='{style.lstrip(';')}'" if style else ""
-    if hover:
-        return f"<span{styled} title={attribute(_details(token))}>{escape(token.text)}<i title></i></span>"
+    if details:
+        return f"<span{styled} title={attribute(details)}>{escape(token.text)}<i title></i></span>"
     return f"<span{styled}>{escape(token.text)}</span>" if style else escape(token.text)
 
 
@@ -41,14 +44,18 @@ def tinted(tokens: Sequence[Token], scale: Scale) -> str:
 
 
 def legend(tokens: Sequence[Token], scale: Scale) -> str:
+    return legend_for({scale.style(token) for token in tokens}, scale)
+
+
+def legend_for(styles: set[str], scale: Scale, marks: Sequence[tuple[str, str]] = ()) -> str:
+    """The scale, and a key to each mark that these styles use."""
     chip = "<span style='display:inline-block;padding:0 8px;{}'>{}</span>".format
     ramp = "".join(chip(scale.tint(value), label) for label, value in scale.ticks)
-    styles = {scale.style(token) for token in tokens}
-    extras = [(UNKNOWN, "unknown"), (IMPOSSIBLE, "impossible")]
+    extras = [(UNKNOWN, "unknown"), (IMPOSSIBLE, "impossible"), (FORCED, "forced")]
     parts = [
         f"<span style='opacity:.72'>{scale.name}</span>",
         f"<span style='display:inline-block;border:1px solid {markup.RULE};border-radius:3px'>{ramp}</span>",
-        *(chip(style, label) for style, label in extras if style in styles),
+        *(chip(mark, label) for mark, label in [*extras, *marks] if any(mark in style for style in styles)),
     ]
     return block("  ".join(parts), f"{SMALL};font-size:11px;margin-top:10px")
 
@@ -70,16 +77,21 @@ def least_likely(tokens: Sequence[Token], scale: Scale) -> str:
     )
 
 
+def in_context(tokens: Sequence[Token], style: str) -> str:
+    """The last of these tokens in `style`, after the others, on one line."""
+    *earlier, last = (token.text.replace("\n", "↵") for token in tokens)
+    before = f"<span style='opacity:.6'>{escape(''.join(earlier).lstrip()[-30:])}</span>"
+    return f"<span style='{MONO}'>{before}<span style='{style}'>{escape(last or '∅')}</span></span>"
+
+
 def _row(tokens: Sequence[Token], index: int, scale: Scale) -> list[str]:
     token = tokens[index]
-    before = "".join(earlier.text for earlier in tokens[max(0, index - 3) : index]).replace("\n", "↵").lstrip()[-30:]
     others = "   ".join(
         f"<span style='{MONO}'>{escape(quoted(top.text))}</span> {escape(percent(top.logprob))}"
         for top in token.top[:3]
     )
     return [
-        f"<span style='{MONO}'><span style='opacity:.6'>{escape(before)}</span>"
-        f"<span style='{scale.style(token)}'>{escape(token.text.replace(chr(10), '↵') or '∅')}</span></span>",
+        in_context(tokens[max(0, index - 3) : index + 1], scale.style(token)),
         escape(percent(token.logprob)),
         others,
     ]
@@ -92,6 +104,8 @@ def _details(token: Token) -> str:
     if token.entropy is not None:
         facts.append(f"entropy {token.entropy:.2f}")
     lines = [", ".join(facts)]
+    if token.forced:
+        lines.append("forced")
     if token.straddles:
         lines.append("begins in the prompt")
     lines += [_alternative(top, token) for top in token.top[:_HOVER_ALTERNATIVES]]

@@ -91,6 +91,12 @@ def table(rows: Iterable[Iterable[str]], style: str = "") -> str:
     return block(f"<span style='display:table'>{body}</span>", f"{SMALL};overflow-wrap:normal;{style}")
 
 
+def aligned(rows: list[list[str]]) -> str:
+    """A table as plain text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def seconds(value: float) -> str:
     if value < 1:
         return f"{value * 1000:.0f} ms" if value >= 0.01 else f"{value * 1000:.1f} ms"

@@ -14,6 +14,7 @@ from nbkit.core.tokens import Token
 
 UNKNOWN = "border-bottom:2px dotted #888"
 IMPOSSIBLE = "background-color:rgba(90,110,255,.4);border-bottom:2px solid #5a6eff"
+FORCED = "border-bottom:2px solid #3b8ed0"
 _MOST_OPAQUE = 0.62  # both black and white text stay readable on it
 
 
@@ -29,7 +30,8 @@ class Scale:
         if token.logprob == -math.inf:
             return IMPOSSIBLE
         value = self.read(token)
-        return UNKNOWN if value is None or math.isnan(value) else self.tint(value)
+        style = UNKNOWN if value is None or math.isnan(value) else self.tint(value)
+        return f"{style};{FORCED}".lstrip(";") if token.forced else style
 
     def tint(self, value: float) -> str:
         opacity = _MOST_OPAQUE * min(1.0, max(0.0, self.strength(value)))

@@ -44,8 +44,9 @@ class StreamingView:
         end = len(tokens)
         start = max(0, end - _TAIL + _TAIL_STEP - 1) // _TAIL_STEP * _TAIL_STEP
         self._spans = {index: self._spans.get(index) or self._span(tokens[index]) for index in range(start, end)}
-        elapsed = (tokens[end - 1].time_s or 0) - (tokens[0].time_s or 0) if end > 1 else 0
-        facts = [counted(end, "token"), elapsed > 0 and markup.speed((end - 1) / elapsed), "generating…"]
+        times = [token.time_s for token in tokens[start:end] if token.time_s is not None]
+        elapsed = times[-1] - times[0] if times else 0
+        facts = [counted(end, "token"), elapsed > 0 and markup.speed((len(times) - 1) / elapsed), "generating…"]
         line = footer_line(self._model, facts)
         earlier = markup.notes([f"{start:,} earlier tokens will be shown when the answer ends"] if start else [])
         body = block("".join(self._spans.values()) + _CURSOR, heatmap.TEXT)

@@ -1,0 +1,106 @@
+"""The forms that `choices`, `schema` and `grammar` may take, each brought to one plain form."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from nbkit.core import checks
+from nbkit.core.errors import InputError
+from nbkit.core.files import read_text
+
+CONSTRAINTS = ("choices", "regex", "schema", "grammar")
+MAX_CHOICES = 1000
+MAX_DEPTH = 64
+MAX_CHARS = 1_000_000
+_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
+_LARK_START = re.compile(r"^\s*(\??start\s*:|%llguidance)", re.MULTILINE)
+
+
+class Schema(dict[str, Any]):
+    """A JSON schema. `model` is the pydantic class that it came from, if it did."""
+
+    model: Any = None
+
+
+def choices(name: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, (list, tuple)) or not 0 < len(value) <= MAX_CHOICES:
+        checks.refuse(name, f"a list of 1 to {MAX_CHOICES:,} strings", value)
+    texts = tuple(checks.text(f"Each of {name}", choice) for choice in value)
+    if "" in texts or len(set(texts)) < len(texts):
+        checks.refuse(name, "different from each other, and not empty", value)
+    return texts
+
+
+def pattern(name: str, value: object) -> str:
+    return _sized(name, checks.text(name, value.pattern if _is_plain_pattern(value) else value))  # type: ignore[attr-defined]
+
+
+def schema(name: str, value: Any) -> Schema:
+    model = value if hasattr(value, "model_json_schema") else getattr(value, "model", None)
+    if model is not None and value is model:
+        value = value.model_json_schema()
+    elif isinstance(value, (str, os.PathLike)):
+        inline = isinstance(value, str) and value.lstrip().startswith("{")
+        value = _parsed(name, str(value) if inline else read_text(value, name))
+    if not isinstance(value, Mapping):
+        checks.refuse(name, "a JSON schema: a dict, a file or a pydantic class", value)
+    _check_depth(name, value)
+    try:
+        plain = Schema(json.loads(_sized(name, json.dumps(value, allow_nan=False))))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not JSON ({error}). Use only plain values in it.") from None
+    plain.model = model
+    return plain
+
+
+def grammar(name: str, value: object) -> str:
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and "\n" not in value and not _has_rules(value)):
+        value = read_text(value, name)
+    text = _sized(name, checks.text(name, value))
+    if not _has_rules(text):
+        raise InputError(f"{name} has no first rule. Begin it with `root ::=` for GBNF, or `start:` for Lark.")
+    return text
+
+
+def is_gbnf(text: str) -> bool:
+    return not _LARK_START.search(text)
+
+
+def _has_rules(text: str) -> bool:
+    return bool(_GBNF_RULE.search(text) or _LARK_START.search(text))
+
+
+def _is_plain_pattern(value: object) -> bool:
+    return isinstance(value, re.Pattern) and value.flags == re.compile(value.pattern).flags
+
+
+def _sized(name: str, text: str) -> str:
+    if len(text) > MAX_CHARS:
+        raise InputError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARS:,}. Make it smaller.")
+    return text
+
+
+def _parsed(name: str, text: str) -> object:
+    try:
+        return json.loads(_sized(name, text))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name} is not JSON: {error.msg}, at line {error.lineno}, column {error.colno}.") from None
+    except RecursionError:
+        raise _too_deep(name) from None
+
+
+def _check_depth(name: str, value: object) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nested = [each.values() if isinstance(each, Mapping) else each for each in level]
+        level = list({id(v): v for each in nested for v in each if isinstance(v, (Mapping, list, tuple))}.values())  # type: ignore[attr-defined]
+    if level:
+        raise _too_deep(name)
+
+
+def _too_deep(name: str) -> InputError:
+    return InputError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it with $ref.")

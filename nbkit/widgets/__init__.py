@@ -1,0 +1,1 @@
+"""Widgets. They work while the kernel is idle, so they generate in the background."""

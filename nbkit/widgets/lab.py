@@ -1,0 +1,56 @@
+"""The sampling lab: one position's real logits, through the sampler's own code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbkit.core.config import GenerationConfig
+from nbkit.decoding.arrays import NumpyOps
+from nbkit.decoding.sampler import Sampler
+from nbkit.decoding.worker import POLL_S
+from nbkit.models.llm import LLM
+from nbkit.results.generation import Generation
+from nbkit.results.views.markup import quoted
+
+SLIDERS = ("temperature", "top_k", "top_p", "min_p")
+_ROWS = 10
+
+
+class Lab:
+    def __init__(self, llm: LLM, gen: Generation, at: int) -> None:
+        job = llm._start_branch(gen, at, None, {})
+        while not job.wait(POLL_S):
+            pass
+        if len(job.rows) < 2:
+            raise job.error or RuntimeError("The model was closed. Load it again.")
+        self._piece = llm._engine_runner().piece
+        self._own = (gen.tokens[at] if at < len(gen.tokens) else gen.end_token or gen.tokens[-1]).id or 0
+        logits, self._adjusted = job.rows
+        weights = np.exp(logits.astype(np.float64) - logits.max())
+        self._raw = weights / weights.sum()
+
+    def table(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The likeliest tokens, and the answer's own, each with its raw share and its share of the draw."""
+        ops = NumpyOps()
+        ids, weights = Sampler(GenerationConfig(**settings), ops, ()).candidates(self._adjusted)
+        drawn = np.zeros(len(self._raw))
+        drawn[slice(None) if ids is None else ids] = weights / weights.sum(dtype=np.float64)
+        # Under a constraint, the tokens that it allows may be none of the likeliest.
+        allowed = [token for token in ops.top(self._adjusted, 3)[1].tolist() if self._adjusted[token] > -math.inf]
+        shown = {*ops.top(self._raw, min(_ROWS, len(drawn)))[1].tolist(), *allowed, self._own}
+        rows = [
+            {
+                "id": token,
+                "label": quoted(self._piece(token).decode(errors="backslashreplace")),
+                "raw": self._raw[token].item(),
+                "drawn": drawn[token].item(),
+                "own": token == self._own,
+            }
+            for token in sorted(shown, key=lambda token: -self._raw[token])
+        ]
+        rest = {"raw": 1 - sum(row["raw"] for row in rows), "drawn": 1 - sum(row["drawn"] for row in rows)}
+        return {"rows": rows, "rest": rest, "candidates": int(np.count_nonzero(drawn))}
