@@ -6,6 +6,7 @@ import transformers
 import nbkit
 from tests.support import real_servers, tiny
 from tests.support.kernel import ROOT
+from tests.support.lab import chromium, jupyter_lab
 from tests.support.reference import SMOL
 
 pytest.register_assert_rewrite("nbkit.conformance")
@@ -67,3 +68,16 @@ def gemma_weights(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "tests/support/gemma_module")
         yield path
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    nbkit.convert(SMOL, "llama_cpp")
+    with jupyter_lab(tmp_path_factory.mktemp("lab"), browser) as running:
+        yield running

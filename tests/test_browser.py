@@ -5,31 +5,16 @@ import time
 
 import nbconvert
 import nbformat
-import pytest
 from playwright.sync_api import expect
 
 import nbkit
 from tests.support.hostile import HOSTILE
-from tests.support.lab import chromium, jupyter_lab
 from tests.support.reference import QUESTION, SMOL
 
 TINTED = ".nbkit span[title][style*='background-color']"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def lab(browser, tmp_path_factory):
-    with jupyter_lab(tmp_path_factory.mktemp("lab"), browser) as running:
-        yield running
-
-
 def test_an_answer_streams_stops_and_survives_saving(lab, browser):
-    nbkit.convert(SMOL, "llama_cpp")
     cells = [
         f"%load_ext nbkit\n%model {SMOL} --backend llama_cpp",
         f"%%generate -t 0 --min-tokens 4000 -n 4000\n{QUESTION}",

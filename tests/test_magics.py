@@ -165,6 +165,31 @@ def test_config_sets_defaults_and_options_win(kernel):
     assert kernel.value("(_gen.config.temperature, _gen.config.top_k)") == (0.25, 9)
 
 
+def test_a_chat_replaces_a_cells_turn_and_python_can_edit_it(kernel):
+    first, second = "%%generate echo --chat talk --system S\none", "%%generate echo --chat talk\ntwo"
+    for cell in (first, second, second):
+        kernel.check(cell)
+    assert kernel.value("_gen.prompt") == "[system]S[user]one[assistant]ok[user]two[assistant]"
+    kernel.check(first)
+    assert kernel.value("(_gen.prompt, len(talk))") == ("[system]S[user]one[assistant]", 5)
+    kernel.check("talk[2]['content'] = 'edited'\nslow = saying('a', repeat=True, delay=0.01, chat_template=CHAT).llm()")
+    kernel.interrupt_when(second.replace("echo", "slow"), lambda cell: "aaa" in cell.text)
+    assert kernel.value("('edited' in _gen.prompt, len(talk), talk[-1]['content'] == _gen.text)") == (True, 5, True)
+    kernel.check("%%generate echo\nalone")
+    assert kernel.value("_gen.prompt") == "[user]alone[assistant]"
+    assert "other than chat messages" in kernel.run("%%generate echo --chat x\nhi").printed("stderr")
+
+
+def test_constraints_and_compare_from_a_cell(kernel):
+    cell = kernel.check('%%generate echo --choices yes "not at all" -o picked\n' + "long " * 100)
+    assert (kernel.value("list(picked.choice_probs)"), "%  not at all" in cell.text) == (["yes", "not at all"], True)
+    kernel.check("shape, twin = {'const': [1]}, saying('no', chat_template=CHAT).llm()")
+    kernel.check("%%generate echo --schema shape\nhi")
+    assert kernel.value("_gen.value") == [1]
+    assert "mean KL" in kernel.check("%%compare echo twin --text -o both\nsome text").text
+    assert kernel.value("(both.text, list(both.summary.index))") == ("some text", ["echo", "twin"])
+
+
 def test_code_goes_to_a_new_cell_and_is_not_run(kernel):
     kernel.check(r"coder = saying('Sure:\n```python\nran = True\n```').llm()")
     cell = kernel.check("%%generate coder -f code\nhi")
