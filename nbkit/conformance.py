@@ -118,6 +118,8 @@ class Suite:
                     # Logprobs are those of the raw distribution, whatever the sampler does.
                     if narrowed.tokens[0].logprob is not None:
                         assert _logprobs(narrowed) == pytest.approx(_logprobs(answer)[:6], abs=self.tolerance), name
+        if "top_logprobs" in options and llm.capabilities.logprobs:
+            assert len(self.greedy(llm, top_logprobs=2, max_tokens=1).tokens[0].top) == 2
         if "raw" in options:
             assert self.greedy(llm, raw=True, max_tokens=1).prompt == self.prompt
         if "system" in options:

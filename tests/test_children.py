@@ -52,6 +52,15 @@ class TestGemmaCpp:
             assert (len(texts), gemma_weights.with_suffix(".log").read_text().split()) == (4, ["4", "1"])
             assert llm.generate("short").confidence == pytest.approx(0.75)
 
+    def test_a_bad_or_cancelled_request_does_not_hold_up_the_others(self, gemma_weights):
+        with nbkit.load(gemma_weights) as llm:
+            endless = llm.stream("hi", temperature=2, max_tokens=10**6)
+            good, bad = (llm.stream(prompt, temperature=1, max_tokens=3) for prompt in ("ok", "a " * 9000))
+            endless.close()
+            assert (good.result().stop_reason, good.result().profile.generated_tokens) == ("length", None)
+            with pytest.raises(NbkitError, match="9000 tokens"):
+                list(bad)
+
     def test_closing_ends_the_child(self, gemma_weights):
         before = set(psutil.Process().children())
         with nbkit.load(gemma_weights):

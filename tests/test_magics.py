@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support.http_stand_ins import Scripted, chunk
 from tests.support.hub import Hub
 from tests.support.kernel import Kernel
 from tests.support.reference import QUESTION, SMOL
@@ -112,6 +113,15 @@ def test_options_alone_vary_the_current_model(kernel, tiny_folder):
     kernel.check(f"%model '{tiny_folder}' --backend llama_cpp --quant f32")
     assert "llama_cpp f32 cpu · context 128" in kernel.check("%model --n-ctx 128").text
     assert kernel.check("%model").text.count("tiny llama") == 1
+
+
+def test_a_url_names_the_model_that_was_loaded_from_it(kernel):
+    with Scripted([chunk("served", "stop")], models=("a", "b")).serving() as url:
+        assert (
+            "served"
+            in kernel.check(f"%model {url} --model b\nget_ipython().run_cell_magic('generate', '{url}', 'hi')").text
+        )
+        assert "Unloaded b" in kernel.check(f"%unload {url}").text
 
 
 def test_a_default_system_message_is_left_out_for_a_base_model(kernel):

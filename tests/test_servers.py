@@ -52,6 +52,30 @@ def test_without_logprobs_the_text_is_plain_and_says_why():
 def test_a_server_that_refuses_logprobs_is_asked_again_without():
     generation, _, server = answer((400, {"error": {"message": "logprobs is not supported"}}), [chunk("a"), *DONE])
     assert (generation.text, ["logprobs" in body for body in server.bodies]) == ("a", [True, False])
+    assert "logprobs is not supported" in generation.notes[0]
+
+
+def test_thinking_without_logprobs_does_not_switch_them_off():
+    reply = [chunk(reasoning_content="hm"), chunk("a", logprobs={"content": [entry("a", -0.1)]}), *DONE]
+    generation, llm, _ = answer(reply)
+    assert (generation.notes, generation.tokens[1].logprob, llm.capabilities.logprobs) == ((), -0.1, True)
+
+
+def test_done_ends_a_stream_that_stays_open_and_other_endings_are_named():
+    generation, _, _ = answer([chunk("a"), "data: [DONE]", STALL])
+    assert (generation.text, generation.stop_reason, generation.profile.generated_tokens) == ("a", "eos", None)
+    assert "content_filter" in answer([chunk("a", "content_filter")])[0].notes[-1]
+
+
+def test_engine_args_add_fields_but_cannot_override_an_option():
+    server = Scripted(DONE)
+    with server.serving() as url:
+        nbkit.load(url, engine_args={"top_k": 3}).generate("hi")
+        with pytest.raises(NbkitError, match="Pass it to generate"):
+            nbkit.load(url, engine_args={"seed": 3})
+        with pytest.raises(NbkitError, match="Check the address"):
+            nbkit.load(url, backend="vllm")
+    assert server.bodies[0]["top_k"] == 3
 
 
 def test_several_tokens_in_a_chunk_and_an_end_token():
@@ -85,6 +109,7 @@ def test_a_limit_of_the_servers_own_is_named():
     [
         ([], "stopped before the answer ended"),
         ([{"error": {"message": "out of memory"}}], "out of memory"),
+        ([{"object": "error", "message": "no room"}], "no room"),
         (['data: {"choi'], "not JSON"),
         ([STALL], "sent nothing for 0.3 s"),
     ],

@@ -65,6 +65,8 @@ class Report:
     generated_tokens: int | None = None
     prompt_time_s: float | None = None
     decoding_speed: float | None = None
+    chunked: bool | None = None
+    """The steps are stretches of text, so counting them would not count tokens."""
     note: str | None = None
     stop_reason: StopReason | None = None
     end_token: Step | None = None

@@ -18,7 +18,7 @@ from nbkit.backends.base import API_VERSION, Backend, Capabilities
 from nbkit.backends.runner import BackendRunner, Runner
 from nbkit.backends.sources import Source, find_source
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
-from nbkit.core.errors import InputError, LoadError, detached, did_you_mean
+from nbkit.core.errors import InputError, LoadError, NbkitError, detached, did_you_mean
 
 _ALWAYS = {"backend", "task", "check_memory", "trust_remote_code"}
 _LOCAL = {"quant", "dtype", "device", "n_ctx", "n_batch", "n_seq_max", "chat_template", "revision"}
@@ -58,7 +58,13 @@ class BuiltIn:
             wanted = "a model's files, not a URL" if source.url else "a server's URL, such as http://127.0.0.1:8080"
             raise InputError(f"The {self.name} backend takes {wanted}. Change the source or the backend.")
         self._require()
-        runner: Runner = self._module().open_backend(source, config)
+        try:
+            runner: Runner = self._module().open_backend(source, config)
+        except NbkitError:
+            raise
+        except Exception as error:
+            cure = "Check the source, and that this is the right backend for it."
+            raise detached(error, LoadError, f"{self.name} did not load {source.name}", cure) from error
         return runner
 
     def convert(self, source: Source, config: ModelConfig) -> Path:
@@ -102,7 +108,7 @@ class Plugin:
         _refuse_other_options(self.point.name, kind.load_options, config)
         started = time.perf_counter()
         try:
-            return BackendRunner(kind(source, config), time.perf_counter() - started)
+            return BackendRunner(kind(source, config), time.perf_counter() - started, patient=True)
         except Exception as error:
             raise detached(error, LoadError, f"{self.point.name} did not load {source}", "Check the source.") from error
 

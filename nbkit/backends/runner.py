@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import fields
 
 from nbkit.backends.base import Backend, Capabilities, Report, Request
-from nbkit.core.config import GenerationConfig
+from nbkit.core.config import GenerationConfig, changed_options
 from nbkit.core.errors import EngineError, InputError, NbkitError, detached
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt
@@ -55,7 +55,9 @@ class Runner(ABC):
 class BackendRunner(Runner):
     """Reads a `Backend`'s generators into jobs, each on a thread of its own."""
 
-    def __init__(self, backend: Backend, load_time_s: float | None = None) -> None:
+    def __init__(self, backend: Backend, load_time_s: float | None = None, *, patient: bool = False) -> None:
+        """If `patient`, the backend is not closed while one of its generators is running."""
+        self._patient = patient
         self.info = backend.info
         self._backend = backend
         self._load_time_s = load_time_s
@@ -84,6 +86,8 @@ class BackendRunner(Runner):
     def start_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringJob:
         if not self.capabilities.score:
             raise self._backend.cannot("score a text")
+        framing = {name: getattr(config, name) for name in ("system", "raw", "think", "top_logprobs")}
+        config = self.settle(config, changed_options(GenerationConfig(**framing)))
         job = ScoringJob(self.info, config.top_logprobs)
         request = Request(prompt=prompt, config=config, when_done=job.when_done)
         self._start(job, lambda: self._backend.score(request, text, echo), StopReason.COMPLETED)
@@ -108,7 +112,16 @@ class BackendRunner(Runner):
         for thread in running.values():
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
-        self._backend.close()
+
+        def close_after_them() -> None:
+            for thread in running.values():
+                thread.join()
+            self._backend.close()
+
+        if self._patient and any(thread.is_alive() for thread in running.values()):
+            threading.Thread(target=close_after_them, name="nbkit-closing", daemon=True).start()
+        else:
+            self._backend.close()
 
     def _start(
         self, job: GenerationJob | ScoringJob, events: Callable[[], Iterator[Step | Report]], usual: StopReason

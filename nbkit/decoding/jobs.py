@@ -111,6 +111,7 @@ class GenerationJob(Job):
         self.generated_tokens: int | None = None
         self.decoding_speed: float | None = None
         """With `generated_tokens`, a server's own figures, which win over what is seen here."""
+        self.chunked = False
         self._end_token: Token | None = None
         self._ttft_s: float | None = None
 
@@ -156,7 +157,7 @@ class GenerationJob(Job):
                     self._profile(),
                     ttft_s=self._ttft_s,
                     decode_time_s=(count - 1) / self.decoding_speed if self.decoding_speed and count else seen_s,
-                    generated_tokens=count,
+                    generated_tokens=None if self.chunked and self.generated_tokens is None else count,
                     token_times_s=times,
                 ),
                 prompt=self.prompt,

@@ -88,7 +88,8 @@ class Shelf:
         if isinstance(value, LLM):
             return [] if value.closed else [value]
         source = os.fspath(value) if isinstance(value, (str, os.PathLike)) else name
-        return [model for model in open_models() if source in (model.info.source, model.info.name)]
+        given = [model for (typed, _), model in self._loaded.items() if typed == source]  # such as a server's URL
+        return [model for model in open_models() if model in given or source in (model.info.source, model.info.name)]
 
     def _value(self, name: str) -> LLM | str:
         value = self._variables.get(name, name)

@@ -21,7 +21,7 @@ from nbkit.backends.sources import Source
 from nbkit.backends.weights import refuse_pointer
 from nbkit.core import machine
 from nbkit.core.config import GenerationConfig, ModelConfig
-from nbkit.core.errors import InputError, LoadError
+from nbkit.core.errors import InputError, LoadError, NbkitError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.progress import Progress, report
 from nbkit.core.tokens import StopReason
@@ -54,6 +54,7 @@ class GemmaCpp(Backend):
         self._process = GemmaProcess(arguments)
         self._turn = threading.Lock()
         self._waiting: list[_Waiting] = []
+        self._sampling: list[_Waiting] = []
         self.info = ModelInfo(
             source=source.name, backend="gemma_cpp", device="cpu", n_ctx=N_CTX, revision=source.revision
         )
@@ -74,7 +75,7 @@ class GemmaCpp(Backend):
             raise self.cannot("take more than one user message")
         prompt = request.messages[0]["content"]
         yield Report(prompt=f"<start_of_turn>user\n{prompt}<end_of_turn>\n<start_of_turn>model\n")
-        yield from (self._sampled if _samples(request.config) else self._greedy)(prompt, request.config)
+        yield from self._sampled(prompt, request) if _samples(request.config) else self._greedy(prompt, request.config)
 
     def close(self) -> None:
         self._process.close()
@@ -112,25 +113,42 @@ class GemmaCpp(Backend):
             limit = StopReason.LENGTH if count >= config.max_tokens else StopReason.CONTEXT
             yield Report(stop_reason=StopReason.EOS if end else limit, end_token=end)
 
-    def _sampled(self, prompt: str, config: GenerationConfig) -> Iterator[Step | Report]:
+    def _sampled(self, prompt: str, request: Request) -> Iterator[Step | Report]:
         """Whoever gets the turn takes along every waiting request that has the same settings."""
+        config = request.config
         settings = {"max_tokens": config.max_tokens, "temperature": config.temperature or 1.0, "top_k": config.top_k}
         mine = _Waiting(prompt, settings)
         self._waiting.append(mine)
+        request.when_done(lambda: self._withdraw(mine))
         with self._turn:
-            try:
-                if mine.answer is None:
-                    batch = [each for each in list(self._waiting) if each.settings == settings and not each.answer]
-                    self._process.send({"prompts": [each.prompt for each in batch], **settings})
-                    reply = self._process.receive()
-                    for each, text, ended in zip(batch, reply["texts"], reply["ended"], strict=True):
-                        each.answer = text, ended
-            finally:
-                self._waiting.remove(mine)
+            batch = [each for each in list(self._waiting) if each.settings == settings and each.answer is None]
+            if mine in batch:
+                try:
+                    self._run(batch)
+                except NbkitError:
+                    if batch == [mine] or mine not in self._waiting:
+                        raise
+                    self._run([mine])  # the fault may have been another request's
         text, ended = mine.answer or ("", False)
-        yield Report(note="gemma.cpp samples a whole answer at once, with no tokens or probabilities.")
+        yield Report(note="gemma.cpp samples a whole answer at once, with no tokens or probabilities.", chunked=True)
         yield Step(piece=text.encode())
         yield Report(stop_reason=StopReason.EOS if ended else StopReason.LENGTH)
+
+    def _run(self, batch: list[_Waiting]) -> None:
+        self._sampling = batch
+        try:
+            self._process.send({"prompts": [each.prompt for each in batch], **batch[0].settings})
+            reply = self._process.receive()
+        finally:
+            self._sampling = []
+        for each, text, ended in zip(batch, reply["texts"], reply["ended"], strict=True):
+            each.answer = text, ended
+
+    def _withdraw(self, waiting: _Waiting) -> None:
+        """A batch cannot be stopped, so once nobody waits for it, its process is killed."""
+        self._waiting.remove(waiting)
+        if waiting in (batch := self._sampling) and not any(each in self._waiting for each in batch):
+            self._process.reset()
 
 
 DECLARED = {"gemma_cpp": GemmaCpp.capabilities}

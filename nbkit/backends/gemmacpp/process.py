@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.backends.children import Child
-from nbkit.core.errors import EngineError, LoadError
-from nbkit.decoding.prompts import require_room
+from nbkit.core.errors import EngineError, InputError, LoadError
 
 N_CTX = 8192  # the Python module has no way to change it
 HOW_TO_INSTALL = "Build its Python module from github.com/google/gemma.cpp (python/), and put that on sys.path"
@@ -33,7 +32,7 @@ class GemmaProcess:
     def send(self, message: object) -> None:
         stdin = self._started().process.stdin
         with suppress(OSError, ValueError):  # if it has died, `receive` says why
-            print(json.dumps(message), file=stdin, flush=True)
+            print(json.dumps(message, default=str), file=stdin, flush=True)
 
     def receive(self) -> Any:
         child = self._child
@@ -42,7 +41,7 @@ class GemmaProcess:
         self.reset()
         complaint = child.outcome().complaint() if child else "it was closed"
         if too_long := re.search(r"max_prompt_size = (\d+)", complaint):
-            require_room(int(too_long[1]), N_CTX)
+            raise InputError(f"The prompt has {too_long[1]} tokens, and gemma.cpp's context holds {N_CTX}. Shorten it.")
         raise EngineError(f"gemma.cpp stopped ({complaint}). Check the weights and the tokenizer, and try again.")
 
     def reset(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Backend, Capabilities, Report, Request
-from nbkit.backends.servers.connection import Connection, MissingRouteError, RefusedError
+from nbkit.backends.servers.connection import DONE, Connection, MissingRouteError, RefusedError
 from nbkit.backends.servers.replies import Reply, steps_in, timings_report
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, LoadError, did_you_mean
@@ -18,6 +18,7 @@ from nbkit.decoding.transcript import Step
 STANDARD = frozenset(
     {"temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "system", "raw", "top_logprobs"}
 )
+_PER_REQUEST = ("max_tokens", "n_predict", "num_predict", "logprobs", "top_logprobs", "messages", "prompt", "stream")
 NO_LOGPROBS = "This server sent no logprobs, so the text is not tinted."
 
 
@@ -30,7 +31,9 @@ def find_model(connection: Connection, wanted: str | None) -> dict[str, Any]:
             return {"id": wanted}
         raise
     data = listing.get("data") if isinstance(listing, dict) else None
-    models = {entry["id"]: entry for entry in data or [] if isinstance(entry, dict) and "id" in entry}
+    models = {
+        entry["id"]: entry for entry in data or [] if isinstance(entry, dict) and isinstance(entry.get("id"), str)
+    }
     if wanted is None and len(models) == 1:
         return next(iter(models.values()))
     if found := models.get(wanted) or models.get(f"{wanted}:latest"):
@@ -51,9 +54,11 @@ class CompatibleServer(Backend):
         self.concurrency = config.n_seq_max or 8
         self.extra = dict(config.engine_args or {})
         """Fields that the caller wants in every request."""
+        if taken := self.extra.keys() & {*self._sampling(GenerationConfig()), *_PER_REQUEST}:
+            raise InputError(f"nbkit sends {min(taken)} with each request. Pass it to generate, not in engine_args.")
         n_ctx = self._context_length(model, config)
         if config.n_ctx and n_ctx != config.n_ctx:
-            raise InputError("The server sets the context length, not n_ctx. Leave it out, or restart the server.")
+            raise InputError(f"The server's context is {n_ctx or 'unknown'}, whatever n_ctx says. Leave n_ctx out.")
         self.info = ModelInfo(
             source=self.model, backend=config.backend or "openai", device=connection.root, n_ctx=n_ctx
         )
@@ -64,9 +69,10 @@ class CompatibleServer(Backend):
             yield from self._stream(request, reply)
         except RefusedError as error:
             refused_logprobs = error.status in (400, 422, 501) and "logprobs" in str(error).lower()
-            if not (refused_logprobs and self.capabilities.logprobs is None and request.config.top_logprobs <= 5):
+            usual = request.config.top_logprobs == GenerationConfig.top_logprobs
+            if not (refused_logprobs and usual and type(self) is CompatibleServer):
                 raise
-            self._learn(logprobs=False)
+            reply.without_logprobs = f"The text is not tinted, because the server refused logprobs: {error}"
             yield from self._stream(request, reply)
 
     def close(self) -> None:
@@ -77,7 +83,7 @@ class CompatibleServer(Backend):
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
-        wanted = self._wants_logprobs(config)
+        wanted = not reply.without_logprobs
         n_top = max(1, config.top_logprobs)  # some servers send nothing for 0
         body: dict[str, Any]
         if config.raw:
@@ -96,6 +102,8 @@ class CompatibleServer(Backend):
         usage: dict[str, Any] = {}
         timings: dict[str, Any] = {}
         for event in self.connection.events(f"{self.connection.api}/{route}", body, request):
+            if event is DONE:
+                finish = finish or "stop"
             usage, timings = event.get("usage") or usage, event.get("timings") or timings
             for choice in (event.get("choices") or [])[:1]:
                 delta = choice.get("delta") or choice.get("message") or {}
@@ -112,31 +120,20 @@ class CompatibleServer(Backend):
     def _take(
         self, reply: Reply, request: Request, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False
     ) -> Iterator[Step | Report]:
-        """The first text of a reply shows whether there are logprobs. It may differ between routes."""
+        """The first text of an answer shows whether there are logprobs. Its thinking may have none."""
         first = not reply.has_text
         ready = list(reply.take(text, steps, thinking, ended=ended))
-        if first and reply.has_text:
-            if self.capabilities.logprobs is None and not request.config.raw:
-                self._learn(logprobs=reply.has_logprobs)
-            if not reply.has_logprobs:
-                yield Report(note=self._why_no_logprobs(request.config))
+        if first and reply.has_text and not reply.has_logprobs:
+            yield Report(note=reply.without_logprobs or NO_LOGPROBS, chunked=True)
+        if reply.has_text and not self.capabilities.logprobs:
+            self.capabilities = replace(self.capabilities, logprobs=reply.has_logprobs)
         yield from ready
-
-    def _learn(self, *, logprobs: bool) -> None:
-        options = self.capabilities.options - (set() if logprobs else {"top_logprobs"})
-        self.capabilities = replace(self.capabilities, logprobs=logprobs, options=options)
-
-    def _wants_logprobs(self, config: GenerationConfig) -> bool:
-        return self.capabilities.logprobs is not False
-
-    def _why_no_logprobs(self, config: GenerationConfig) -> str:
-        return NO_LOGPROBS
 
     def _steps(self, choice: Mapping[str, Any], n_top: int) -> list[Step]:
         return steps_in(choice.get("logprobs"), n_top)
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
-        """Every value is sent, so that none of the server's own defaults applies."""
+        """Every value that the server is known to take is sent, so that its own default does not apply."""
         greedy = config.top_p == 0
         return {
             "temperature": 0 if greedy else 1 if config.temperature is None else config.temperature,

@@ -23,6 +23,8 @@ _CONNECT_TIMEOUT_S = 10.0
 _RETRY_WAITS_S = (0.5, 2.0)
 _LONGEST_WAIT_S = 10.0
 _BUSY = (429, 502, 503, 504)
+DONE: dict[str, Any] = {}
+"""The event that ends a stream."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -49,7 +51,7 @@ class Connection:
             parsed = httpx.URL(url)
         except httpx.InvalidURL as error:
             raise InputError(f"{url} is not a valid URL ({error}). Check the spelling.") from None
-        base = url.rstrip("/").removesuffix("/chat/completions")
+        base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions").removesuffix("/models")
         self.api = base if parsed.path.strip("/") else f"{base}/v1"
         self.root = self.api.removesuffix("/v1")
         local = parsed.host in _LOOPBACK
@@ -83,6 +85,9 @@ class Connection:
                     if line.strip() == b"{":  # an indented document
                         pending = b"\n".join([*lines[index:], pending])
                         break
+                    if line.split() == [b"data:", b"[DONE]"] or line.strip() == b"data:[DONE]":
+                        yield DONE
+                        return
                     yield from self._event(line)
             yield from self._event(pending)
 
@@ -104,7 +109,7 @@ class Connection:
         payload = value.strip() if field == b"data" else line if field.startswith(b"{") else b""
         if payload and payload != b"[DONE]":
             event = self._parsed(payload)
-            if not isinstance(event, dict) or event.get("error"):
+            if not isinstance(event, dict) or event.get("error") or event.get("object") == "error":
                 raise EngineError(f"The server failed ({self._complaint(payload)}). Look at its log.")
             yield event
 
@@ -152,7 +157,7 @@ class Connection:
         else:
             cure = "Look at its log" if status >= 500 else "Check the address, the model and the options"
         kind = MissingRouteError if status in (404, 405, 501) else RefusedError
-        return kind(f"{self.root} answered {status} ({self._complaint(response.read())}). {cure}.", status)
+        return kind(f"{response.url} answered {status} ({self._complaint(response.read())}). {cure}.", status)
 
     def _parsed(self, data: bytes) -> Any:
         try:

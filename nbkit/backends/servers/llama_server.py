@@ -12,7 +12,7 @@ from nbkit.backends.servers.connection import Connection
 from nbkit.backends.servers.replies import Reply, listed_step, ranked, timings_report
 from nbkit.backends.servers.tokenizing import TokenizingServer
 from nbkit.core import checks
-from nbkit.core.config import ModelConfig
+from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan
 from nbkit.decoding.transcript import Step
 
@@ -20,6 +20,12 @@ _step = partial(listed_step, id_key="id")
 _FORCE = 1000.0
 # The order of nbkit's own sampler; llama.cpp's default applies the temperature last.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+
+
+def llama_sampling(config: GenerationConfig) -> dict[str, Any]:
+    """llama.cpp's names for what the OpenAI routes lack. Ollama has them too."""
+    checks.whole("On this server, seed", config.seed or 0, 0, 2**32 - 2)
+    return {"top_k": config.top_k or 0, "min_p": config.min_p, "repeat_penalty": config.repetition_penalty}
 
 
 class _Vocabulary:
@@ -74,15 +80,13 @@ class LlamaServer(TokenizingServer):
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int:
         return int(self._props["default_generation_settings"]["n_ctx"])
 
+    def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
+        return super()._sampling(config) | llama_sampling(config) | {"samplers": _SAMPLERS}
+
     def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
         body = {
             **self._sampling(config),
-            "seed": checks.whole("On llama-server, seed", config.seed, 0, 2**32 - 2),
-            "samplers": _SAMPLERS,
-            "top_k": config.top_k or 0,
-            "min_p": config.min_p,
-            "repeat_penalty": config.repetition_penalty,
             "repeat_last_n": self.info.n_ctx,
             **self.extra,
             "prompt": ids,

@@ -64,14 +64,12 @@ class MindIE(CompatibleServer):
                 f"{self.connection.api}/tokenizer", {"inputs": text, "do_decode": False}, request
             )
             require_room(counted["token_number"], self.info.n_ctx)
+        reply.without_logprobs = None if self._wants_logprobs(request.config) else _NOT_RAW
         yield from super()._stream(request, reply)
 
     def _wants_logprobs(self, config: GenerationConfig) -> bool:
         penalties = (config.repetition_penalty - 1, config.presence_penalty, config.frequency_penalty)
         return config.temperature == 0 and not any(penalties)
-
-    def _why_no_logprobs(self, config: GenerationConfig) -> str:
-        return super()._why_no_logprobs(config) if self._wants_logprobs(config) else _NOT_RAW
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         own: dict[str, Any] = {"top_k": config.top_k or -1, "repetition_penalty": config.repetition_penalty}

@@ -8,9 +8,9 @@ from typing import Any
 from nbkit.backends.base import Capabilities, Report, Request
 from nbkit.backends.servers.compatible import STANDARD, CompatibleServer
 from nbkit.backends.servers.connection import RefusedError
+from nbkit.backends.servers.llama_server import llama_sampling
 from nbkit.backends.servers.replies import Reply, listed_step, speed
-from nbkit.core import checks
-from nbkit.core.config import ModelConfig
+from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.progress import Progress, report
 from nbkit.decoding.prompts import raw_text
@@ -29,6 +29,9 @@ class Ollama(CompatibleServer):
         loaded = self.connection.call(f"{root}/api/ps")["models"]
         return next((each.get("context_length") for each in loaded if each["name"] == self.model), config.n_ctx)
 
+    def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
+        return super()._sampling(config) | llama_sampling(config)
+
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         try:
             yield from self._answer(request, reply)
@@ -44,10 +47,7 @@ class Ollama(CompatibleServer):
         config = request.config
         options = {
             **self._sampling(config),
-            "seed": checks.whole("On Ollama, seed", config.seed, 0, 2**32 - 2),
-            "top_k": config.top_k or 0,
-            "min_p": config.min_p,
-            "repeat_penalty": config.repetition_penalty,
+            "repeat_last_n": self.info.n_ctx or -1,
             "num_predict": config.max_tokens,
             **self.extra,
         }

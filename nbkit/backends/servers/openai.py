@@ -31,7 +31,7 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
         model = find_model(connection, config.model)
         # Behind a proxy, a known server's own routes may be out of reach.
         if (kind := _kind(connection, model)) is not CompatibleServer:
-            with suppress(MissingRouteError, KeyError):
+            with suppress(MissingRouteError, KeyError, TypeError):
                 return BackendRunner(kind(connection, model, config))
         return BackendRunner(CompatibleServer(connection, model, config))
 

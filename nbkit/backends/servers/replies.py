@@ -65,6 +65,8 @@ class Reply:
     def __init__(self, max_tokens: int, n_ctx: int | None) -> None:
         self.has_text = False
         self.has_logprobs = False
+        self.without_logprobs: str | None = None
+        """Why none are asked for, if so."""
         self._max_tokens = max_tokens
         self._n_ctx = n_ctx
         self._count = 0
@@ -73,6 +75,7 @@ class Reply:
 
     def take(self, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False) -> Iterator[Step]:
         """`ended` is whether this chunk also says that the model chose to stop."""
+        self.has_text |= bool(text)
         if thinking:  # a server that splits the thinking off has dropped its tags
             text, self._thinking = (
                 ("" if self._thinking else "<think>") + thinking + (text and f"</think>{text}"),
@@ -80,7 +83,6 @@ class Reply:
             )
         elif text and self._thinking:
             text, self._thinking = f"</think>{text}", False
-        self.has_text |= bool(text)
         self.has_logprobs |= any(step.logprob is not None for step in steps)
         data = _bytes(text)
         if not steps:
@@ -99,13 +101,14 @@ class Reply:
         """`generated` is the server's count of tokens, with the end token."""
         if finish in (None, "abort", "error"):
             raise EngineError("The server stopped before the answer ended. Check that it is running, and its log.")
+        if finish not in ("stop", "length"):
+            yield Report(note=f"The server ended the answer for a reason of its own: {finish}.")
         if finish != "length":
             count = max(self._count, generated - 1) if generated and not self.has_logprobs else None
             yield replace(facts, stop_reason=StopReason.EOS, end_token=self._held, generated_tokens=count)
             return
         yield from self._release()
-        count = generated or self._count
-        facts = replace(facts, stop_reason=StopReason.LENGTH, generated_tokens=count)
+        facts = replace(facts, stop_reason=StopReason.LENGTH, generated_tokens=generated)
         if generated and generated < self._max_tokens:
             if self._n_ctx and (facts.prompt_tokens or 0) + generated >= self._n_ctx - 1:
                 facts = replace(facts, stop_reason=StopReason.CONTEXT)

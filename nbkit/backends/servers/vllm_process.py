@@ -53,11 +53,13 @@ def serving(source: Source, config: ModelConfig) -> Iterator[tuple[str, str]]:
     url, key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
     env = {"VLLM_NO_USAGE_STATS": "1", **os.environ, "VLLM_API_KEY": key, "PYTHONUNBUFFERED": "1"}
     child = Child(command, env)
+    grace_s = 0.5  # an interrupt during start-up returns at once
     try:
         _wait_until_ready(child, url)
+        grace_s = 15
         yield url, key
     finally:
-        child.stop(grace_s=15)
+        child.stop(grace_s)
 
 
 def _python() -> str | None:
@@ -106,6 +108,8 @@ def _wait_until_ready(child: Child, url: str) -> None:
             elif time.monotonic() - heard > _SILENCE_S:
                 raise LoadError(f"vLLM printed nothing for {_SILENCE_S:.0f} s while starting. Try enforce_eager.")
     complaint = _LOG_PREFIX.sub("", child.outcome().complaint(ignoring="See root cause above"))
+    if "named 'vllm'" in complaint or "FileNotFoundError" in complaint:
+        raise LoadError(f"vLLM did not start ({complaint}). Check NBKIT_VLLM_PYTHON, or pip install vllm there.")
     raise LoadError(
         f"vLLM stopped while it was starting ({complaint}). Check the model, n_ctx and the engine's arguments."
     )

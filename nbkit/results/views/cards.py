@@ -46,7 +46,7 @@ def generation_view(
         body += _formatted(generation.answer, form, remarks)
     facts = [
         generation.seed is not None and f"seed {generation.seed}",
-        counted(profile.generated_tokens or len(tokens), "token"),
+        profile.generated_tokens is not None and counted(profile.generated_tokens or len(tokens), "token"),
         profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
         profile.decoding_speed is not None and markup.speed(profile.decoding_speed),
         _ENDINGS.get(generation.stop_reason),
