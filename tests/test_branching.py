@@ -41,7 +41,9 @@ def test_a_branch_goes_on_as_transformers_would(llm, reference):
     branch = llm.branch(answer, 3, " greenish")
     given = len(llm.tokenize("The sky is greenish"))
     assert branch.text.startswith("The sky is greenish")
-    assert ids_of(branch)[given:] == expected.greedy(reference, answer.prompt_ids + ids_of(branch)[:given], 12 - given)[0]
+    assert (
+        ids_of(branch)[given:] == expected.greedy(reference, answer.prompt_ids + ids_of(branch)[:given], 12 - given)[0]
+    )
     wanted = expected.logprobs(reference, answer.prompt_ids + ids_of(branch))[-12:]
     assert logprobs_of(branch) == pytest.approx(wanted, abs=1e-3)
 
@@ -84,8 +86,15 @@ def test_the_lab_shows_real_logits_through_transformers_own_filters(llm, referen
 
 
 def test_compare_tells_engines_from_quantizations(llm):
-    others = {"gguf": ("llama_cpp", "f32"), "onnx": ("onnx", "fp32"), "q8": ("llama_cpp", "q8_0"), "int4": ("onnx", "int4")}
-    models = {name: nbkit.load(SMOL, backend=backend, quant=quant, n_ctx=256) for name, (backend, quant) in others.items()}
+    others = {
+        "gguf": ("llama_cpp", "f32"),
+        "onnx": ("onnx", "fp32"),
+        "q8": ("llama_cpp", "q8_0"),
+        "int4": ("onnx", "int4"),
+    }
+    models = {
+        name: nbkit.load(SMOL, backend=backend, quant=quant, n_ctx=256) for name, (backend, quant) in others.items()
+    }
     comparison = nbkit.compare({"full": llm, **models}, text=TEXT)
     summary = comparison.summary
     assert list(summary.index) == ["full", *others]
@@ -118,7 +127,10 @@ def test_what_cannot_be_compared_is_missing_and_explained(llm, tiny_folder):
         comparison = nbkit.compare(models, prompt="Hello", max_tokens=5)
     summary = comparison.summary
     assert summary.loc[["tiny", "served"], ["kl_mean", "top1_agreement", "perplexity"]].isna().all(axis=None)
-    assert (summary.bits_per_byte["tiny"] > summary.bits_per_byte["smol"], math.isnan(summary.bits_per_byte["served"])) == (True, True)
+    assert (
+        summary.bits_per_byte["tiny"] > summary.bits_per_byte["smol"],
+        math.isnan(summary.bits_per_byte["served"]),
+    ) == (True, True)
     assert ["another tokenizer" in comparison.notes[0], "cannot score" in comparison.notes[1]] == [True, True]
     assert comparison.answers["served"].text == "Hi"
 

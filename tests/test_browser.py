@@ -7,7 +7,6 @@ import nbconvert
 import nbformat
 from playwright.sync_api import expect
 
-import nbkit
 from tests.support.hostile import HOSTILE
 from tests.support.reference import QUESTION, SMOL
 

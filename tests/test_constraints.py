@@ -116,7 +116,11 @@ def test_an_answer_that_is_cut_off_says_so_and_one_that_just_fits_does_not(llm):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "text", "answer"),
-    [("grammar", '# é\nroot ::= x x\nx ::= "é"\n', "éé"), ("grammar", 'start: X X\nX: "é"\n', "éé"), ("schema", '{\n"const": "é"}', '"é"')],
+    [
+        ("grammar", '# é\nroot ::= x x\nx ::= "é"\n', "éé"),
+        ("grammar", 'start: X X\nX: "é"\n', "éé"),
+        ("schema", '{\n"const": "é"}', '"é"'),
+    ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, name, text, answer):
     (tmp_path / "my file").write_bytes(text.replace("\n", "\r\n").encode(encoding))
@@ -141,7 +145,10 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"schema": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}}, "#/properties/tags.*uniqueItems"),
+        (
+            {"schema": {"properties": {"tags": {"type": "array", "uniqueItems": True}}}},
+            "#/properties/tags.*uniqueItems",
+        ),
         ({"schema": '{"type": \n}'}, "line 2, column 1"),
         ({"schema": nested(1000)}, "limit is 64"),
         ({"schema": 7}, "schema must be"),

@@ -18,7 +18,9 @@ def printed(notebook, index):
 
 def test_click_slide_branch_and_read_the_branch_from_python(lab):
     read = "print(_explorer.parents, repr(_explorer.generation.text), [g.tokens[3].text for g in _explorer.branches])"
-    with lab.notebook("explore.ipynb", [LOAD, f"%%generate -t 0 -n 24 --explore\n{QUESTION}", read], height=1300) as notebook:
+    with lab.notebook(
+        "explore.ipynb", [LOAD, f"%%generate -t 0 -n 24 --explore\n{QUESTION}", read], height=1300
+    ) as notebook:
         notebook.run(0, 1)
         explorer, keyboard = notebook.output(1).locator(".nbkit-explorer"), notebook.page.keyboard
         tokens, rows = explorer.locator(".nbkit-text span"), explorer.locator(".nbkit-rows:not(.nbkit-stale) button")
@@ -52,7 +54,10 @@ def test_click_slide_branch_and_read_the_branch_from_python(lab):
         expect(explorer.locator(".nbkit-tree button")).to_have_count(4)
         expect(explorer.locator(".nbkit-status")).to_contain_text("Click a token")
         shown = explorer.locator(".nbkit-text").text_content()
-        assert printed(notebook, 2) == f"[(None, 0), (0, 3), (1, 4), (0, 3)] {shown!r} {[' blue', second, second, ' green']}"
+        assert (
+            printed(notebook, 2)
+            == f"[(None, 0), (0, 3), (1, 4), (0, 3)] {shown!r} {[' blue', second, second, ' green']}"
+        )
 
 
 def test_four_thousand_tokens_of_hostile_text_stay_text(lab):
@@ -70,7 +75,11 @@ nbkit.explore(llm, llm.generate("x", max_tokens=4000))"""
 
 
 def test_stop_works_mid_answer_in_the_playground(lab):
-    cells = [LOAD, "play = nbkit.playground(llm)\nplay", "g, = play.generations; print(g.stop_reason, play.chat[1]['content'] == g.text)"]
+    cells = [
+        LOAD,
+        "play = nbkit.playground(llm)\nplay",
+        "g, = play.generations; print(g.stop_reason, play.chat[1]['content'] == g.text)",
+    ]
     with lab.notebook("play.ipynb", cells, height=1300) as notebook:
         notebook.run(0, 1)
         playground = notebook.output(1)
@@ -82,5 +91,7 @@ def test_stop_works_mid_answer_in_the_playground(lab):
         expect(playground).to_contain_text("interrupted (user)")
         expect(playground).to_contain_text("prefill")
         playground.get_by_role("button", name="Copy as a cell").click()
-        expect(playground.locator(".nbkit-copied")).to_contain_text(re.compile("%%generate llm .*--seed 1\nWrite a very"))
+        expect(playground.locator(".nbkit-copied")).to_contain_text(
+            re.compile("%%generate llm .*--seed 1\nWrite a very")
+        )
         assert printed(notebook, 2) == "user True"

@@ -25,6 +25,12 @@ _FORCE = 1000.0
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 
 
+def llama_sampling(config: GenerationConfig) -> dict[str, Any]:
+    """llama.cpp's names for what the OpenAI routes lack. Ollama has them too."""
+    checks.whole("On this server, seed", config.seed or 0, 0, 2**32 - 2)
+    return {"top_k": config.top_k or 0, "min_p": config.min_p, "repeat_penalty": config.repetition_penalty}
+
+
 class _Vocabulary:
     end_ids = frozenset[int]()
 
@@ -80,15 +86,13 @@ class LlamaServer(TokenizingServer):
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int:
         return int(self._props["default_generation_settings"]["n_ctx"])
 
+    def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
+        return super()._sampling(config) | llama_sampling(config) | {"samplers": _SAMPLERS}
+
     def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
         body = {
             **self._sampling(config),
-            "seed": checks.whole("On llama-server, seed", config.seed, 0, 2**32 - 2),
-            "samplers": _SAMPLERS,
-            "top_k": config.top_k or 0,
-            "min_p": config.min_p,
-            "repeat_penalty": config.repetition_penalty,
             "repeat_last_n": self.info.n_ctx,
             **self._constraint(config),
             **self.extra,

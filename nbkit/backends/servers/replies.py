@@ -67,6 +67,8 @@ class Reply:
     def __init__(self, config: GenerationConfig, n_ctx: int | None) -> None:
         self.has_text = False
         self.has_logprobs = False
+        self.without_logprobs: str | None = None
+        """Why none are asked for, if so."""
         self._config = config
         self._texts: list[str] = []
         self._n_ctx = n_ctx
@@ -76,6 +78,7 @@ class Reply:
 
     def take(self, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False) -> Iterator[Step]:
         """`ended` is whether this chunk also says that the model chose to stop."""
+        self.has_text |= bool(text)
         self._texts.append(text)
         if thinking:  # a server that splits the thinking off has dropped its tags
             text, self._thinking = (
@@ -84,7 +87,6 @@ class Reply:
             )
         elif text and self._thinking:
             text, self._thinking = f"</think>{text}", False
-        self.has_text |= bool(text)
         self.has_logprobs |= any(step.logprob is not None for step in steps)
         data = _bytes(text)
         if not steps:
@@ -103,14 +105,15 @@ class Reply:
         """`generated` is the server's count of tokens, with the end token."""
         if finish in (None, "abort", "error"):
             raise EngineError("The server stopped before the answer ended. Check that it is running, and its log.")
+        if finish not in ("stop", "length"):
+            yield Report(note=f"The server ended the answer for a reason of its own: {finish}.")
         if finish != "length":
             self._check_constraint()
             count = max(self._count, generated - 1) if generated and not self.has_logprobs else None
             yield replace(facts, stop_reason=StopReason.EOS, end_token=self._held, generated_tokens=count)
             return
         yield from self._release()
-        count = generated or self._count
-        facts = replace(facts, stop_reason=StopReason.LENGTH, generated_tokens=count)
+        facts = replace(facts, stop_reason=StopReason.LENGTH, generated_tokens=generated)
         if generated and generated < self._config.max_tokens:
             if self._n_ctx and (facts.prompt_tokens or 0) + generated >= self._n_ctx - 1:
                 facts = replace(facts, stop_reason=StopReason.CONTEXT)

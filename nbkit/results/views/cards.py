@@ -52,7 +52,7 @@ def generation_view(
         plain += "\n\n" + "\n".join(f"{share:6.1%}  {choice}" for choice, share in probs.items())
     facts = [
         generation.seed is not None and f"seed {generation.seed}",
-        counted(max(profile.generated_tokens or 0, len(tokens)), "token"),
+        profile.generated_tokens is not None and counted(max(profile.generated_tokens, len(tokens)), "token"),
         profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
         profile.decoding_speed is not None and markup.speed(profile.decoding_speed),
         _ENDINGS.get(generation.stop_reason),
