@@ -28,6 +28,7 @@ def timed(monkeypatch, *times):
     job = jobs.GenerationJob(ModelInfo(source="m", backend="b"), GenerationConfig(max_tokens=len(times)))
     for _ in times:
         job.add(Step(piece=b"a"))
+    job.cancel()
     return job.result().profile
 
 
