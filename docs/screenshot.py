@@ -1,29 +1,53 @@
-"""Draws the README's picture, in a real JupyterLab with a real model."""
+"""Draws the manual's pictures, in a real JupyterLab with a real model."""
 
 from __future__ import annotations
 
 import tempfile
 from pathlib import Path
 
-from tests.support.lab import chromium, jupyter_lab
+from playwright.sync_api import expect
+
+from tests.support.lab import Notebook, chromium, jupyter_lab
 from tests.support.reference import QUESTION, SMOL
 
-CELLS = [f"%load_ext nbkit\n%model {SMOL}", f"%%generate --profile -t 0 -n 48\n{QUESTION}"]
+CELLS = [
+    f"%load_ext nbkit\nimport nbkit\n%model {SMOL} --as full",
+    f"%%generate --profile -t 0 -n 48\n{QUESTION}",
+    f"%model {SMOL} --quant q8_0 --as q8\n%model {SMOL} --quant q4_k_m --as q4",
+    f"%%compare full q8 q4 -n 40\n{QUESTION}",
+    f"nbkit.explore(q8, q8.generate({QUESTION!r}, seed=3, max_tokens=40))",
+    "",
+]
 
 
-def main() -> None:
+def save(notebook: Notebook, index: int, name: str) -> None:
+    notebook.page.screenshot(path=Path(__file__).with_name(name), clip=notebook.cell(index).bounding_box())
+
+
+def draw(notebook: Notebook) -> None:
+    notebook.run(*range(5))
+    notebook.cell(5).click()
+    notebook.output(1).locator(".main-svg").first.wait_for()
+    notebook.output(1).locator("span[title]", has_text="process").first.hover()
+    save(notebook, 1, "screenshot.png")
+    save(notebook, 3, "compare.png")
+    explorer = notebook.output(4)
+    tokens, rows = explorer.locator(".nbkit-text span"), explorer.locator(".nbkit-rows:not(.nbkit-stale) button")
+    for count, at in enumerate((4, 9), 2):
+        tokens.nth(at).click()
+        rows.nth(1).click()
+        expect(explorer.locator(".nbkit-tree button")).to_have_count(count)
+        expect(explorer.locator(".nbkit-status")).to_contain_text("Click a token")
+    tokens.nth(14).click()
+    rows.first.wait_for()
+    save(notebook, 4, "explorer.png")
+
+
+if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         chromium() as browser,
         jupyter_lab(Path(folder), browser) as lab,
-        lab.notebook("nbkit.ipynb", [*CELLS, ""], scale=1.5) as notebook,
+        lab.notebook("nbkit.ipynb", CELLS, height=2300, scale=1.5) as opened,
     ):
-        notebook.run(0, 1)
-        notebook.output(1).locator(".main-svg").first.wait_for()
-        notebook.cell(2).click()
-        notebook.output(1).locator("span[title]", has_text="process").first.hover()
-        notebook.page.screenshot(path=Path(__file__).with_suffix(".png"), clip=notebook.cell(1).bounding_box())
-
-
-if __name__ == "__main__":
-    main()
+        draw(opened)

@@ -23,6 +23,7 @@ from nbkit.decoding.engine import Vocabulary
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
 _MAX_NESTING = 200
+_COMBINING = {"anyOf", "oneOf", "$ref", "minProperties"}
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 
 
@@ -31,7 +32,7 @@ def compiled(config: GenerationConfig) -> str:
     name = config.constraint
     try:
         if config.schema is not None:
-            source = _schema_grammar(config.schema)
+            source = _schema_grammar(_closed(config.schema))
         elif config.choices is not None:
             source = llguidance.grammar_from("choice", json.dumps(config.choices))
         elif config.regex is not None:
@@ -79,6 +80,8 @@ class Constraint:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def advance(self, token: int) -> bool:
+        if token in self._tokenizer.eos_tokens:
+            return self._matcher.is_accepting()
         return self._matcher.try_consume_tokens([token]) == 1
 
 
@@ -120,6 +123,21 @@ class Grammars:
 
 def _schema_grammar(schema: Any) -> str:
     return LLMatcher.grammar_from_json_schema(dict(schema), overrides=_JSON_LAYOUT)
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others, unless it asks: a small model invents them for ever."""
+    copy = json.loads(json.dumps(schema))
+    nodes = [copy]
+    for node in nodes:
+        nodes += [part for _, part in _parts(node)]
+    # Where several schemas describe one object, closing each could leave nothing that is valid.
+    if not any("allOf" in node or ("properties" in node and node.keys() & _COMBINING) for node in nodes):
+        for node in nodes:
+            named, required = node.get("properties"), node.get("required", [])
+            if isinstance(named, dict) and isinstance(required, list) and all(str(name) in named for name in required):
+                node.setdefault("additionalProperties", False)
+    return copy
 
 
 def _shallow(text: str) -> str:
