@@ -25,3 +25,8 @@ def _with_updates_applied(kernel, stream, timeout=None):
 
 
 RunningKernel.get_message = _with_updates_applied
+
+
+def pytest_collectstart(collector):
+    if hasattr(collector, "skip_compare"):  # a chart's data is all timings
+        collector.skip_compare += ("application/vnd.plotly.v1+json",)

@@ -50,6 +50,8 @@ def test_an_answer_streams_stops_and_survives_saving(lab, browser):
         expect(notebook.output(3).locator(".js-plotly-plot")).to_contain_text("decode")
         expect(notebook.output(2)).to_contain_text(re.compile(r"user \d+"))
         token = notebook.output(1).locator("span[title]", has_text="Ray").first
+        copied = "pre => { getSelection().selectAllChildren(pre); return String(getSelection()); }"
+        assert "called Rayleigh scattering" in notebook.output(1).locator("pre").first.evaluate(copied)
         token.hover()
         assert "rank 1" in token.evaluate("span => getComputedStyle(span, '::after').content")
         saved = notebook.save()

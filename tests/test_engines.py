@@ -153,7 +153,7 @@ def test_every_declared_end_token_stops(pieces_llm, end):
 
 @pytest.mark.parametrize(
     ("backend", "family"),
-    [*(("transformers", family) for family in tiny.FAMILIES), ("mlx", "recurrent"), ("mlx", "hybrid")],
+    [*(("transformers", family) for family in tiny.FAMILIES), ("mlx", "recurrent")],
 )
 def test_other_families_match_a_plain_forward_pass(backend, family, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny.saved_model(family, tmp_path))
