@@ -73,6 +73,24 @@ def test_a_branch_keeps_its_constraint_and_refuses_what_cannot_be():
         llm.branch(saying("other").llm().generate("x"), 0, "a")
 
 
+def test_under_choices_branches_and_the_lab_follow_whole_choices():
+    llm = ScriptedEngine(ByteVocabulary(), lambda history, _: np.random.default_rng(history).normal(size=257)).llm()
+    answer = llm.generate("x", choices=["ab", "ac", "b"], temperature=0)
+    shares = answer.choice_probs
+    assert answer.profile.decoding_speed is None
+    assert llm.branch(answer, 0, answer.tokens[0].id).text == answer.text
+    assert llm.branch(answer, 0, "a").text == max(["ab", "ac"], key=shares.get)
+    rows = Lab(llm, answer, 0).table({"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0})["rows"]
+    drawn = {row["label"]: row["drawn"] for row in rows if row["drawn"]}
+    assert drawn
+    assert all(share == pytest.approx(sum(p for c, p in shares.items() if c[0] == k)) for k, share in drawn.items())
+
+
+def test_forced_text_is_never_cut_by_the_parents_limit():
+    llm = hashing().llm()
+    assert llm.branch(llm.generate("x", max_tokens=3), 2, "longer").text[2:] == "longer"
+
+
 def test_the_lab_shows_real_logits_through_transformers_own_filters(llm, reference):
     answer = llm.generate(QUESTION, temperature=0, max_tokens=9)
     row = expected.rows(reference, answer.prompt_ids + ids_of(answer)[:7])[-1:]
@@ -150,7 +168,7 @@ def test_comparing_holds_only_a_window_of_rows():
 def test_a_copied_cell_is_a_magic_where_it_can_be():
     first = [{"role": "user", "content": "{{hi}}"}]
     options = {"top_k": 3, "system": "Be brief"}
-    assert cell_source("llm", "m", first, options) == '%%generate llm --top-k 3 --system "Be brief" --literal\n{{hi}}'
+    assert cell_source("llm", None, first, options) == '%%generate llm --top-k 3 --system "Be brief" --literal\n{{hi}}'
     llm = saying("ok", chat_template="{% for m in messages %}{{ m.content }}|{% endfor %}").llm()
-    exec(cell_source("llm", "m", [*first, {"role": "assistant", "content": "a\n'b'"}, *first], options), {"llm": llm})
+    exec(cell_source("llm", None, [*first, {"role": "assistant", "content": "a\n'b'"}, *first], options), {"llm": llm})
     assert (llm.last.prompt, llm.last.config.top_k) == ("Be brief|{{hi}}|a\n'b'|{{hi}}|", 3)

@@ -135,6 +135,19 @@ def test_llama_cpps_example_grammars_load(tmp_path):
         assert "start" in compiled(GenerationConfig(grammar=text))
 
 
+def test_a_gbnf_rule_may_be_called_start_and_a_large_flat_schema_passes():
+    llm = saying().llm()
+    assert llm.generate("x", grammar='start ::= "start"\nroot ::= start "b"').text == "startb"
+    names = [f"field {number}" for number in range(150)]
+    schema = {"properties": {name: {"const": 1} for name in names}, "required": names, "type": "object"}
+    assert llm.generate("x", schema=schema, max_tokens=4000).value == dict.fromkeys(names, 1)
+
+
+def chained(length):
+    links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": {**links, f"d{length}": {"type": "null"}}}
+
+
 def nested(depth):
     schema = {"type": "null"}
     for _ in range(depth):
@@ -151,6 +164,8 @@ def nested(depth):
         ),
         ({"schema": '{"type": \n}'}, "line 2, column 1"),
         ({"schema": nested(1000)}, "limit is 64"),
+        ({"schema": chained(3000)}, "references that nest too deeply"),
+        ({"grammar": "root ::= root"}, "No answer of this model"),
         ({"schema": 7}, "schema must be"),
         ({"regex": "ab(c"}, r"(?s)ab\(c.*\^"),
         ({"regex": "(" * 9999}, "limit is 200"),

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.backends.local import EngineRunner
 from nbkit.core import checks, progress
 from nbkit.core.config import GenerationConfig, build
 from nbkit.core.errors import InputError
 from nbkit.core.messages import PromptLike, checked_prompt
 from nbkit.core.tokens import Token
+from nbkit.decoding.prompts import ScoringPlan
 from nbkit.decoding.transcript import Step, Transcript
 from nbkit.models.llm import LLM
 from nbkit.models.stream import wait_for
@@ -26,11 +28,12 @@ _TIMED_TOKENS = 16
 
 @dataclass(frozen=True)
 class _Forced:
-    """`ids[first:]` are the text's; `tokens` gives their texts."""
+    """`ids[first:]` are the text's; `tokens` gives their texts. Models that tokenize alike share a `signature`."""
 
     ids: list[int]
     first: int
     tokens: list[Token]
+    signature: object
 
 
 def compare(
@@ -45,6 +48,7 @@ def compare(
         checks.refuse("models", "a dict from names to two or more loaded models", models)
     if prompt is None and not text:
         raise InputError("There is nothing to compare on. Pass a prompt, a text, or both.")
+    models = {str(name): llm for name, llm in models.items()}
     options = {"temperature": 0, "max_tokens": 128, **options}
     config = build(GenerationConfig, None, options)
     with passing_progress():
@@ -55,7 +59,7 @@ def compare(
         lead = None if text else next(iter(answers.values()))
         if not (text := checks.text("text", text) if lead is None else lead.text):
             raise InputError("The first model's answer is empty, so there is nothing to compare. Change the prompt.")
-        readings = _read(models, text, prompt, config, lead)
+        readings = _read(models, text, prompt, config, answers if lead else {})
     return Comparison(
         text=text,
         readings=[
@@ -72,40 +76,53 @@ def _timed(llm: LLM) -> Generation:
 
 
 def _read(
-    models: Mapping[str, LLM], text: str, prompt: PromptLike | None, config: GenerationConfig, lead: Generation | None
+    models: Mapping[str, LLM],
+    text: str,
+    prompt: PromptLike | None,
+    config: GenerationConfig,
+    answers: dict[str, Generation],
 ) -> dict[str, ModelReading]:
     """Models with logits that make the same ids as the first go in step with it; the rest score the text alone."""
-    checked = None if prompt is None else checked_prompt(prompt)
     local = {name: llm._engine_runner() for name, llm in models.items() if llm.capabilities.logits}
-    plans = {name: runner.plan_scoring(text, checked, config) for name, runner in local.items()}
-    plan = plans.get(next(iter(models)))
-    in_step = [name for name, other in plans.items() if plan and (other.ids, other.first) == (plan.ids, plan.first)]
+    if answers:
+        forced = {name: _answer_as_forced(answers[name], text, runner) for name, runner in local.items()}
+    else:
+        checked = None if prompt is None else checked_prompt(prompt)
+        forced = {name: _text_as_forced(runner.plan_scoring(text, checked, config)) for name, runner in local.items()}
+    lead = forced.get(next(iter(models)))
     readings: dict[str, ModelReading] = {}
-    if plan and lead:
-        prompt_ids = lead.prompt_ids or []
-        forced = _Forced([*prompt_ids, *(token.id or 0 for token in lead.tokens)], len(prompt_ids), lead.tokens)
-    elif plan:
-        transcript = Transcript()
-        for position in range(plan.first, len(plan.ids)):
-            transcript.add(plan.place(Step(piece=b""), position))
-        transcript.close()
-        forced = _Forced(plan.ids, plan.first, transcript.tokens)
-    if plan:
-        readings = _in_step({name: models[name] for name in in_step}, forced)
+    if lead:
+        readings = _in_step({name: models[name] for name in forced if forced[name].signature == lead.signature}, lead)
     for name, llm in models.items():
         if name not in readings:
-            tokens, note = None, "cannot score a text"
+            differs = name in local and lead is not None
+            tokens, limit = None, "cannot score a text"
             if llm.capabilities.score:
-                framing = {"raw": config.raw, "system": config.system, "think": config.think}
-                tokens = llm.score(text, prompt=prompt, **framing).tokens  # type: ignore[arg-type]
-                differs = plan and name in local
-                note = "has another tokenizer or chat template" if differs else "gives only its top tokens"
-                note = "is compared with a model that gives only its top tokens" if name in local and not plan else note
+                tokens = llm.score(text, prompt=prompt, raw=config.raw, system=config.system, think=config.think).tokens
+                limit = (
+                    "has another tokenizer or chat template"
+                    if differs
+                    else "or the reference gives only its top tokens"
+                )
             readings[name] = ModelReading(
-                name=name, model=llm.info, tokens=tokens, limit=note, same_context=name not in local or not plan
+                name=name, model=llm.info, tokens=tokens, limit=limit, same_context=not differs
             )
         readings[name] = replace(readings[name], memory_bytes=local[name].weight_bytes if name in local else None)
     return readings
+
+
+def _answer_as_forced(answer: Generation, text: str, runner: EngineRunner) -> _Forced:
+    prompt_ids = answer.prompt_ids or []
+    ids = [*prompt_ids, *(token.id or 0 for token in answer.tokens)]
+    return _Forced(ids, len(prompt_ids), answer.tokens, (prompt_ids, runner.tokenize(text)))
+
+
+def _text_as_forced(plan: ScoringPlan) -> _Forced:
+    transcript = Transcript()
+    for position in range(plan.first, len(plan.ids)):
+        transcript.add(plan.place(Step(piece=b""), position))
+    transcript.close()
+    return _Forced(plan.ids, plan.first, transcript.tokens, (plan.ids, plan.first))
 
 
 def _in_step(models: Mapping[str, LLM], forced: _Forced) -> dict[str, ModelReading]:

@@ -91,9 +91,7 @@ class EngineRunner(Runner):
         job.prompt, job.prompt_ids = encoded.text, encoded.ids
         sequence: TokenSequence
         if config.choices:
-            choices = [self._forced_ids(choice) for choice in config.choices]
-            require_room(len(encoded.ids) + max(map(len, choices)) - 1, self._n_ctx)
-            sequence = Choosing(job, encoded.ids, choices, self._ops, self._vocabulary)
+            sequence = self._choosing(job, encoded.ids)
         else:
             sequence = Generating(job, encoded.ids, self._ops, self._vocabulary, self._n_ctx, self._constraint(config))
         self._submit(sequence, encoded.note)
@@ -103,14 +101,15 @@ class EngineRunner(Runner):
         self, parent: Generation, at: int, token: int | str | None, config: GenerationConfig
     ) -> GenerationJob:
         """With no `token`, the job only fetches the logits at that position, into its `rows`."""
-        job = GenerationJob(self.info, config)
-        job.prompt, job.prompt_ids, job.choice_probs = parent.prompt, parent.prompt_ids, parent.choice_probs
-        kept = self._kept(parent, at)
-        require_room(len(parent.prompt_ids or []) + at, self._n_ctx)
-        forced = [] if token is None else self._forced_ids(token)
+        kept, forced = self._kept(parent, at), [] if token is None else self._forced_ids(token)
+        job = GenerationJob(self.info, replace(config, max_tokens=max(config.max_tokens, at + len(forced))))
+        job.prompt, job.prompt_ids = parent.prompt, (ids := parent.prompt_ids or [])
+        require_room(len(ids) + at + max(0, len(forced) - 1), self._n_ctx)
+        if config.choices and forced:
+            self._submit(self._choosing(job, ids, [*(step.id or 0 for step in kept), *forced]), None)
+            return job
         kind = Peeking if token is None else Generating
-        parts = (self._ops, self._vocabulary, self._n_ctx, self._constraint(config))
-        sequence = kind(job, parent.prompt_ids or [], *parts, kept, forced)
+        sequence = kind(job, ids, self._ops, self._vocabulary, self._n_ctx, self._constraint(config), kept, forced)
         sequence.resumes = self._reuse
         other = at and (parent.model.source, parent.model.engine) != (self.info.source, self.info.engine)
         self._submit(sequence, f"The numbers of the first {at} tokens are from {parent.model}." if other else None)
@@ -126,6 +125,11 @@ class EngineRunner(Runner):
         sequence.resumes = resumes
         self._submit(sequence, None)
         return job
+
+    def next_in_choices(self, choices: Sequence[str], start: Sequence[int | None]) -> list[int | None]:
+        """For each choice, the token that follows `start` in it; `None` if it does not begin so."""
+        whole = [[*self._forced_ids(text), *sorted(self._vocabulary.end_ids)[:1]] for text in choices]
+        return [ids[len(start)] if ids[: len(start)] == list(start) and ids[len(start) :] else None for ids in whole]
 
     def piece(self, token: int) -> bytes:
         return self._vocabulary.piece(token)
@@ -145,6 +149,19 @@ class EngineRunner(Runner):
 
     def close(self) -> None:
         self._worker.close()
+
+    def _choosing(self, job: GenerationJob, ids: list[int], start: Sequence[int] = ()) -> Choosing:
+        """Among the choices that begin as `start` does."""
+        texts = job.config.choices or ()
+        choices = [self._forced_ids(text) for text in texts]
+        require_room(len(ids) + max(map(len, choices)) - 1, self._n_ctx)
+        ends = self._vocabulary.end_ids
+        begun = b"".join(self.piece(token) for token in start if token not in ends)
+        whole = not ends.isdisjoint(start)
+        allowed = [text.encode() == begun if whole else text.encode().startswith(begun) for text in texts]
+        if not any(allowed):
+            raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
+        return Choosing(job, ids, choices, self._ops, self._vocabulary, allowed)
 
     def _constraint(self, config: GenerationConfig) -> Constraint | None:
         return self._grammars.constraint(config) if config.constraint else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import pickle
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -15,15 +16,24 @@ from nbkit.core.files import read_text
 CONSTRAINTS = ("choices", "regex", "schema", "grammar")
 MAX_CHOICES = 1000
 MAX_DEPTH = 64
+MAX_RULES = 1000
 MAX_CHARS = 1_000_000
-_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
-_LARK_START = re.compile(r"^\s*(\??start\s*:|%llguidance)", re.MULTILINE)
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_LARK_START = re.compile(r"^[ \t]*(\??start\s*:(?!:)|%llguidance)", re.MULTILINE)
 
 
 class Schema(dict[str, Any]):
     """A JSON schema. `model` is the pydantic class that it came from, if it did."""
 
     model: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A class that cannot be pickled is left behind, so that a result always can be."""
+        try:
+            pickle.dumps(self.model)
+        except (pickle.PicklingError, AttributeError):
+            return Schema, (dict(self),)
+        return Schema, (dict(self),), {"model": self.model}
 
 
 def choices(name: str, value: object) -> tuple[str, ...]:
@@ -42,7 +52,11 @@ def pattern(name: str, value: object) -> str:
 def schema(name: str, value: Any) -> Schema:
     model = value if hasattr(value, "model_json_schema") else getattr(value, "model", None)
     if model is not None and value is model:
-        value = value.model_json_schema()
+        try:
+            value = value.model_json_schema()
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise InputError(f"That class has no JSON {name} ({reason}). Give its fields JSON types.") from None
     elif isinstance(value, (str, os.PathLike)):
         inline = isinstance(value, str) and value.lstrip().startswith("{")
         value = _parsed(name, str(value) if inline else read_text(value, name))
@@ -63,6 +77,8 @@ def grammar(name: str, value: object) -> str:
     text = _sized(name, checks.text(name, value))
     if not _has_rules(text):
         raise InputError(f"{name} has no first rule. Begin it with `root ::=` for GBNF, or `start:` for Lark.")
+    if (rules := len(_GBNF_RULE.findall(text))) > MAX_RULES:
+        raise InputError(f"{name} has {rules:,} rules, and the limit for GBNF is {MAX_RULES:,}. Make it smaller.")
     return text
 
 
@@ -103,4 +119,4 @@ def _check_depth(name: str, value: object) -> None:
 
 
 def _too_deep(name: str) -> InputError:
-    return InputError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it with $ref.")
+    return InputError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it.")

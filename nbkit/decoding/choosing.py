@@ -20,15 +20,26 @@ from nbkit.decoding.transcript import Step
 
 
 class Choosing(TokenSequence):
-    """The prompt is read once. After each choice, the sequence goes back to the prompt's end."""
+    """The prompt is read once. After each choice, the sequence goes back to the prompt's end.
+
+    A branch picks only among the choices that are `allowed`.
+    """
 
     def __init__(
-        self, job: GenerationJob, ids: list[int], choices: list[list[int]], ops: ArrayOps, vocabulary: Vocabulary
+        self,
+        job: GenerationJob,
+        ids: list[int],
+        choices: list[list[int]],
+        ops: ArrayOps,
+        vocabulary: Vocabulary,
+        allowed: list[bool] | None = None,
     ) -> None:
         super().__init__(job, ids, len(ids) - 1)
         self._job, self._ops, self._vocabulary = job, ops, vocabulary
         self._prompt = ids
         self._choices = choices
+        self._allowed = allowed or [True] * len(choices)
+        job.paced = False
         self._steps: list[list[Step]] = []
         self._endings: list[list[Step]] = []
 
@@ -63,7 +74,9 @@ class Choosing(TokenSequence):
             zip(config.choices or (), np.exp(totals - np.logaddexp.reduce(totals)).tolist(), strict=True)
         )
         settings = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
-        picked = int(Sampler(GenerationConfig(**settings), NumpyOps(), ()).pick(totals))
+        picked = int(
+            Sampler(GenerationConfig(**settings), NumpyOps(), ()).pick(np.where(self._allowed, totals, -math.inf))
+        )
         choice, steps = self._choices[picked], self._steps[picked]
         for at, step in enumerate(steps):
             rivals = {tuple(other[at : at + 1]) for other in self._choices if other[:at] == choice[:at]}

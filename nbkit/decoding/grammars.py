@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import math
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import is_gbnf
@@ -23,6 +26,12 @@ from nbkit.decoding.engine import Vocabulary
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
 _MAX_NESTING = 200
+_SURELY_SAFE_CHARS = 4000
+_PROBE = """
+import sys, threading, llguidance
+threading.stack_size(2**20)
+threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=(sys.stdin.buffer.read().decode(),)).start()
+"""
 _COMBINING = {"anyOf", "oneOf", "$ref", "minProperties"}
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 
@@ -39,12 +48,15 @@ def compiled(config: GenerationConfig) -> str:
             source = LLMatcher.grammar_from_regex(_shallow(config.regex))
         else:
             text = _shallow(str(config.grammar))
-            source = llguidance.grammar_from("gbnf" if is_gbnf(text) else "lark", text)
-    except (ValueError, RecursionError) as error:
+            source = LLMatcher.grammar_from_lark(gbnf_to_lark(_renamed_start(text)) if is_gbnf(text) else text)
+    except Exception as error:  # the GBNF reader has no error type of its own
         raise InputError(f"{name} cannot be used: {str(error)[:600]}") from None
+    if len(source) > _SURELY_SAFE_CHARS and not _survives(source):
+        raise InputError(f"{name} has rules or references that nest too deeply: the limit is about 200. Simplify it.")
     failed, messages = LLMatcher.validate_grammar_with_warnings(source)
     if failed:
         place = f" at {_place(config.schema, messages[0])}" if config.schema is not None else ""
+        place += " (shown as the Lark that it becomes)" if config.grammar and is_gbnf(str(config.grammar)) else ""
         raise InputError(f"{name} cannot be used{place}: {messages[0].strip()[:600]}")
     return source
 
@@ -57,8 +69,10 @@ class Constraint:
         self._matcher = LLMatcher(tokenizer, source, log_level=0)
         self._only: int | None = None
         self._fixed = b""
+        self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise InputError(f"The constraint cannot be used with this model: {self._matcher.get_error()[:600]}")
+            reason = self._matcher.get_error().partition("\n")[0][:300]
+            raise InputError(f"No answer of this model can meet the constraint ({reason}). Check that it can end.")
 
     def bias(self) -> Array:
         """0 for the tokens that may come next, and -inf for the rest."""
@@ -125,6 +139,13 @@ def _schema_grammar(schema: Any) -> str:
     return LLMatcher.grammar_from_json_schema(dict(schema), overrides=_JSON_LAYOUT)
 
 
+@lru_cache(maxsize=32)
+def _survives(source: str) -> bool:
+    """A long chain of references overflows llguidance's stack, so a child with a small stack tries it first."""
+    child = subprocess.run([sys.executable, "-c", _PROBE], input=source.encode(), capture_output=True, check=False)
+    return child.returncode == 0
+
+
 def _closed(schema: Any) -> Any:
     """An object that lists its properties gets no others, unless it asks: a small model invents them for ever."""
     copy = json.loads(json.dumps(schema))
@@ -138,6 +159,12 @@ def _closed(schema: Any) -> Any:
             if isinstance(named, dict) and isinstance(required, list) and all(str(name) in named for name in required):
                 node.setdefault("additionalProperties", False)
     return copy
+
+
+def _renamed_start(gbnf: str) -> str:
+    """In Lark, `root` becomes `start`, so a GBNF rule of that name must give way."""
+    parts = r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*|[\w-]+'
+    return re.sub(parts, lambda part: "start-rule" if part[0] == "start" else part[0], gbnf)
 
 
 def _shallow(text: str) -> str:

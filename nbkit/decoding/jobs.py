@@ -116,6 +116,8 @@ class GenerationJob(Job):
         self.decoding_speed: float | None = None
         """With `generated_tokens`, a server's own figures, which win over what is seen here."""
         self.chunked = False
+        self.paced = True
+        """Tokens arrive as they are computed, so the gaps between them mean something."""
         self._end_token: Token | None = None
         self._ttft_s: float | None = None
 
@@ -158,7 +160,7 @@ class GenerationJob(Job):
             tokens = list(self.tokens)
             times = tuple(token.time_s for token in tokens if token.time_s is not None)
             count = len(times) if self.generated_tokens is None else self.generated_tokens
-            seen_s = times[-1] - times[0] if times else None
+            seen_s = times[-1] - times[0] if times and self.paced else None
             return Generation(
                 tokens=tokens,
                 stop_reason=self.stop_reason,
@@ -167,7 +169,7 @@ class GenerationJob(Job):
                     ttft_s=self._ttft_s,
                     decode_time_s=(count - 1) / self.decoding_speed if self.decoding_speed and count else seen_s,
                     generated_tokens=None if self.chunked and self.generated_tokens is None else count,
-                    token_times_s=times,
+                    token_times_s=times if self.paced else (),
                 ),
                 prompt=self.prompt,
                 prompt_ids=self.prompt_ids,

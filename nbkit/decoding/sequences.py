@@ -97,7 +97,7 @@ class Generating(TokenSequence):
             raise InputError(NO_TOKEN_LEFT)
         if given or (constraint and constraint.forces(token, step.piece)):
             step = replace(step, forced=True)
-        self._record(token)
+        self._record(token, given=given)
         if token in self._endings:
             job.end_with(step, self._endings[token])
             return
@@ -111,14 +111,14 @@ class Generating(TokenSequence):
     def _adjusted(self, logits: Array) -> Array:
         return self._sampler.adjusted(logits, self._banned(), self._constraint and self._constraint.bias())
 
-    def _record(self, token: int) -> None:
+    def _record(self, token: int, *, given: bool = True) -> None:
         self._sampler.record(token)
         if self._constraint and not self._constraint.advance(token):
+            if not given:
+                raise InputError(NO_TOKEN_LEFT)
             text = self._vocabulary.piece(token).decode(errors="backslashreplace")
             name = self._job.config.constraint
-            raise InputError(
-                f"The {name} does not allow {text!r} there, or leaves nothing that is allowed. Change one."
-            )
+            raise InputError(f"The {name} does not allow {text!r} there. Branch on something else.")
 
 
 class Peeking(Generating):

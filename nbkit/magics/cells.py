@@ -17,12 +17,17 @@ class RawCells:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._raw = ""
-        self.identity: str | None = None
-        """Of the running cell, where the front end says."""
+        self._cell_id: str | None = None
+        self._calls = 0
 
     def remember(self, info: Any) -> None:
         self._raw = info.raw_cell or ""
-        self.identity = getattr(info, "cell_id", None)
+        self._cell_id, self._calls = getattr(info, "cell_id", None), 0
+
+    def identity(self, body: str) -> str:
+        """The same each time this cell is run, and different for each magic that a loop in it calls."""
+        self._calls += 1
+        return f"{self._calls}:{self._cell_id or body}"
 
     def body(self, cell: str) -> str:
         """The body as typed, less one final newline. A magic that code calls keeps the body it was given."""

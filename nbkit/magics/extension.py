@@ -108,13 +108,14 @@ class NbkitMagics(Magics):
             prompt, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
             form, by, profile, variable = self._showing(options)
             exploring, chat = options.pop("explore", False), self._chat(options.pop("chat", None))
-            defaults = GenerationConfig(**self._defaults(raw=options.get("raw", False)))
+            usual = self._defaults(raw=options.get("raw", False))
+            defaults = GenerationConfig(**{k: usual[k] for k in usual if not ("choices" in options and "penalty" in k)})
             build(GenerationConfig, defaults, options)  # so that a bad value is refused before any download
             model = self._model(names, output, hints)
             if exploring:
                 model._engine_runner()  # refused now, not after the answer
             turn = (
-                None if chat is None else chat._turn(self.cells.identity or prompt, prompt, options.pop("system", None))
+                None if chat is None else chat._turn(self.cells.identity(prompt), prompt, options.pop("system", None))
             )
             if turn and turn.asked[0]["role"] == "system":
                 defaults = replace(defaults, system=None)
@@ -143,6 +144,8 @@ class NbkitMagics(Magics):
             if len(set(names)) < max(2, len(names)):
                 raise InputError("%%compare needs two or more different models, as in: %%compare full q4")
             variable, given = options.pop("output", None), "text" if options.pop("text", False) else "prompt"
+            if given == "prompt" and self.system and "raw" not in options:
+                options.setdefault("system", self.system)
             comparison = compare({name: self.shelf.find(name) for name in names}, **{given: body}, **options)
             self._shell.user_ns.update(dict.fromkeys(filter(None, ("_comparison", variable)), comparison))
             output.finish(comparison_view(comparison, hints))

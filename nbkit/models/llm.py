@@ -150,6 +150,8 @@ class LLM:
         if fixed := options.keys() & {"system", "raw", "think"}:
             raise InputError(f"A branch keeps its prompt, so it takes no {min(fixed)}. Generate anew instead.")
         at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
+        if "max_tokens" in options and config.max_tokens <= at:
+            raise InputError(f"max_tokens counts the {at} tokens that are kept. Raise it above that.")
         if token is None:
             return self._engine_runner().start_branch(gen, at, None, config)
         given = checks.text("token", token) if isinstance(token, str) else checks.whole("token", token, 0)

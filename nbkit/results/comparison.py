@@ -103,7 +103,7 @@ class Comparison:
         kls = [each.kl for each in differences if each.kl is not None]
         agreements = [each.top1_agrees for each in differences if each.top1_agrees is not None]
         scored = [(token.logprob, token.text) for token in reading.tokens or [] if token.logprob is not None]
-        loss, size = -sum(logprob for logprob, _ in scored), sum(len(text.encode()) for _, text in scored)
+        loss, size = sum(abs(logprob) for logprob, _ in scored), sum(len(text.encode()) for _, text in scored)
         return {
             "kl_mean": statistics.fmean(kls) if kls else None,
             "kl_max": max(kls, default=None),

@@ -32,7 +32,7 @@ def load_document(path: str | os.PathLike[str], kind: str, version: int) -> dict
 
 def check_version(found: object, newest: int, what: str) -> None:
     if type(found) is not int or not 1 <= found <= newest:
-        raise InputError(f"{what} has format version {found}, and this nbkit reads up to {newest}. Upgrade nbkit.")
+        raise InputError(f"{what} has format version {found!r}, and this nbkit reads up to {newest}. Upgrade nbkit.")
 
 
 def token_to_json(token: Token) -> dict[str, Any]:

@@ -32,15 +32,22 @@ class Lab:
         logits, self._adjusted = job.rows
         weights = np.exp(logits.astype(np.float64) - logits.max())
         self._raw = weights / weights.sum()
+        self._tokens = np.arange(len(logits))
+        if gen.choice_probs:  # the draw is among whole choices, so a token has the share of those it continues
+            following = llm._engine_runner().next_in_choices([*gen.choice_probs], [t.id for t in gen.tokens[:at]])
+            live = [(t, p) for t, p in zip(following, gen.choice_probs.values(), strict=True) if t is not None]
+            self._tokens = np.array([token for token, _ in live])
+            self._adjusted = np.log(np.maximum([share for _, share in live], 1e-300))
 
     def table(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The likeliest tokens, and the answer's own, each with its raw share and its share of the draw."""
         ops = NumpyOps()
         ids, weights = Sampler(GenerationConfig(**settings), ops, ()).candidates(self._adjusted)
         drawn = np.zeros(len(self._raw))
-        drawn[slice(None) if ids is None else ids] = weights / weights.sum(dtype=np.float64)
+        np.add.at(drawn, self._tokens if ids is None else self._tokens[ids], weights / weights.sum(dtype=np.float64))
         # Under a constraint, the tokens that it allows may be none of the likeliest.
-        allowed = [token for token in ops.top(self._adjusted, 3)[1].tolist() if self._adjusted[token] > -math.inf]
+        values, places = ops.top(self._adjusted, min(3, len(self._adjusted)))
+        allowed = self._tokens[places[values > -math.inf]].tolist()
         shown = {*ops.top(self._raw, min(_ROWS, len(drawn)))[1].tolist(), *allowed, self._own}
         rows = [
             {

@@ -70,7 +70,17 @@ class Playground(ui.VBox):  # type: ignore[misc]
         self._offer_what_it_honours()
         controls = ui.Box([*self._sliders.values(), self._seed], layout={"flex_flow": "row wrap"})
         entry = ui.HBox([self._message, self._send, self._stop, self._clear])
-        parts = [ui.HBox([self._picker]), ui.HBox([self._system]), controls, self._history, self._live, entry]
+        # Of a fixed height, so that Stop holds still; reversed, so that it keeps to its end.
+        pane = {
+            "height": "340px",
+            "flex_flow": "column-reverse",
+            "overflow": "auto",
+            "margin": "4px 2px",
+            "padding": "0 8px",
+        }
+        transcript = ui.Box([self._live, self._history], layout={**pane, "border": f"1px solid {markup.RULE}"})
+        self._live.layout.flex = self._history.layout.flex = "none"
+        parts = [ui.HBox([self._picker]), ui.HBox([self._system]), controls, transcript, entry]
         super().__init__([*parts, self._profile, self._copy], layout={"max_width": "900px"})
 
     def _offer_what_it_honours(self, _: object = None) -> None:
@@ -117,7 +127,7 @@ class Playground(ui.VBox):  # type: ignore[misc]
             self._history.value += asked + result.heatmap().html
             self._profile.value = result.profile._repr_mimebundle_()["text/html"]
             seeded = options if result.seed is None else {**options, "seed": result.seed}
-            self._copy.text = cell_source(_variable_of(llm), llm.info.source, messages, seeded)
+            self._copy.text = cell_source(_variable_of(llm), llm.info, messages, seeded)
         else:
             self._message.value = self._message.value or messages[-1]["content"]
         self._live.value = markup.notes([str(job.error)] if job.error else [])

@@ -15,7 +15,7 @@ from nbkit.results.views.scales import SCALES, UNKNOWN, Scale, percent
 if TYPE_CHECKING:
     from nbkit.results.comparison import Comparison, Difference, ModelReading
 
-_CHANGED = "outline:1.5px solid #3b8ed0;outline-offset:-1px;border-bottom:2px solid #3b8ed0"
+_CHANGED = "outline:1.5px solid #3b8ed0;outline-offset:-1px;border-bottom:1.5px solid #3b8ed0"
 _KL = Scale(
     "KL",
     lambda token: None,
