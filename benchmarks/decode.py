@@ -1,6 +1,7 @@
 """`%%generate` on llama.cpp, with top-5 logprobs and live display, beside a bare greedy `llama_decode` loop.
 
-Both sides run in one real kernel, in alternating order, on the same file, prompt and threads.
+They take turns, on the same file, prompt and threads. Each has a real kernel of its own, because OpenMP stops
+spinning, and slows down, in a process that has more worker threads than cores.
 """
 
 from __future__ import annotations
@@ -24,24 +25,24 @@ def spread(values: list[float], digits: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     cell = f"%%generate --seed 0 --min-tokens {args.tokens} -n {args.tokens}\n{PROMPT}"
-    with Kernel() as kernel:
+    with Kernel() as kernel, Kernel() as other:
         kernel.check(f"%load_ext nbkit\n%model {SMOL} --backend llama_cpp --device cpu --n-ctx 2048")
-        kernel.check("import nbkit, llama_cpp\nfrom benchmarks.bare import BareLoop")
-        kernel.check(f"bare = BareLoop(nbkit.convert({SMOL!r}, 'llama_cpp'), n_ctx=2048)")
+        other.check("import nbkit, llama_cpp\nfrom benchmarks.bare import BareLoop")
+        other.check(f"bare = BareLoop(nbkit.convert({SMOL!r}, 'llama_cpp'), n_ctx=2048)")
 
         def ours() -> float:
             assert len(kernel.check(cell).frames) > 3, "the answer did not stream"
             return float(kernel.value("_gen.profile.decoding_speed"))
 
         def bare() -> float:
-            return float(kernel.value(f"bare.speed(_gen.prompt_ids, {args.tokens})"))
+            return float(other.value(f"bare.speed({kernel.value('_gen.prompt_ids')}, {args.tokens})"))
 
         ours(), bare()
         rounds = [(ours(), bare()) if turn % 2 else (bare(), ours())[::-1] for turn in range(args.rounds)]
-        version, threads = kernel.value("(llama_cpp.__version__, bare.threads)")
+        version, threads = other.value("(llama_cpp.__version__, bare.threads)")
     print(f"{platform.machine()}, {threads} threads, llama-cpp-python {version}, {SMOL} Q8_0")
     print(f"%%generate, tokens/s: {spread([pair[0] for pair in rounds], 0)}")
     print(f"bare loop, tokens/s:  {spread([pair[1] for pair in rounds], 0)}")

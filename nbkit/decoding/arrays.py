@@ -11,6 +11,10 @@ Array: TypeAlias = Any
 """One row of an engine's own array type: it has arithmetic, indexing, `max`, `sum` and `tolist`."""
 
 
+# exp(-80) is nothing beside 1 in float32. The floor keeps out slow denormals, and 0 × -inf.
+_FLOOR = -80.0
+
+
 class ArrayOps(Protocol):
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array: ...
 
@@ -33,9 +37,32 @@ class ArrayOps(Protocol):
 
     def begin(self, *arrays: Array) -> None:
         """Start computing these without waiting for them. Only a lazy library has anything to do."""
+        return
+
+    def totals(self, row: Array, value: Array) -> tuple[Array, ...]:
+        """The peak; the sums of exp(d) and d exp(d), where d = row - peak; and how many exceed `value`."""
+        peak = row.max()
+        shifted = self.at_least(row - peak, _FLOOR)
+        weights = self.exp(shifted)
+        return peak, weights.sum(), (weights * shifted).sum(), (row > value).sum()
 
 
-class NumpyOps:
+class NumpyOps(ArrayOps):
+    def __init__(self) -> None:
+        self._scratch = np.empty((2, 0), dtype=np.float32)
+
+    def totals(self, row: Array, value: Array) -> tuple[Array, ...]:
+        """In place, since making arrays the size of a vocabulary costs more than the arithmetic."""
+        if self._scratch.shape[1] != len(row):
+            self._scratch = np.empty((2, len(row)), dtype=np.float32)
+        shifted, weights = self._scratch
+        peak = row.max()
+        np.subtract(row, peak, out=shifted)
+        if not shifted.min() > _FLOOR:
+            np.maximum(shifted, _FLOOR, out=shifted)
+        total = np.exp(shifted, out=weights).sum()
+        return peak, total, np.multiply(weights, shifted, out=weights).sum(), np.int64(np.count_nonzero(row > value))
+
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array:
         return np.array(values, dtype=np.int64 if integer else np.float32)
 
@@ -65,11 +92,8 @@ class NumpyOps:
         groups = max(1024, 4 * k)
         if len(row) >= 2 * groups:
             maxima = row[: len(row) // groups * groups].reshape(-1, groups).max(axis=0)
-            ids = np.flatnonzero(~(row < np.partition(maxima, -k)[-k]))  # NaN passes too, so there are always k
+            ids = np.flatnonzero(~(row < np.sort(maxima)[-k]))  # NaN passes too, so there are always k
         else:
             ids = np.arange(len(row))
         ids = ids[np.argsort(-row[ids], kind="stable")[:k]]
         return row[ids], ids
-
-    def begin(self, *arrays: Array) -> None:
-        pass

@@ -10,24 +10,19 @@ from nbkit.decoding.arrays import Array, ArrayOps
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.transcript import Step
 
-# exp(-80) is nothing beside 1 in float32. The floor keeps out slow denormals, and 0 × -inf.
-_FLOOR = -80.0
-
 
 class Measurement:
     """Made on the logits' device. Nothing crosses to the host before `step`."""
 
     def __init__(self, ops: ArrayOps, logits: Array, token: Array | int, n_top: int) -> None:
-        peak, logit = logits.max(), logits[token]
-        shifted = ops.at_least(logits - peak, _FLOOR)
-        weights = ops.exp(shifted)
+        logit = logits[token]
         self._token = token
-        self._scalars = (peak, logit, weights.sum(), (weights * shifted).sum(), (logits > logit).sum())
+        self._scalars = (logit, *ops.totals(logits, logit))
         self._top = ops.top(logits, min(n_top, len(logits))) if n_top else ()
         ops.begin(*self._scalars, *self._top)
 
     def step(self, vocabulary: Vocabulary) -> Step:
-        peak, logit, total, weighted, likelier = (scalar.item() for scalar in self._scalars)
+        logit, peak, total, weighted, likelier = (scalar.item() for scalar in self._scalars)
         if not math.isfinite(peak):
             raise EngineError("The model's logits are NaN or infinite. Load it in float32, or check its weights.")
         log_total = math.log(total)

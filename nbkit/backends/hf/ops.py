@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from nbkit.decoding.arrays import Array
+from nbkit.decoding.arrays import Array, ArrayOps
 
 
-class TorchOps:
+class TorchOps(ArrayOps):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._wide = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
@@ -40,6 +40,3 @@ class TorchOps:
     def top(self, row: Array, k: int) -> tuple[Array, Array]:
         values, ids = row.topk(k)
         return values, ids
-
-    def begin(self, *arrays: Array) -> None:
-        pass

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from nbkit.decoding.arrays import Array
+from nbkit.decoding.arrays import Array, ArrayOps
 
 
-class MlxOps:
+class MlxOps(ArrayOps):
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array:
         return mx.array(np.asarray(values), dtype=mx.int32 if integer else mx.float32)
 

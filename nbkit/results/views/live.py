@@ -13,7 +13,7 @@ from nbkit.core import progress
 from nbkit.results.views.markup import View
 from nbkit.results.views.streaming import progress_view
 
-FRAME_S = 0.1
+FRAME_S = 0.125
 
 
 def in_kernel() -> bool:
