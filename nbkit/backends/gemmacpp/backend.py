@@ -138,6 +138,7 @@ class GemmaCpp(Backend):
         self._sampling = batch
         try:
             self._process.send({"prompts": [each.prompt for each in batch], **batch[0].settings})
+            self._abandon_if_unwanted()  # it may have been cancelled before it was sent
             reply = self._process.receive()
         finally:
             self._sampling = []
@@ -145,9 +146,12 @@ class GemmaCpp(Backend):
             each.answer = text, ended
 
     def _withdraw(self, waiting: _Waiting) -> None:
-        """A batch cannot be stopped, so once nobody waits for it, its process is killed."""
         self._waiting.remove(waiting)
-        if waiting in (batch := self._sampling) and not any(each in self._waiting for each in batch):
+        self._abandon_if_unwanted()
+
+    def _abandon_if_unwanted(self) -> None:
+        """A batch cannot be stopped, so once nobody waits for it, its process is killed."""
+        if (batch := self._sampling) and not any(each in self._waiting for each in batch):
             self._process.reset()
 
 
