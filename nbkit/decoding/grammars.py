@@ -106,9 +106,7 @@ class Grammars:
         self._vocabulary = vocabulary
         self._encode = encode
 
-    def constraint(self, config: GenerationConfig) -> Constraint | None:
-        if config.constraint is None:
-            return None
+    def constraint(self, config: GenerationConfig) -> Constraint:
         source = compiled(config)
         return Constraint(self._tokenizer, source)
 
@@ -129,7 +127,9 @@ class Grammars:
 
             def __call__(self, text: str) -> list[int]:
                 """In two halves, if the text spells a special token."""
-                ids, middle = encode(text + ""), len(text) // 2
+                if not isinstance(text, str):
+                    raise TypeError  # llguidance tries bytes first, to find out which it should pass
+                ids, middle = encode(text), len(text) // 2
                 return ids if special.isdisjoint(ids) or not middle else self(text[:middle]) + self(text[middle:])
 
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Described()), eos_token=ends)

@@ -74,7 +74,9 @@ class DecodeLoop:
 
         def reuse(slot: _Slot) -> int:
             shared = min(shared_length(slot.tokens, sequence.ids), sequence.first_row)
-            return shared if sequence.resumes else min(shared, slot.chunked) // chunk * chunk * self._reuse
+            if sequence.resumes:
+                return shared
+            return min(shared, slot.chunked) // chunk * chunk if self._reuse else 0
 
         slot = max(self._free, key=reuse)  # on a tie, the one that has been free longest
         self._free.remove(slot)
@@ -105,7 +107,7 @@ class DecodeLoop:
         if (rows := self._feed([sequence], [Feed(slot.number, tokens, n_rows)])) is None:
             return
         slot.prefill_time_s += time.perf_counter() - started
-        if slot.chunked + self._engine.chunk == slot.chunked + len(tokens) == sequence.fed:
+        if len(tokens) == self._engine.chunk and slot.chunked + len(tokens) == sequence.fed:
             slot.chunked = sequence.fed
         job.prefilled = sequence.fed
         if sequence.fed == sequence.n_prefill and job.prompt_time_s is None:

@@ -122,14 +122,14 @@ class CompatibleServer(Backend):
                 text = delta.get("content") or choice.get("text") or ""
                 thinking = delta.get("reasoning_content") or delta.get("reasoning") or ""
                 steps = self._steps(choice, config.top_logprobs)
-                yield from self._take(reply, request, text, steps, thinking, ended=finish == "stop")
+                yield from self._take(reply, text, steps, thinking, ended=finish == "stop")
         facts = replace(timings_report(timings), prompt_tokens=usage.get("prompt_tokens"))
         if facts.cached_tokens is None:
             facts = replace(facts, cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
         yield from reply.end(finish, usage.get("completion_tokens"), facts)
 
     def _take(
-        self, reply: Reply, request: Request, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False
+        self, reply: Reply, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False
     ) -> Iterator[Step | Report]:
         """The first text of an answer shows whether there are logprobs. Its thinking may have none."""
         first = not reply.has_text

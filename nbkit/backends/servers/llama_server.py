@@ -108,7 +108,7 @@ class LlamaServer(TokenizingServer):
             steps = [_step(entry, config.top_logprobs) for entry in last.get("completion_probabilities") or []]
             # It says nothing of the tokens that leave a character unfinished, except by its count.
             skipped, seen = last.get("tokens_predicted", 0) - seen - len(steps), last.get("tokens_predicted", 0)
-            yield from self._take(reply, request, last.get("content", ""), [Step(piece=b"")] * skipped + steps)
+            yield from self._take(reply, last.get("content", ""), [Step(piece=b"")] * skipped + steps)
         finish = {"limit": "length", "eos": "stop", "word": "stop"}.get(last.get("stop_type", ""))
         yield from reply.end(finish, seen, replace(timings_report(last.get("timings", {})), prompt_tokens=len(ids)))
 

@@ -67,7 +67,7 @@ class Ollama(CompatibleServer):
         for last in self.connection.events(url, body, request):
             message = last.get("message") or {"content": last.get("response"), "thinking": last.get("thinking")}
             steps = [listed_step(entry, config.top_logprobs) for entry in last.get("logprobs") or []]
-            yield from self._take(reply, request, message.get("content") or "", steps, message.get("thinking") or "")
+            yield from self._take(reply, message.get("content") or "", steps, message.get("thinking") or "")
         # It does not say how much of the prompt was cached, so its prompt time would give a wrong speed.
         facts = Report(
             prompt_tokens=last.get("prompt_eval_count"),
