@@ -18,7 +18,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint browser servers
+test: lint browser servers .venv/timm/.done
 	$(BIN)/pytest -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg tests notebooks
 
 test-all: test test-vllm
@@ -46,6 +46,11 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 .venv/llama-server/.done .venv/ollama/.done: | $(BIN)/python
 	@command -v $(CONDA) >/dev/null || { echo "The tests need micromamba, or CONDA=conda, to install servers."; exit 1; }
 	CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge '$(PACKAGE)'
+	touch $@
+
+# DETR needs timm, which needs torchvision and a newer torch. The other tests run without them, as a plain install does.
+.venv/timm/.done: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-compile --target $(@D) torch==2.14.1 torchvision==0.29.1 timm
 	touch $@
 
 .venv/vllm/.done: | $(BIN)/python

@@ -5,44 +5,81 @@ The names in `__all__` are the public interface. The subpackages are private.
 
 from typing import Any
 
+from nbkit import metrics, simit
+from nbkit.analysis.bench import bench
 from nbkit.analysis.compare import compare
+from nbkit.analysis.evaluate import evaluate
+from nbkit.analysis.perplexity import perplexity
 from nbkit.backends.base import Capabilities
 from nbkit.core.config import GenerationConfig, ModelConfig, SamplerConfig
+from nbkit.core.embedding import EmbeddingConfig
 from nbkit.core.errors import NbkitError
 from nbkit.core.identity import ModelInfo
+from nbkit.core.images import open_image
 from nbkit.core.tokens import Alternative, StopReason, Token
+from nbkit.core.video import open_video
 from nbkit.models.chat import Chat
+from nbkit.models.cv import CVModel
+from nbkit.models.embedder import Embedder
 from nbkit.models.llm import LLM
 from nbkit.models.loading import convert, load
+from nbkit.models.run import Run
+from nbkit.models.transcriber import Transcriber
+from nbkit.models.vlm import VLM
+from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
+from nbkit.results.embeddings import Embeddings
+from nbkit.results.evaluation import Evaluation
 from nbkit.results.generation import Generation
+from nbkit.results.perplexity import Perplexity
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scores import Scores
+from nbkit.results.vision import BoundingBox, CVResult, CVResults
 from nbkit.widgets.entry import explore, playground
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "VLM",
     "Alternative",
+    "Benchmark",
+    "BoundingBox",
+    "CVModel",
+    "CVResult",
+    "CVResults",
     "Capabilities",
     "Chat",
     "Comparison",
+    "Embedder",
+    "EmbeddingConfig",
+    "Embeddings",
+    "Evaluation",
     "Generation",
     "GenerationConfig",
     "ModelConfig",
     "ModelInfo",
     "NbkitError",
+    "Perplexity",
     "ProfilingData",
+    "Run",
     "SamplerConfig",
     "Scores",
     "StopReason",
     "Token",
+    "Transcriber",
+    "bench",
     "compare",
     "convert",
+    "evaluate",
     "explore",
     "load",
+    "metrics",
+    "open_image",
+    "open_video",
+    "perplexity",
     "playground",
+    "simit",
 ]
 
 

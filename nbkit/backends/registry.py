@@ -20,7 +20,7 @@ from nbkit.backends.sources import Source, find_source
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError, LoadError, NbkitError, detached, did_you_mean
 
-_ALWAYS = {"backend", "task", "check_memory", "trust_remote_code"}
+_ALWAYS = {"backend", "task", "check_memory", "trust_remote_code", "max_image_pixels"}
 _LOCAL = {"quant", "dtype", "device", "n_ctx", "n_batch", "n_seq_max", "chat_template", "revision"}
 _THREADS = {"n_threads", "n_threads_batch"}
 _SERVER = {"model", "n_ctx", "n_seq_max", "api_key_env", "timeout", "cert", "cert_key", "ca_cert", "engine_args"}
@@ -51,13 +51,13 @@ class BuiltIn:
         return dict(self._module().DECLARED)
 
     def open(self, source: Source, config: ModelConfig) -> Runner:
-        _refuse_other_options(self.name, self.options, config)
+        refuse_other_options(self.name, self.options, config)
         if source.model is not None and self.name != "transformers":
             raise InputError(f"{self.name} cannot run a model in memory. Use save_pretrained, and name the folder.")
         if (source.url is not None) != (self.name in ("openai", "mindie")) and self.name != "vllm":
             wanted = "a model's files, not a URL" if source.url else "a server's URL, such as http://127.0.0.1:8080"
             raise InputError(f"The {self.name} backend takes {wanted}. Change the source or the backend.")
-        self._require()
+        self.require()
         try:
             runner: Runner = self._module().open_backend(source, config)
         except NbkitError:
@@ -70,7 +70,7 @@ class BuiltIn:
     def convert(self, source: Source, config: ModelConfig) -> Path:
         if not hasattr(self._module(), "converted"):
             raise InputError(f"The {self.name} backend has nothing to convert to. Load the model as it is.")
-        self._require()
+        self.require()
         return Path(self._module().converted(source, config))
 
     def _module(self) -> Any:
@@ -79,7 +79,7 @@ class BuiltIn:
     def _missing(self) -> list[str]:
         return [package for module, package in self.packages.items() if not importlib.util.find_spec(module)]
 
-    def _require(self) -> None:
+    def require(self) -> None:
         if missing := self._missing():
             raise LoadError(f"The {self.name} backend is not installed. Run: %pip install {' '.join(missing)}")
 
@@ -105,7 +105,7 @@ class Plugin:
 
     def open(self, source: str, config: ModelConfig) -> Runner:
         kind = self._class()
-        _refuse_other_options(self.point.name, kind.load_options, config)
+        refuse_other_options(self.point.name, kind.load_options, config)
         started = time.perf_counter()
         try:
             return BackendRunner(kind(source, config), time.perf_counter() - started, patient=True)
@@ -165,13 +165,15 @@ def backends() -> dict[str, BuiltIn | Plugin]:
     return found
 
 
-def open_backend(given: object, tokenizer: object, config: ModelConfig) -> Runner:
+def plugin_for(config: ModelConfig) -> Plugin | None:
     entry = _named(config.backend) if config.backend else None
-    if isinstance(entry, Plugin):
-        return entry.open(str(given), config)  # only the plugin knows what its sources mean
-    source = find_source(given, tokenizer, config)
-    chosen = entry or next(entry for name in [_choose(source, config)] for entry in _BUILT_IN if entry.name == name)
-    return chosen.open(source, config)
+    return entry if isinstance(entry, Plugin) else None
+
+
+def built_in_for(source: Source, config: ModelConfig) -> BuiltIn:
+    """The backend that was named, or else the one that suits the source."""
+    name = config.backend or _choose(source, config)
+    return next(entry for entry in _BUILT_IN if entry.name == name)
 
 
 def convert(given: object, config: ModelConfig) -> Path:
@@ -203,7 +205,7 @@ def _choose(source: Source, config: ModelConfig) -> str:
     return "mlx" if apple_silicon and not wants_torch and importlib.util.find_spec("mlx_lm") else "transformers"
 
 
-def _refuse_other_options(name: str, options: Collection[str], config: ModelConfig) -> None:
+def refuse_other_options(name: str, options: Collection[str], config: ModelConfig) -> None:
     for each in fields(config):
         if each.name not in {*options, *_ALWAYS} and getattr(config, each.name) is not None:
             raise InputError(f"The {name} backend has no {each.name}. Leave it out, or choose another backend.")

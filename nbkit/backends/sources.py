@@ -92,8 +92,8 @@ class Source:
 
 def find_source(given: object, tokenizer: object, config: ModelConfig) -> Source:
     if hasattr(given, "forward") and hasattr(given, "config"):
-        if not hasattr(tokenizer, "convert_ids_to_tokens"):
-            checks.refuse("For a model in memory, tokenizer", "its transformers tokenizer", tokenizer)
+        if not any(hasattr(tokenizer, name) for name in ("convert_ids_to_tokens", "tokenizer", "preprocess")):
+            checks.refuse("For a model in memory, tokenizer", "its transformers tokenizer or processor", tokenizer)
         name = getattr(given, "name_or_path", "") or type(given).__name__
         return Source(name, model=given, tokenizer=tokenizer)
     if not isinstance(given, (str, os.PathLike)) or not str(given).strip():

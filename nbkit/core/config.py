@@ -25,7 +25,7 @@ _DTYPES = {
 FLOAT_QUANTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
-class _Validated:
+class Validated:
     def _check(self, name: str, check: Callable[..., object], *limits: float) -> None:
         object.__setattr__(self, name, check(name, getattr(self, name), *limits))
 
@@ -35,7 +35,7 @@ class _Validated:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplerConfig(_Validated):
+class SamplerConfig(Validated):
     """How the next token is picked: penalties, then temperature, top-k, top-p and min-p. `None` is off."""
 
     temperature: float | None = 0.8
@@ -115,7 +115,7 @@ class GenerationConfig(SamplerConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(_Validated):
+class ModelConfig(Validated):
     """Everything `nbkit.load` takes besides the source. `None` lets nbkit choose."""
 
     backend: str | None = None
@@ -131,6 +131,11 @@ class ModelConfig(_Validated):
     n_seq_max: int | None = None
     n_gpu_layers: int | None = None
     chat_template: str | os.PathLike[str] | None = None
+    max_image_pixels: int | None = None
+    projector: str | os.PathLike[str] | None = None
+    det_model: str | os.PathLike[str] | None = None
+    rec_model: str | os.PathLike[str] | None = None
+    dictionary: str | os.PathLike[str] | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     check_memory: bool = True
@@ -159,6 +164,7 @@ class ModelConfig(_Validated):
         self._check_if_set("n_gpu_layers", checks.whole, -1, 10_000)
         if not isinstance(self.chat_template, os.PathLike):
             self._check_if_set("chat_template", checks.text)
+        self._check_if_set("max_image_pixels", checks.whole, 1)
         self._check_if_set("revision", _revision)
         self._check("trust_remote_code", checks.flag)
         self._check("check_memory", checks.flag)
@@ -170,17 +176,17 @@ class ModelConfig(_Validated):
         self._check_if_set("engine_args", _arguments)
 
 
-Config = TypeVar("Config", GenerationConfig, ModelConfig)
+Config = TypeVar("Config", bound=Validated)
 
 
 def build(kind: type[Config], base: object, options: Mapping[str, Any]) -> Config:
     """A config from `base` (a config or `None`), with `options` laid over it."""
-    names = [each.name for each in fields(kind)]
+    names = [each.name for each in fields(kind)]  # type: ignore[arg-type]
     for name in options:
         if name not in names:
             hint = did_you_mean(name, names) or f" The options are {', '.join(names)}."
             raise InputError(f"There is no option called {name}.{hint}")
-    if base is not None and not (isinstance(base, _Validated) and issubclass(kind, type(base))):
+    if base is not None and not (isinstance(base, Validated) and issubclass(kind, type(base))):
         checks.refuse("config", f"a {kind.__name__}", base)
     return kind(**{**(vars(base) if base else {}), **options})
 

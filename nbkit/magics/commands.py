@@ -16,7 +16,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 _DEFAULT = GenerationConfig()
 
 
-def _variable(name: str) -> str:
+def variable_name(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise InputError(f"{name!r} cannot be a variable's name. Use letters, digits and underscores.")
     return name
@@ -59,7 +59,7 @@ GENERATE = Command(
     + _FILLING
     + "    The result is also in _gen. To change a default: %config NbkitMagics.temperature = 0",
     [
-        Option(("-o", "--output"), "Store the Generation in this variable.", "NAME", _variable),
+        Option(("-o", "--output"), "Store the Generation in this variable.", "NAME", variable_name),
         Option(("-n", "--max-tokens"), f"The most tokens to generate ({_DEFAULT.max_tokens}).", "N", int),
         Option(("--min-tokens",), "Do not stop before this many tokens.", "N", int),
         Option(("-t", "--temperature"), f"0 is greedy ({_DEFAULT.temperature}).", "T", float),
@@ -76,7 +76,7 @@ GENERATE = Command(
         Option(("--regex",), "Answer in this pattern.", "PATTERN"),
         Option(("--schema",), "Answer in JSON: a variable, a file or the schema itself.", "SCHEMA"),
         Option(("--grammar",), "Answer in GBNF or Lark: a variable, a file or the grammar itself.", "GRAMMAR"),
-        Option(("--chat",), "Carry on the conversation in this variable.", "NAME", _variable),
+        Option(("--chat",), "Carry on the conversation in this variable.", "NAME", variable_name),
         Option(("--explore",), "Add the explorer, to branch on any token."),
         Option(("-f", "--format"), f"{', '.join(FORMATS)}. code makes a new cell.", "FORMAT", choices=FORMATS),
         *_SHOWING,
@@ -90,7 +90,7 @@ SCORE = Command(
     + _FILLING
     + "    The result is also in _scores.",
     [
-        Option(("-o", "--output"), "Store the Scores in this variable.", "NAME", _variable),
+        Option(("-o", "--output"), "Store the Scores in this variable.", "NAME", variable_name),
         Option(("--prompt",), "Score the text as the answer to this prompt.", "TEXT"),
         Option(("--echo",), "Score the prompt too."),
         *_PROMPTING,
@@ -108,7 +108,7 @@ COMPARE = Command(
     The result is also in _comparison.
     """,
     [
-        Option(("-o", "--output"), "Store the Comparison in this variable.", "NAME", _variable),
+        Option(("-o", "--output"), "Store the Comparison in this variable.", "NAME", variable_name),
         Option(("--text",), "The body is the text to force, not a prompt."),
         *(GENERATE.flags[flag] for flag in ("--temperature", "--seed", "--stop")),
         Option(("-n", "--max-tokens"), "The most tokens to generate (128).", "N", int),
@@ -128,6 +128,7 @@ MODEL = Command(
     """,
     [
         Option(("--backend",), "The engine; by default it follows from the source.", "NAME"),
+        Option(("--task",), "What the model is for; alone, that task's default model.", "TASK"),
         Option(("--quant",), "A quantization, such as q8_0 or q4_k_m. It is made once and cached.", "QUANT"),
         Option(("--dtype",), "float32, bfloat16 or float16.", "DTYPE"),
         Option(("--device",), "cpu, cuda, cuda:1 or mps.", "DEVICE"),
@@ -135,6 +136,12 @@ MODEL = Command(
         Option(("--n-threads",), "CPU threads; by default, the cores this process may use.", "N", int),
         Option(("--n-gpu-layers",), "Layers that llama.cpp puts on the GPU.", "N", int),
         Option(("--chat-template",), "A Jinja template, or a file that holds one.", "TEMPLATE"),
+        Option(("--n-seq-max",), "Requests that run at once.", "N", int),
+        Option(("--max-image-pixels",), "The largest image that is taken.", "N", int),
+        Option(("--projector",), "The mmproj file that lets a GGUF model see.", "FILE"),
+        Option(("--det-model",), "For OCR, your own ONNX model that finds text.", "FILE"),
+        Option(("--rec-model",), "For OCR, your own ONNX model that reads it.", "FILE"),
+        Option(("--dictionary",), "That model's characters, one a line.", "FILE"),
         Option(("--revision",), "A branch, tag or commit on the hub.", "REV"),
         Option(("--trust-remote-code",), "Let the model run Python code of its own."),
         Option(("--no-check-memory",), "Load it even if it seems not to fit.", key="check_memory", value=False),
@@ -154,10 +161,8 @@ MODEL = Command(
             key="engine_args",
             repeats=True,
         ),
-        Option(("--as",), "Bind the model to this variable.", "NAME", _variable),
+        Option(("--as",), "Bind the model to this variable.", "NAME", variable_name),
     ],
 )
 
 UNLOAD = Command("%unload", "[NAME]", "Free the model with this variable name or source; with no name, all of them.")
-
-COMMANDS = [GENERATE, SCORE, COMPARE, MODEL, UNLOAD]

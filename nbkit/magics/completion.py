@@ -10,36 +10,40 @@ from IPython.core import completer
 from nbkit.backends.hub import cached_repos
 from nbkit.backends.llamacpp.convert import QUANTS
 from nbkit.backends.registry import backends
-from nbkit.magics.commands import COMMANDS, UNLOAD
+from nbkit.backends.tasks import TASKS
+from nbkit.magics.arguments import Command
+from nbkit.magics.commands import UNLOAD
 from nbkit.magics.shelf import Shelf
-from nbkit.models.llm import open_models
+from nbkit.models.base import open_models
 from nbkit.models.loading import default_model
 
 _VALUES: dict[str, Iterable[str]] = {
     "quant": [*QUANTS, "int4", "int8", "4bit", "8bit"],
+    "task": TASKS,
     "dtype": ("float32", "bfloat16", "float16"),
     "device": ("cpu", "cuda", "mps"),
 }
 
 
-def add_completion(shell: Any, shelf: Shelf) -> None:
+def add_completion(shell: Any, shelf: Shelf, commands: list[Command]) -> None:
     if not hasattr(completer, "context_matcher"):  # before IPython 8.6, as on Colab
-        for command in COMMANDS:
-            hook = lambda _, event: _candidates(event.text_until_cursor, shelf)  # noqa: E731
+        for command in commands:
+            hook = lambda _, event: _candidates(event.text_until_cursor, shelf, commands)  # noqa: E731
             shell.set_hook("complete_command", hook, str_key=command.name)
         return
 
     def nbkit_matcher(context: Any) -> dict[str, Any]:
-        words = [word for word in _candidates(context.text_until_cursor, shelf) if word.startswith(context.token)]
+        candidates = _candidates(context.text_until_cursor, shelf, commands)
+        words = [word for word in candidates if word.startswith(context.token)]
         # Suppressing the other matchers keeps Python's names out of the list.
         return {"completions": [completer.SimpleCompletion(word) for word in words], "suppress": bool(words)}
 
     shell.Completer.custom_matchers.append(completer.context_matcher(priority=100)(nbkit_matcher))
 
 
-def _candidates(line: str, shelf: Shelf) -> list[str]:
+def _candidates(line: str, shelf: Shelf, commands: list[Command]) -> list[str]:
     *before, word = line.lstrip().replace("=", " ").split(" ")
-    command = next((command for command in COMMANDS if before[:1] == [command.name]), None)
+    command = next((command for command in commands if before[:1] == [command.name]), None)
     if command is None:
         return []
     option = command.flags.get(before[-1])

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import magics_class
 from IPython.display import display
 from traitlets import Bool, Enum, Float, Int, Unicode
 
@@ -15,12 +14,16 @@ from nbkit.core.config import GenerationConfig, build
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.magics import listing
-from nbkit.magics.arguments import Command
+from nbkit.magics.bench import BENCH, BenchMagics
 from nbkit.magics.cells import RawCells, filled
 from nbkit.magics.commands import COMPARE, GENERATE, MODEL, SCORE, UNLOAD
 from nbkit.magics.completion import add_completion
+from nbkit.magics.declaring import NotebookMagics, magic
+from nbkit.magics.embed import EMBED, EmbedMagics
+from nbkit.magics.infer import INFER, InferMagics
 from nbkit.magics.shelf import Shelf
 from nbkit.magics.watching import cell_output, watch
+from nbkit.models.base import Model
 from nbkit.models.chat import Chat
 from nbkit.models.llm import LLM
 from nbkit.models.loading import default_model
@@ -33,18 +36,6 @@ from nbkit.results.views.markup import View, visible
 from nbkit.results.views.scales import SCALES
 from nbkit.widgets.entry import explore
 
-Method = TypeVar("Method", bound=Callable[..., None])
-
-
-def _magic(command: Command) -> Callable[[Method], Method]:
-    def decorate(method: Method) -> Method:
-        method.__doc__ = command.help()
-        kind: Any = cell_magic if command.name.startswith("%%") else line_magic
-        registered: Method = kind(command.name.lstrip("%"))(no_var_expand(method))
-        return registered
-
-    return decorate
-
 
 def _default(kind: Any, flag: str) -> Any:
     """A `%config` default for an option of `%%generate`. `None` leaves nbkit's own."""
@@ -52,7 +43,7 @@ def _default(kind: Any, flag: str) -> Any:
 
 
 @magics_class
-class NbkitMagics(Magics):
+class NbkitMagics(NotebookMagics):
     default_model = Unicode(None, allow_none=True, help="The model to load when none is current.").tag(config=True)
     format = Enum(FORMATS, "heatmap", help="How an answer is shown.").tag(config=True)
     by = Enum(tuple(SCALES), "probability", help="What the heatmap is tinted by.").tag(config=True)
@@ -69,13 +60,7 @@ class NbkitMagics(Magics):
     system = _default(Unicode, "--system")
     top_logprobs = _default(Int, "--top-logprobs")
 
-    def __init__(self, shell: Any) -> None:
-        super().__init__(shell)
-        self._shell = shell
-        self.shelf = Shelf(shell.user_ns)
-        self.cells = RawCells(shell)
-
-    @_magic(MODEL)
+    @magic(MODEL)
     def load_model(self, line: str) -> None:
         with cell_output() as output:
             names, options = MODEL.parse(line)
@@ -85,23 +70,25 @@ class NbkitMagics(Magics):
             variable = options.pop("as", None)
             if "engine_args" in options:
                 options["engine_args"] = dict(options["engine_args"])
-            if names or self.shelf.current is None:
-                current = self.shelf.open(names[0] if names else self._default_source(), options)
+            if names or "task" in options:
+                current = self.shelf.open(names[0] if names else None, options)
+            elif latest := self.shelf.current(Model):
+                current = self.shelf.vary(latest, options)
             else:
-                current = self.shelf.vary(self.shelf.current, options)
-            self.shelf.current = current
+                current = self.shelf.open(self._default_source(), options)
+            self.shelf.choose(current)
             if variable:
                 self._shell.user_ns[variable] = current
             output.finish(listing.ready_view(current, variable))
 
-    @_magic(UNLOAD)
+    @magic(UNLOAD)
     def unload(self, line: str) -> None:
         with cell_output() as output:
             names, _ = UNLOAD.parse(line)
             freed = ", ".join(model.info.name for model in self.shelf.unload(names[0] if names else None))
             output.finish(listing.line_view(f"Unloaded {freed}." if freed else "No model is loaded."))
 
-    @_magic(GENERATE)
+    @magic(GENERATE)
     def generate(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = GENERATE.parse(line)
@@ -136,7 +123,7 @@ class NbkitMagics(Magics):
                 self._shell.user_ns["_explorer"] = explorer = explore(model, job.result())
                 explorer.show()
 
-    @_magic(COMPARE)
+    @magic(COMPARE)
     def compare(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = COMPARE.parse(line)
@@ -146,11 +133,11 @@ class NbkitMagics(Magics):
             variable, given = options.pop("output", None), "text" if options.pop("text", False) else "prompt"
             if given == "prompt" and self.system and "raw" not in options:
                 options.setdefault("system", self.system)
-            comparison = compare({name: self.shelf.find(name) for name in names}, **{given: body}, **options)
-            self._shell.user_ns.update(dict.fromkeys(filter(None, ("_comparison", variable)), comparison))
+            comparison = compare({name: self.shelf.find(name, LLM) for name in names}, **{given: body}, **options)
+            self._bind(comparison, "_comparison", variable)
             output.finish(comparison_view(comparison, hints))
 
-    @_magic(SCORE)
+    @magic(SCORE)
     def score(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = SCORE.parse(line)
@@ -196,13 +183,7 @@ class NbkitMagics(Magics):
         return self.default_model or default_model()
 
     def _model(self, names: list[str], output: LiveOutput, hints: list[str]) -> LLM:
-        if names:
-            return self.shelf.find(names[0])
-        if (model := self.shelf.current) is None:
-            hints.append(f"No model was chosen, so this uses {self._default_source()}. Pick another with %model.")
-            with output.showing_progress(hints):
-                self.shelf.current = model = self.shelf.find(self._default_source())
-        return model
+        return self.shelf.pick(LLM, names, self._default_source(), output, hints)
 
     def _keep(
         self,
@@ -212,7 +193,7 @@ class NbkitMagics(Magics):
         output: LiveOutput,
         profile: bool,
     ) -> None:
-        self._shell.user_ns.update(dict.fromkeys(filter(None, variables), result))
+        self._bind(result, *variables)
         output.finish(view)
         if profile:
             display(result.profile._repr_mimebundle_(), raw=True)
@@ -222,7 +203,8 @@ def register(shell: Any) -> None:
     """Add the magics. `%reload_ext` keeps the loaded models, since it finds them in place."""
     if isinstance(shell.magics_manager.registry.get("NbkitMagics"), NbkitMagics):
         return
-    magics = NbkitMagics(shell)
-    shell.register_magics(magics)
-    shell.events.register("pre_run_cell", magics.cells.remember)
-    add_completion(shell, magics.shelf)
+    shelf, cells = Shelf(shell.user_ns), RawCells(shell)
+    for kind in (NbkitMagics, InferMagics, EmbedMagics, BenchMagics):
+        shell.register_magics(kind(shell, shelf, cells))
+    shell.events.register("pre_run_cell", cells.remember)
+    add_completion(shell, shelf, [GENERATE, SCORE, COMPARE, MODEL, UNLOAD, INFER, EMBED, BENCH])

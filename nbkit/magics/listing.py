@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from nbkit.backends.capabilities import capability_table
 from nbkit.backends.registry import backends
-from nbkit.magics.shelf import Shelf
-from nbkit.models.llm import LLM, open_models
+from nbkit.magics.shelf import AnyModel, Shelf
+from nbkit.models.base import open_models
 from nbkit.results.views import markup
 from nbkit.results.views.cards import footer_line
 from nbkit.results.views.markup import QUIET, View, block, escape, visible
@@ -15,7 +15,7 @@ def line_view(line: str) -> View:
     return View(markup.card(block(escape(line), QUIET)), visible(line))
 
 
-def ready_view(model: LLM, variable: str | None) -> View:
+def ready_view(model: AnyModel, variable: str | None) -> View:
     info = model.info
     facts = [
         info.n_ctx is not None and f"context {info.n_ctx:,}",
@@ -30,7 +30,7 @@ def listing_view(shelf: Shelf) -> View:
             model.info.source,
             model.info.engine,
             f"{model.info.n_ctx:,}" if model.info.n_ctx else "",
-            ", ".join([*shelf.names_of(model), *(["(current)"] if model is shelf.current else [])]),
+            ", ".join([*shelf.names_of(model), *(["(current)"] if shelf.is_current(model) else [])]),
         ]
         for model in open_models()
     ]

@@ -8,28 +8,44 @@ from typing import Any
 
 from nbkit.core.config import ModelConfig, build
 from nbkit.core.errors import InputError, LoadError, did_you_mean
-from nbkit.models.llm import LLM, open_models
+from nbkit.models.base import Kind, Model, open_models
+from nbkit.models.llm import LLM
 from nbkit.models.loading import load
+from nbkit.results.views.live import LiveOutput
+
+AnyModel = Model[Any]
 
 
 class Shelf:
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._variables = variables
-        self._loaded: dict[tuple[str, ModelConfig], LLM] = {}
-        self._current: LLM | None = None
+        self._loaded: dict[tuple[str | None, ModelConfig], AnyModel] = {}
+        self._chosen: list[AnyModel] = []
 
-    @property
-    def current(self) -> LLM | None:
-        return self._current if self._current and not self._current.closed else None
+    def choose(self, model: AnyModel) -> None:
+        self._chosen = [*(other for other in self._chosen if other is not model and not other.closed), model]
 
-    @current.setter
-    def current(self, model: LLM) -> None:
-        self._current = model
+    def current(self, kind: type[Kind]) -> Kind | None:
+        """The model of this kind that was chosen last."""
+        return next((model for model in self._chosen[::-1] if isinstance(model, kind) and not model.closed), None)
 
-    def open(self, name: str, options: Mapping[str, Any]) -> LLM:
+    def is_current(self, model: AnyModel) -> bool:
+        return model is self.current(LLM if isinstance(model, LLM) else type(model))
+
+    def pick(self, kind: type[Kind], names: list[str], default: str, output: LiveOutput, hints: list[str]) -> Kind:
+        """The model that a cell names, or else the current one of this kind, or else the default, with a hint."""
+        if names:
+            return self.find(names[0], kind)
+        if (model := self.current(kind)) is None:
+            hints.append(f"No model was chosen, so this uses {default}. Pick another with %model.")
+            with output.showing_progress(hints):
+                self.choose(model := self.find(default, kind))
+        return model
+
+    def open(self, name: str | None, options: Mapping[str, Any]) -> AnyModel:
         """What `%model NAME options` means. The same line gives the same model."""
-        value = self._value(name)
-        if isinstance(value, LLM):
+        value = None if name is None else self._value(name)
+        if isinstance(value, Model):
             if options:
                 raise InputError(f"{name} is loaded already, so it takes no options. Name its source to load it anew.")
             return value
@@ -38,35 +54,39 @@ class Shelf:
             try:
                 self._loaded[key] = load(value, config=key[1])
             except LoadError as error:
-                if not name.isidentifier() or name in self._variables:
+                if name is None or not name.isidentifier() or name in self._variables:
                     raise
                 hint = did_you_mean(name, [each for model in open_models() for each in self.names_of(model)])
                 raise LoadError(f"There is no variable called {name}.{hint} As a source: {error}") from None
         return self._loaded[key]
 
-    def vary(self, model: LLM, options: Mapping[str, Any]) -> LLM:
+    def vary(self, model: AnyModel, options: Mapping[str, Any]) -> AnyModel:
         """What `%model options` means: the current model, loaded as before but for these. It takes its place."""
         if not options:
             return model
         key = next((key for key, loaded in self._loaded.items() if loaded is model), None)
         if key is None:
             raise InputError("The current model was loaded from Python, so its options are unknown. Name a source.")
-        kept = {} if "backend" in options else dict(vars(key[1]))
+        kept: dict[str, Any] = {"task": key[1].task} if "backend" in options else dict(vars(key[1]))
         if options.keys() & {"quant", "dtype"}:
-            kept.update(backend=model.info.backend if kept else None, quant=None, dtype=None)
+            kept.update(backend=model.info.backend, quant=None, dtype=None)
         varied = self.open(key[0], {**kept, **options})
         if varied is not model and not self.names_of(model):
             model.close()
         return varied
 
-    def find(self, name: str) -> LLM:
+    def find(self, name: str, kind: type[Kind]) -> Kind:
         """What a cell's MODEL means: a variable, a model that is loaded from that source, or a source to load."""
-        matches = self._matching(name)
-        if self.current in matches:
-            return matches[matches.index(self.current)]
-        return matches[-1] if matches else self.open(name, {})
+        matches = sorted(self._matching(name), key=lambda model: (isinstance(model, kind), self.is_current(model)))
+        model = matches[-1] if matches else self.open(name, {})
+        if not isinstance(model, kind):
+            raise InputError(
+                f"{name} is of the kind {type(model).__name__}, and this magic needs the kind {kind.__name__}. "
+                "Name another model."
+            )
+        return model
 
-    def unload(self, name: str | None) -> list[LLM]:
+    def unload(self, name: str | None) -> list[AnyModel]:
         models = open_models() if name is None else self._matching(name)
         if name is not None and name not in self._variables:
             # A source spares the copies that have a name of their own, while there are others.
@@ -80,20 +100,20 @@ class Shelf:
             model.close()
         return models
 
-    def names_of(self, model: LLM) -> list[str]:
+    def names_of(self, model: AnyModel) -> list[str]:
         return [name for name, value in self._variables.items() if value is model and not name.startswith("_")]
 
-    def _matching(self, name: str) -> list[LLM]:
+    def _matching(self, name: str) -> list[AnyModel]:
         value = self._variables.get(name, name)
-        if isinstance(value, LLM):
+        if isinstance(value, Model):
             return [] if value.closed else [value]
         source = os.fspath(value) if isinstance(value, (str, os.PathLike)) else name
         given = [model for (typed, _), model in self._loaded.items() if typed == source]  # such as a server's URL
         return [model for model in open_models() if model in given or source in (model.info.source, model.info.name)]
 
-    def _value(self, name: str) -> LLM | str:
+    def _value(self, name: str) -> AnyModel | str:
         value = self._variables.get(name, name)
-        if isinstance(value, LLM):
+        if isinstance(value, Model):
             if value.closed:
                 raise InputError(f"{name} has been unloaded. Run the cell that loads it again.")
             return value

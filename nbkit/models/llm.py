@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 import secrets
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,49 +12,31 @@ from nbkit.backends.local import EngineRunner
 from nbkit.backends.runner import Runner
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, SamplerConfig, build, changed_options
-from nbkit.core.errors import InputError, NbkitError
-from nbkit.core.identity import ModelInfo
+from nbkit.core.errors import InputError
 from nbkit.core.messages import PromptLike, checked_prompt, token_ids
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
+from nbkit.models.base import Model
+from nbkit.models.mapping.method import map_frame
+from nbkit.models.run import Run
 from nbkit.models.signatures import takes_fields_of
 from nbkit.models.stream import Stream, wait_for
 from nbkit.results.generation import Generation
 from nbkit.results.scores import Scores
 
 _SCORE_OPTIONS = ("system", "raw", "think", "top_logprobs")
-_open: weakref.WeakValueDictionary[int, LLM] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
-def open_models() -> list[LLM]:
-    """Every model that is loaded, oldest first."""
-    return [model for model in list(_open.values()) if not model.closed]
-
-
-def _close_in(process: int, runner: Runner) -> None:
-    if os.getpid() == process:  # a forked child has neither the threads nor the right
-        runner.close()
-
-
-class LLM:
-    """A language model, from `nbkit.load`. Any thread may call it; requests take their turn."""
+class LLM(Model[Runner]):
+    """A language model, from `nbkit.load`. Any thread may call it."""
 
     def __init__(self, runner: Runner) -> None:
-        self.info: ModelInfo = runner.info
+        super().__init__(runner)
         self._capabilities = runner.capabilities
-        self._runner: Runner | None = runner
-        self._process = os.getpid()
         self._last: GenerationJob | None = None
-        self._close_runner = weakref.finalize(self, _close_in, os.getpid(), runner)
-        _open[next(_numbers)] = self
 
     @property
     def capabilities(self) -> Capabilities:
         return self._runner.capabilities if self._runner else self._capabilities
-
-    @property
-    def closed(self) -> bool:
-        return self._runner is None
 
     @property
     def last(self) -> Generation | None:
@@ -75,6 +54,11 @@ class LLM:
     def stream(self, prompt: PromptLike, *, config: SamplerConfig | None = None, **options: Any) -> Stream:
         """Like `generate`, but gives each token as it arrives. Leaving the loop cancels."""
         return Stream(self._start_generating(prompt, options, config), self)
+
+    @takes_fields_of(GenerationConfig)
+    def submit(self, prompt: PromptLike, *, config: SamplerConfig | None = None, **options: Any) -> Run:
+        """Like `generate`, but returns at once. Requests that overlap are run as a batch."""
+        return Run(self._start_generating(prompt, options, config), self)
 
     def score(
         self,
@@ -104,6 +88,8 @@ class LLM:
         wait_for(job)
         return job.result()
 
+    map = map_frame
+
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
         return self._open_runner().tokenize(checks.text("The text", text))
@@ -116,21 +102,8 @@ class LLM:
         return self._open_runner().server_stats()
 
     def close(self) -> None:
-        """Cancel what is running and free the model. Results stay usable."""
-        self._capabilities, self._runner = self.capabilities, None
-        self._close_runner()
-
-    def __enter__(self) -> LLM:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise NbkitError("A loaded model cannot be pickled or copied. Load it again where it is needed.")
-
-    def __repr__(self) -> str:
-        return f"<LLM {self.info.source!r} on {self.info.engine}{', closed' if self.closed else ''}>"
+        self._capabilities = self.capabilities
+        super().close()
 
     def _start_generating(
         self, prompt: object, options: dict[str, Any], base: SamplerConfig | None = None, *, preferred: bool = False
@@ -168,10 +141,3 @@ class LLM:
             raise InputError("The text is empty. Give the model something to score.")
         checked = None if prompt is None else checked_prompt(prompt)
         return self._open_runner().start_scoring(text, checked, config, checks.flag("echo", echo))
-
-    def _open_runner(self) -> Runner:
-        if (runner := self._runner) is None:
-            raise NbkitError(f"{self.info.name} has been closed. Load it again.")
-        if os.getpid() != self._process:
-            raise NbkitError("A model does not survive a fork. Load it in the process that uses it.")
-        return runner

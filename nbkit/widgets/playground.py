@@ -14,8 +14,9 @@ from IPython import get_ipython
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.decoding.jobs import GenerationJob
+from nbkit.models.base import open_models
 from nbkit.models.chat import Chat
-from nbkit.models.llm import LLM, open_models
+from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
 from nbkit.results.views import markup
 from nbkit.results.views.live import FRAME_S
@@ -37,7 +38,7 @@ class Playground(ui.VBox):  # type: ignore[misc]
     """`chat` is the conversation so far, and `generations` every answer in it."""
 
     def __init__(self, llm: LLM | None) -> None:
-        if not (models := open_models()) or (llm and llm.closed):
+        if not (models := _language_models()) or (llm and llm.closed):
             raise InputError("The playground needs a loaded model. Load one with %model or nbkit.load.")
         self.chat = Chat()
         self.generations: list[Generation] = []
@@ -142,7 +143,7 @@ class Playground(ui.VBox):  # type: ignore[misc]
         self._refresh_models()
 
     def _refresh_models(self) -> None:
-        models, chosen = open_models(), self._picker.value
+        models, chosen = _language_models(), self._picker.value
         if models and models != [model for _, model in self._picker.options]:
             self._picker.options = _labelled(models)
             self._picker.value = chosen if chosen in models else models[-1]
@@ -150,6 +151,10 @@ class Playground(ui.VBox):  # type: ignore[misc]
     def _set_busy(self, busy: bool) -> None:
         self._send.disabled = self._clear.disabled = busy
         self._stop.disabled = not busy
+
+
+def _language_models() -> list[LLM]:
+    return [model for model in open_models() if isinstance(model, LLM)]
 
 
 def _labelled(models: list[LLM]) -> list[tuple[str, LLM]]:

@@ -21,7 +21,7 @@ from nbkit.core.errors import InputError, LoadError
 
 def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    device = _device(config.device)
+    device = torch_device(config.device)
     settings = _model_settings(folder, config)
     # 16-bit arithmetic is slow on most CPUs, and moves logprobs by tenths.
     stored = settings.dtype if isinstance(settings.dtype, torch.dtype) else torch.float32
@@ -30,7 +30,7 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
     if config.check_memory:
         _require_memory(folder, settings, dtype, device, n_ctx * (config.n_seq_max or 1))
     tokenizer = load_tokenizer(folder, config.trust_remote_code)
-    with _no_progress_bars():
+    with no_progress_bars():
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
@@ -49,7 +49,7 @@ def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[
     if getattr(model.config, "is_encoder_decoder", False) or not model.can_generate():
         raise LoadError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
     other_dtype = dtype_name and getattr(torch, dtype_name) != model.dtype
-    if other_dtype or (config.device and _device(config.device).type != model.device.type):
+    if other_dtype or (config.device and torch_device(config.device).type != model.device.type):
         raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")
     return model, source.tokenizer
 
@@ -76,7 +76,7 @@ def _model_settings(folder: Path, config: ModelConfig) -> Any:
     return settings
 
 
-def _device(name: str | None) -> torch.device:
+def torch_device(name: str | None) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     here = [kind for kind, present in available.items() if present]
     if name in (None, "auto"):
@@ -98,7 +98,7 @@ def _require_memory(folder: Path, settings: Any, dtype: torch.dtype, device: tor
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     """transformers' bars are widgets, which do not survive saving."""
     logging = transformers.utils.logging
     previous = logging.set_tqdm_hook(lambda _, args, options: logging.EmptyTqdm(*args, **options))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from pathlib import Path
 
 from nbkit.backends import weights
@@ -18,14 +19,16 @@ DECLARED = {"llama_cpp": IN_PROCESS}
 
 
 def open_backend(source: Source, config: ModelConfig) -> Runner:
-    quant = _wanted_quant(source, config)
-    path = _ready_file(source, quant)
+    quant = wanted_quant(source, config)
+    path = ready_file(source, quant)
     # A GGUF file has room for one end token, and a generation config may name several.
     end_ids = frozenset[int]() if path else weights.folder_end_ids(source.folder)
     path = path or convert(source, quant)
 
     def open_engine() -> Engine:
         facts = files.inspect(path)
+        if not facts.generates:
+            raise LoadError(f"{path} is not a causal language model. Choose one that continues text.")
         if source.path == path and quant not in (None, facts.quant):
             raise InputError(f"{source.name} is {facts.quant}, not {quant}. Leave out quant and dtype.")
 
@@ -37,16 +40,24 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
 
 
 def converted(source: Source, config: ModelConfig) -> Path:
-    return convert(source, _wanted_quant(source, config))
+    return convert(source, wanted_quant(source, config))
 
 
-def _wanted_quant(source: Source, config: ModelConfig) -> str | None:
+def only_embeds(source: Source, config: ModelConfig) -> bool:
+    """Whether a ready-made GGUF file is an embedding model."""
+    if not importlib.util.find_spec("llama_cpp"):
+        return False
+    path = ready_file(source, wanted_quant(source, config))
+    return path is not None and not files.inspect(path).generates
+
+
+def wanted_quant(source: Source, config: ModelConfig) -> str | None:
     config = with_variant(source, config)
     dtype = dtype_for(config)
     return FLOAT_QUANTS[dtype] if dtype else config.quant
 
 
-def _ready_file(source: Source, quant: str | None) -> Path | None:
+def ready_file(source: Source, quant: str | None) -> Path | None:
     """The GGUF file that the source is or holds, downloading only that one; `None` if it must be converted."""
     if source.path is not None and source.path.is_file():
         return source.path

@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from nbkit.backends import children
@@ -66,6 +67,11 @@ def inspect(path: Path) -> GgufFacts:
         raise LoadError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
     if magic != b"GGUF":
         raise LoadError(f"{path} is not a GGUF file. Name a .gguf file, a model's folder or a hub id.")
+    return _inspected(path, path.stat().st_size, path.stat().st_ctime_ns)
+
+
+@lru_cache(maxsize=16)
+def _inspected(path: Path, *_stamp: int) -> GgufFacts:
     outcome = children.run([*TOOLS, "inspect", path])
     if outcome.code != 0:
         log = "\n".join(outcome.lines)
@@ -76,7 +82,4 @@ def inspect(path: Path) -> GgufFacts:
             f"llama.cpp cannot load {path} ({reason[1] if reason else outcome.complaint()}). "
             "Download it again, or upgrade llama-cpp-python."
         )
-    facts = GgufFacts(**json.loads(next(line for line in reversed(outcome.lines) if line.startswith("{"))))
-    if not facts.generates:
-        raise LoadError(f"{path} is not a causal language model. Choose one that continues text.")
-    return facts
+    return GgufFacts(**json.loads(next(line for line in reversed(outcome.lines) if line.startswith("{"))))

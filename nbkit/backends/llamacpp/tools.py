@@ -41,12 +41,13 @@ def inspect(path: str) -> int:
     file_type = meta("general.file_type")
     kind = kinds.get(int(file_type)) if file_type.isdigit() else None
     not_causal = meta(f"{architecture}.attention.causal") == "false" or lib.llama_model_has_encoder(model)
+    pools = meta(f"{architecture}.pooling_type") not in ("", "0")
     facts = {
         "weight_bytes": lib.llama_model_size(model),
         "cache_values": 2 * lib.llama_model_n_layer(model) * lib.llama_model_n_head_kv(model) * width_per_head,
         "trained_context": lib.llama_model_n_ctx_train(model),
         "quant": kind and kind.split("_", 3)[-1].lower(),
-        "generates": lib.llama_model_has_decoder(model) and not not_causal,
+        "generates": lib.llama_model_has_decoder(model) and not (not_causal or pools),
     }
     print("\n" + json.dumps(facts))
     return 0

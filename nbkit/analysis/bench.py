@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def bench() -> None:
+    raise NotImplementedError

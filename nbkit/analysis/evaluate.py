@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def evaluate() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def perplexity() -> None:
+    raise NotImplementedError

@@ -1,0 +1,13 @@
+"""To be written."""
+
+
+class BoundingBox:
+    pass
+
+
+class CVResult:
+    pass
+
+
+class CVResults:
+    pass
