@@ -1,0 +1,39 @@
+"""Predictions and references as text, from whatever a table's cell may hold."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from nbkit.core import checks
+from nbkit.core.errors import InputError
+
+Answer: TypeAlias = str | float
+References: TypeAlias = Answer | Iterable[Answer]
+
+
+def texts(prediction: object, references: object) -> tuple[str, list[str]]:
+    """Both as stripped text. Missing references, such as the NaN that pads a row, are left out."""
+    several = isinstance(references, Iterable) and not isinstance(references, (str, bytes, Mapping))
+    listed = list(references) if several else [references]  # type: ignore[call-overload]
+    accepted = [_text("A reference", each) for each in listed if not _missing(each)]
+    if not accepted:
+        raise InputError("There is no reference to score against. Give at least one accepted answer.")
+    return _text("The prediction", prediction), accepted
+
+
+def _missing(value: object) -> bool:
+    return value is None or type(value).__name__ == "NAType" or (isinstance(value, numbers.Real) and value != value)
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, (float, np.floating)):  # a column of whole numbers turns to floats once one is missing
+        return np.format_float_positional(value, trim="-")
+    if isinstance(value, (numbers.Number, np.bool_)):
+        return str(value)
+    if not isinstance(value, str):
+        checks.refuse(name, "a string or a number", value)
+    return checks.text(name, value).strip()
