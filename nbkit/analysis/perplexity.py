@@ -1,5 +1,161 @@
-"""To be written."""
+"""The perplexity of a text of any length, window by window."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+
+from nbkit.analysis.partial import keeping_partial
+from nbkit.backends.windows import scorer_for
+from nbkit.core import checks, files, progress
+from nbkit.core.errors import InputError
+from nbkit.core.machine import size_text
+from nbkit.core.tokens import StopReason
+from nbkit.decoding.corpus import tokenized
+from nbkit.decoding.jobs import ScoringJob
+from nbkit.decoding.worker import POLL_S
+from nbkit.models.llm import LLM
+from nbkit.results.perplexity import Perplexity
+from nbkit.results.profile import ProfilingData
+from nbkit.results.views.live import passing_progress
+
+_MAX_FILE_BYTES = 4 * checks.MAX_TEXT_CHARS + 4
+_QUIET_S = 0.5
 
 
-def perplexity() -> None:
-    raise NotImplementedError
+def perplexity(
+    llm: LLM, text: str | os.PathLike[str], *, window: int | None = None, stride: int | None = None
+) -> Perplexity:
+    """Score a text, or the file at a `Path`, in windows of `window` tokens that start every `stride` tokens.
+
+    By default the window is the context length, and the stride is the window. Each token is scored at most once.
+    After an interrupt or an error, `Perplexity.last` holds what was scored.
+    """
+    if not isinstance(llm, LLM):
+        checks.refuse("llm", "a language model from nbkit.load", llm)
+    scorer = scorer_for(llm._open_runner())
+    window = scorer.longest if window is None else checks.whole("window", window, 2)
+    if window > scorer.longest:
+        raise InputError(
+            f"window is {window:,}, and this model scores {scorer.longest:,} tokens at a time. "
+            "Lower it, or load the model with a larger n_ctx."
+        )
+    stride = window if stride is None else checks.whole("stride", stride, 1, window)
+    content, started = _content(text), time.perf_counter()
+    with passing_progress():
+        corpus = tokenized(content, scorer.encoder)
+    if (total := len(corpus.ids)) < 2:
+        raise InputError("The text has fewer than two tokens, and the first is never scored. Give a longer one.")
+    reading = _Reading(total)
+
+    def result(reason: StopReason) -> Perplexity:
+        notes = [
+            isinstance(text, str) and _names_a_file(text) and "This is the name of a file. To score it, pass a Path.",
+            not corpus.text.endswith(content) and "The tokenizer changed or dropped characters.",
+            corpus.opening > 0 and total > window and "Only the first window begins with the tokenizer's start token.",
+        ]
+        return Perplexity(
+            text=corpus.text,
+            window=window,
+            stride=stride,
+            model=llm.info,
+            profile=reading.profile(time.perf_counter() - started, reason),
+            notes=tuple(note for note in notes if isinstance(note, str)),
+            _ids=corpus.ids,
+            _offsets=corpus.offsets,
+            _sizes=corpus.sizes,
+            _logprobs=reading.logprobs,
+        )
+
+    with keeping_partial(Perplexity, result), passing_progress():
+        for start, first, end in _windows(total, window, stride):
+            reading.take(scorer.start(corpus.ids[start:end].tolist(), first - start), first)
+    Perplexity.last = whole = result(StopReason.COMPLETED)
+    return whole
+
+
+class _Reading:
+    """The numbers of the windows so far. Only one window's tokens are ever held as objects."""
+
+    def __init__(self, total: int) -> None:
+        self.logprobs = array("d", [math.nan]) * total
+        self._profiles: list[ProfilingData] = []
+        self._started = time.perf_counter()
+        self._loss, self._count = 0.0, 0
+
+    def take(self, job: ScoringJob, first: int) -> None:
+        """Wait for a window whose first scored token is at `first`. However it ends, its numbers are kept."""
+        try:
+            while not job.wait(POLL_S):
+                self._report(first + len(job.tokens))
+        finally:
+            job.cancel()
+            for position, token in enumerate(job.tokens, first):
+                if token.logprob is not None:
+                    self.logprobs[position] = token.logprob
+                    self._loss, self._count = self._loss - token.logprob, self._count + 1
+            self._profiles = [_summed([*self._profiles, job.result().profile])]
+        if job.error is not None:
+            raise job.error
+        if job.stop_reason is not StopReason.COMPLETED:
+            raise InputError("The model was closed while it was scoring. Load it again.")
+        self._report(first + len(job.tokens))
+
+    def profile(self, total_time_s: float, reason: StopReason) -> ProfilingData:
+        sums = vars(self._profiles[0]) if self._profiles else {}
+        return ProfilingData(**{**sums, "total_time_s": total_time_s, "generated_tokens": 0, "stop_reason": reason})
+
+    def _report(self, done: int) -> None:
+        if (elapsed := time.perf_counter() - self._started) < _QUIET_S:
+            return
+        label, total = "Scoring", len(self.logprobs)
+        if self._count:
+            left = elapsed * (total - done) / done
+            time_left = f"{left / 60:.0f} min" if left > 90 else f"{left:.0f} s"
+            label += f" (perplexity {math.exp(min(self._loss / self._count, 700)):,.2f} so far, {time_left} left)"
+        progress.report(progress.Progress(label, done, total, "tokens"))
+
+
+def _summed(profiles: list[ProfilingData]) -> ProfilingData:
+    """A window that was cut short has no prompt time, and is left out."""
+    timed = [profile for profile in profiles if profile.prompt_time_s is not None]
+    return ProfilingData(
+        load_time_s=profiles[0].load_time_s,
+        prompt_time_s=sum(profile.prompt_time_s or 0 for profile in timed) or None,
+        prompt_tokens=sum(profile.prompt_tokens or 0 for profile in timed or profiles),
+        cached_tokens=sum(profile.cached_tokens or 0 for profile in timed) if timed else None,
+        peak_memory_bytes=max(profile.peak_memory_bytes or 0 for profile in profiles) or None,
+    )
+
+
+def _windows(total: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:
+    """Each window's start, its first token that is new and has another before it, and its end."""
+    done = 0
+    for start in range(0, total, stride):
+        first, end = max(done, start + 1), min(start + window, total)
+        if first >= end:
+            return
+        yield start, first, end
+        done = end
+
+
+def _content(text: object) -> str:
+    if isinstance(text, os.PathLike):
+        with suppress(OSError):  # reading it gives the error
+            if (size := files.user_path(text).stat().st_size) > _MAX_FILE_BYTES:
+                raise InputError(
+                    f"{text} has {size_text(size)}, and the limit is {checks.MAX_TEXT_CHARS:,} characters. "
+                    "Split it into parts."
+                )
+        text = files.read_text(text, "text")
+    if not isinstance(text, str):
+        checks.refuse("text", "one string, or the Path of a text file", text)
+    return checks.text("The text", text)
+
+
+def _names_a_file(text: str) -> bool:
+    return len(text) < 4096 and os.path.isfile(files.user_path(text))  # noqa: PTH113 (Path raises on a long name)
