@@ -26,6 +26,9 @@ from nbkit.models.loading import convert, load
 from nbkit.models.run import Run
 from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import VLM
+from nbkit.models.traffic import Stats
+from nbkit.results.occlusion import Occlusion
+from nbkit.core.audio import Audio, open_audio
 from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
 from nbkit.results.embeddings import Embeddings
@@ -42,6 +45,10 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "VLM",
+    "Stats",
+    "Occlusion",
+    "Audio",
+    "open_audio",
     "Alternative",
     "Benchmark",
     "BoundingBox",

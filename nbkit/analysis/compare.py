@@ -49,6 +49,9 @@ def compare(
     if prompt is None and not text:
         raise InputError("There is nothing to compare on. Pass a prompt, a text, or both.")
     models = {str(name): llm for name, llm in models.items()}
+    if prompt is not None:
+        for llm in models.values():
+            prompt = checked_prompt(prompt, None, llm._reader())
     options = {"temperature": 0, "max_tokens": 128, **options}
     config = build(GenerationConfig, None, options)
     with passing_progress():
@@ -92,13 +95,17 @@ def _read(
     lead = forced.get(next(iter(models)))
     readings: dict[str, ModelReading] = {}
     if lead:
-        readings = _in_step({name: models[name] for name in forced if forced[name].signature == lead.signature}, lead)
+        alike = {name: own for name, own in forced.items() if own.signature == lead.signature}
+        # Each model reads its own prompt, since the tokens of an image belong to the model that made them.
+        ids = {name: [*own.ids[: lead.first], *lead.ids[lead.first :]] for name, own in alike.items()}
+        readings = _in_step({name: models[name] for name in alike}, ids, lead)
     for name, llm in models.items():
         if name not in readings:
             differs = name in local and lead is not None
             tokens, limit = None, "cannot score a text"
             if llm.capabilities.score:
-                tokens = llm.score(text, prompt=prompt, raw=config.raw, system=config.system, think=config.think).tokens
+                framing = {option: getattr(config, option) for option in ("raw", "system", "think", "detail")}
+                tokens = llm.score(text, prompt=prompt, **framing).tokens
                 limit = (
                     "has another tokenizer or chat template"
                     if differs
@@ -113,7 +120,7 @@ def _read(
 
 def _answer_as_forced(answer: Generation, text: str, runner: EngineRunner) -> _Forced:
     prompt_ids = answer.prompt_ids or []
-    ids = [*prompt_ids, *(token.id or 0 for token in answer.tokens)]
+    ids = [*runner.prompt_of(answer), *(token.id or 0 for token in answer.tokens)]
     return _Forced(ids, len(prompt_ids), answer.tokens, (prompt_ids, runner.tokenize(text)))
 
 
@@ -122,10 +129,10 @@ def _text_as_forced(plan: ScoringPlan) -> _Forced:
     for position in range(plan.first, len(plan.ids)):
         transcript.add(plan.place(Step(piece=b""), position))
     transcript.close()
-    return _Forced(plan.ids, plan.first, transcript.tokens, (plan.ids, plan.first))
+    return _Forced(plan.ids, plan.first, transcript.tokens, (list(map(int, plan.ids)), plan.first))
 
 
-def _in_step(models: Mapping[str, LLM], forced: _Forced) -> dict[str, ModelReading]:
+def _in_step(models: Mapping[str, LLM], ids: Mapping[str, list[int]], forced: _Forced) -> dict[str, ModelReading]:
     start = max(forced.first, 1)
     numbers: dict[str, list[Token]] = {name: [Token(None, "", 0)] * (start - forced.first) for name in models}
     kls: dict[str, list[float | None]] = {name: [None] * (start - forced.first) for name in models}
@@ -133,7 +140,7 @@ def _in_step(models: Mapping[str, LLM], forced: _Forced) -> dict[str, ModelReadi
         progress.report(progress.Progress("Comparing", first - start, len(forced.ids) - start, "tokens"))
         reference: list[Any] = []
         for name, llm in models.items():
-            job = llm._engine_runner().start_reading(forced.ids[: first + _WINDOW], first, resumes=first > start)
+            job = llm._engine_runner().start_reading(ids[name][: first + _WINDOW], first, resumes=first > start)
             wait_for(job)
             rows, job.rows = job.rows, []
             reference = reference or rows

@@ -15,7 +15,7 @@ from nbkit.core.tokens import StopReason
 from nbkit.decoding.transcript import Step
 
 API_VERSION = 1
-OPTIONS = frozenset(field.name for field in fields(GenerationConfig)) - {"max_tokens", "stop"}
+OPTIONS = frozenset(field.name for field in fields(GenerationConfig)) - {"max_tokens", "stop", "detail"}
 """What a backend may or may not honour. nbkit itself sees to `max_tokens` and to stop strings."""
 
 _DEFAULT = GenerationConfig()
@@ -36,6 +36,11 @@ class Capabilities:
     """`tokenize` and `detokenize` work, and a prompt may be token ids."""
     logits: bool = False
     """Whole rows of logits, which branching, the sampling lab and KL need. Only in-process engines have them."""
+    images: bool | None = False
+    """A message's content may be a list of parts, with images. `None` if only trying will tell."""
+    audio: bool | None = False
+    detail: bool = False
+    """It honours `detail`."""
     options: frozenset[str] = frozenset()
 
 
@@ -50,7 +55,7 @@ class Request:
 
     @property
     def messages(self) -> list[Message]:
-        """The prompt as chat messages, with the system message first."""
+        """The prompt as chat messages, with the system message first. Content is text, unless it holds media."""
         if self.prompt is None or isinstance(self.prompt, tuple):
             raise InputError("This backend takes text or chat messages, not token ids.")
         return as_messages(self.prompt, self.config.system)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbkit.backends.base import OPTIONS, Capabilities
 from nbkit.backends.runner import Runner
@@ -15,7 +15,8 @@ from nbkit.core import progress
 from nbkit.core.chat_template import template_text
 from nbkit.core.config import FLOAT_QUANTS, GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
-from nbkit.core.messages import Prompt
+from nbkit.core.messages import Prompt, media_in
+from nbkit.decoding.media import Attachments, Layouts
 from nbkit.decoding.choosing import Choosing
 from nbkit.decoding.engine import Engine
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
@@ -28,38 +29,9 @@ from nbkit.results.generation import Generation
 if TYPE_CHECKING:
     from nbkit.decoding.grammars import Constraint, Grammars
 
-DEFAULT_N_CTX = 8192
-CPU_CHUNK = 64
-GPU_CHUNK = 512
 IN_PROCESS = Capabilities(
-    logprobs=True, entropy=True, token_ids=True, score=True, tokenize=True, logits=True, options=OPTIONS
+    logprobs=True, entropy=True, token_ids=True, score=True, tokenize=True, logits=True, detail=True, options=OPTIONS
 )
-
-
-def context_length(config: ModelConfig, trained: int | None) -> int:
-    if config.n_ctx is None:
-        return min(trained or DEFAULT_N_CTX, DEFAULT_N_CTX)
-    if trained and config.n_ctx > trained:
-        raise InputError(f"n_ctx is {config.n_ctx}, but this model's context ends at {trained}. Lower n_ctx.")
-    return config.n_ctx
-
-
-def dtype_for(config: ModelConfig) -> str | None:
-    """The float type asked for, whether as `dtype` or as a `quant` such as f32."""
-    implied = next((dtype for dtype, quant in FLOAT_QUANTS.items() if quant == config.quant), None)
-    if config.quant and config.dtype and implied != config.dtype:
-        raise InputError(f"quant is {config.quant} but dtype is {config.dtype}. Pass only one of them.")
-    return config.dtype or implied
-
-
-def with_variant(source: Source, config: ModelConfig) -> ModelConfig:
-    """The config, with the quant that follows the colon in the source."""
-    if not source.variant:
-        return config
-    named = replace(config, quant=source.variant)
-    if config.quant not in (None, named.quant):
-        raise InputError(f"{source.name} already names a quantization. Leave out quant.")
-    return named
 
 
 class EngineRunner(Runner):
@@ -67,7 +39,7 @@ class EngineRunner(Runner):
         template = template_text(config.chat_template) if config.chat_template else None
         progress.report(progress.Progress("Loading the model"))
         started = time.perf_counter()
-        self._worker = Worker(open_engine, reuse=reuse)
+        self._worker = Worker(open_engine, reuse=reuse, keeps=config.n_seq_max or 1)
         engine = self._worker.engine()
         self._load_time_s: float | None = time.perf_counter() - started
         self.info = engine.info
@@ -75,20 +47,25 @@ class EngineRunner(Runner):
         self._reuse = reuse
         self.weight_bytes = engine.weight_bytes
         self._max_prompt = engine.max_prompt
-        self._encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template)
+        self._pool = engine.pool
+        self._layouts = Layouts(engine.senses, remember=reuse) if engine.senses else None
+        self._encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template, self._layouts)
+        kinds = engine.senses.kinds if engine.senses else frozenset()
+        self._capabilities = replace(IN_PROCESS, images="image" in kinds, audio="audio" in kinds)
 
     @property
     def capabilities(self) -> Capabilities:
-        return IN_PROCESS
+        return self._capabilities
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
         return config if self._encoder.has_template or "system" in asked else replace(config, system=None)
 
     def start_generating(self, prompt: Prompt, config: GenerationConfig) -> GenerationJob:
-        job = GenerationJob(self.info, config)
+        job = GenerationJob(self.info, config := self._with_detail(prompt, config))
         self._encoder.check_ids(config.stop_ids)
         encoded = self._encoder.encode(prompt, config)
-        job.prompt, job.prompt_ids = encoded.text, encoded.ids
+        job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
+        job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         sequence: TokenSequence
         if config.choices:
             sequence = self._choosing(job, encoded.ids)
@@ -103,7 +80,8 @@ class EngineRunner(Runner):
         """With no `token`, the job only fetches the logits at that position, into its `rows`."""
         kept, forced = self._kept(parent, at), [] if token is None else self._forced_ids(token)
         job = GenerationJob(self.info, replace(config, max_tokens=max(config.max_tokens, at + len(forced))))
-        job.prompt, job.prompt_ids = parent.prompt, (ids := parent.prompt_ids or [])
+        job.prompt, job.prompt_ids, ids = parent.prompt, parent.prompt_ids, self.prompt_of(parent)
+        job.images, job.audio = parent.images, parent.audio
         require_room(len(ids) + at + max(0, len(forced) - 1), self._n_ctx)
         if config.choices and forced:
             self._submit(self._choosing(job, ids, [*(step.id or 0 for step in kept), *forced]), None)
@@ -115,8 +93,28 @@ class EngineRunner(Runner):
         self._submit(sequence, f"The numbers of the first {at} tokens are from {parent.model}." if other else None)
         return job
 
+    def prompt_of(self, answer: Generation, images: Sequence[Any] | None = None) -> list[int]:
+        """The ids of an answer's prompt, with its media, or with other images of the same sizes."""
+        items = {kind: each for kind, each in (("image", images or answer.images), ("audio", answer.audio)) if each}
+        if not items:
+            return answer.prompt_ids or []
+        takes = self._layouts is not None and items.keys() <= self._layouts.senses.kinds
+        ids = self._encoder.with_media(answer.prompt, Attachments(items, answer.config.detail)) if takes else []
+        if len(ids) != len(answer.prompt_ids or ()):
+            raise InputError(f"That answer's media were read by {answer.model}. Use that model.")
+        return ids
+
+    def start_rescoring(self, answer: Generation, images: Sequence[Any]) -> ScoringJob:
+        """Score an answer's own tokens, with these images in place of its own."""
+        kept, prompt = self._kept(answer, len(answer.tokens)), self.prompt_of(answer, images)
+        plan = ScoringPlan([*prompt, *(step.id or 0 for step in kept)], len(prompt), [step.piece for step in kept])
+        require_room(len(plan.ids) - 1, self._n_ctx)
+        job = ScoringJob(self.info, top_logprobs=0)
+        self._submit(Scoring(job, plan, self._ops, self._vocabulary), None)
+        return job
+
     def plan_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig) -> ScoringPlan:
-        return self._encoder.plan_scoring(text, prompt, config, echo=False)
+        return self._encoder.plan_scoring(text, prompt, self._with_detail(prompt, config), echo=False)
 
     def start_reading(self, ids: list[int], first: int, *, resumes: bool) -> ScoringJob:
         """Score `ids[first:]`, keeping their whole rows. The tokens have numbers, but no text."""
@@ -136,7 +134,7 @@ class EngineRunner(Runner):
 
     def start_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringJob:
         job = ScoringJob(self.info, config.top_logprobs)
-        plan = self._encoder.plan_scoring(text, prompt, config, echo)
+        plan = self._encoder.plan_scoring(text, prompt, self._with_detail(prompt, config), echo)
         job.prompt = plan.prompt
         self._submit(Scoring(job, plan, self._ops, self._vocabulary), plan.note)
         return job
@@ -147,8 +145,18 @@ class EngineRunner(Runner):
     def detokenize(self, ids: Sequence[int]) -> str:
         return self._encoder.decode(ids)
 
+    def cache_use(self) -> tuple[int, int]:
+        return self._worker.cached_tokens(), self._pool
+
     def close(self) -> None:
+        if self._layouts:
+            self._layouts.clear()
         self._worker.close()
+
+    def _with_detail(self, prompt: Prompt | None, config: GenerationConfig) -> GenerationConfig:
+        if config.detail != "auto" or not media_in(prompt, "image"):
+            return config
+        return replace(config, detail="low" if self.info.device == "cpu" else "high")
 
     def _choosing(self, job: GenerationJob, ids: list[int], start: Sequence[int] = ()) -> Choosing:
         """Among the choices that begin as `start` does."""
@@ -184,7 +192,7 @@ class EngineRunner(Runner):
         if not parent.prompt_ids or None in ids:
             raise InputError("That answer has no token ids to branch from. Generate it with an in-process backend.")
         known = [token for token in ids if token is not None]
-        readable = max([*parent.prompt_ids, *known]) < self._vocabulary.size
+        readable = max([*([] if parent.images else parent.prompt_ids), *known], default=0) < self._vocabulary.size
         if not (readable and b"".join(map(self.piece, known)).decode(errors="replace").startswith(parent.text)):
             raise InputError(f"That answer is in the tokens of {parent.model.name}. Branch it with that model.")
         return [

@@ -12,7 +12,8 @@ from nbkit.backends.base import Backend, Capabilities, Report, Request
 from nbkit.core.config import GenerationConfig, changed_options
 from nbkit.core.errors import EngineError, InputError, NbkitError, detached
 from nbkit.core.identity import ModelInfo
-from nbkit.core.messages import Prompt
+from nbkit.core.messages import Prompt, media_in
+from nbkit.core.parts import text_of
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.decoding.transcript import Step
@@ -48,6 +49,10 @@ class Runner(ABC):
     def server_stats(self) -> dict[str, float]:
         raise InputError("This model runs in this process, so there is no server. See a result's profile.")
 
+    def cache_use(self) -> tuple[int | None, int | None]:
+        """The tokens in the cache, and how many it holds."""
+        return None, None
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -79,13 +84,16 @@ class BackendRunner(Runner):
         job = GenerationJob(self.info, config)
         request = Request(prompt=prompt, config=config, when_done=job.when_done)
         if not isinstance(prompt, tuple):  # until the backend says what the model really saw
-            job.prompt = "\n\n".join(message["content"] for message in request.messages)
+            job.prompt = "\n\n".join(text_of(message["content"]) for message in request.messages)
+        job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
+        self._check_detail(prompt, config)
         self._start(job, lambda: self._backend.stream(request), StopReason.EOS)
         return job
 
     def start_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringJob:
         if not self.capabilities.score:
             raise self._backend.cannot("score a text")
+        self._check_detail(prompt, config)
         framing = {name: getattr(config, name) for name in ("system", "raw", "think", "top_logprobs")}
         config = self.settle(config, changed_options(GenerationConfig(**framing)))
         job = ScoringJob(self.info, config.top_logprobs)
@@ -123,6 +131,10 @@ class BackendRunner(Runner):
         else:
             self._backend.close()
 
+    def _check_detail(self, prompt: Prompt | None, config: GenerationConfig) -> None:
+        if config.detail != "auto" and not self.capabilities.detail and media_in(prompt, "image"):
+            raise InputError(f"The {self.info.backend} backend cannot honour detail here. Leave it out.")
+
     def _start(
         self, job: GenerationJob | ScoringJob, events: Callable[[], Iterator[Step | Report]], usual: StopReason
     ) -> None:
@@ -130,6 +142,7 @@ class BackendRunner(Runner):
             try:
                 with self._turns:
                     if not job.done:
+                        job.admitted = True
                         _read(events(), job)
                 job.finish(usual)
             except BaseException as error:

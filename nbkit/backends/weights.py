@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from nbkit.core.errors import LoadError
 from nbkit.core.files import read_text
 
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model", "tiktoken.model")
+# The modules of a sentence-transformers model, such as 1_Pooling.
+_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+_PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json", "spiece.model", "tiktoken.model")
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
@@ -29,14 +33,25 @@ def has_weights(names: Iterable[str]) -> bool:
 def files_to_load(names: list[str], with_code: bool) -> list[str]:
     """Weights come last, so a snapshot that has them all has the rest too."""
     endings = (*_SMALL_FILES, ".py") if with_code else _SMALL_FILES
-    return [name for name in names if "/" not in name and name.endswith(endings)] + weight_files(names)
+    small = [name for name in names if "/" not in name and name.endswith(endings)]
+    return small + [name for name in names if _MODULE_FILE.fullmatch(name)] + weight_files(names)
 
 
 def is_complete(folder: Path, with_code: bool) -> bool:
     names = {entry.name for entry in folder.iterdir() if entry.exists()}
     if with_code and not any(name.endswith(".py") for name in names):
         return False
-    return "config.json" in names and has_weights(names) and not _missing_shards(folder) and has_tokenizer(folder)
+    if "config.json" not in names or not has_weights(names) or _missing_shards(folder):
+        return False
+    if "modules.json" in names and not any(folder.glob("*_Pooling/config.json")):
+        return False
+    settings = read_settings(folder / "config.json")
+    if "architecture" in settings:  # timm keeps everything in config.json
+        return True
+    reads_text = "vocab_size" in settings or "text_config" in settings or not names.intersection(_PREPROCESSORS)
+    if "vision_config" in settings and not names.intersection(_PREPROCESSORS):
+        return False
+    return has_tokenizer(folder) or not reads_text
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -96,6 +111,12 @@ def read_settings(path: Path) -> dict[str, Any]:
         return dict(json.loads(read_text(path, "model")))
     except (TypeError, ValueError) as error:
         raise LoadError(f"{path} is not valid JSON ({error}). Download it again.") from None
+
+
+def text_settings(folder: Path) -> dict[str, Any]:
+    """config.json, with the settings of a multimodal model's language part laid over it."""
+    settings = read_settings(folder / "config.json")
+    return {**settings, **(settings.get("text_config") or {})}
 
 
 def declared_end_ids(*declared: int | Iterable[int] | None) -> frozenset[int]:

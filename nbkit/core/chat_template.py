@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,6 +17,7 @@ import jinja2.sandbox
 from nbkit.core.errors import InputError
 from nbkit.core.files import read_text
 from nbkit.core.messages import Message
+from nbkit.core.parts import Content, as_parts, text_of
 
 _MARKER = "nbkit-marker-5f3a"
 
@@ -68,8 +70,10 @@ class ChatTemplate:
                 "Load the model with another chat_template, or use raw."
             ) from None
 
-    def render(self, messages: list[Message], think: bool | None) -> str:
-        """The prompt that asks for the assistant's next turn."""
+    def render(self, messages: list[Message], think: bool | None, markers: Mapping[str, str] | None = None) -> str:
+        """The prompt that asks for the assistant's next turn. `markers` stand for media that it has no words for."""
+        if markers and not all(self.marker(kind) for kind in markers):
+            messages = [{**message, "content": text_of(message["content"], markers)} for message in messages]
         if messages[0]["role"] == "system" and not self._has_system_role():
             raise InputError(
                 "This model's chat template has no system role. Put those instructions in the prompt instead."
@@ -78,6 +82,23 @@ class ChatTemplate:
         if think is not None and text == self._render(messages, not think):
             raise InputError("This model's chat template has no switch for thinking. Leave out think.")
         return text
+
+    def marker(self, kind: str) -> str | None:
+        """What the template writes for an "image" or an "audio" part, if it takes such parts."""
+        parts = [*as_parts(_MARKER), {"type": kind, kind: ""}, *as_parts(_MARKER)]
+        pieces = self._trial(parts).split(_MARKER)
+        return pieces[1].strip() or None if len(pieces) == 3 and "'type'" not in pieces[1] else None
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images drop a message whose content is a plain string."""
+        return _MARKER not in self._trial(_MARKER) and _MARKER in self._trial(as_parts(_MARKER))
+
+    def _trial(self, content: Content) -> str:
+        try:
+            return self._run([{"role": "user", "content": content}], None)
+        except InputError:
+            return ""
 
     def _has_system_role(self) -> bool:
         """Templates without one either raise or drop the message."""
@@ -89,6 +110,11 @@ class ChatTemplate:
             return False
 
     def _render(self, messages: list[Message], think: bool | None) -> str:
+        if self._needs_parts:
+            messages = [{**message, "content": as_parts(message["content"])} for message in messages]
+        return self._run(messages, think)
+
+    def _run(self, messages: list[Message], think: bool | None) -> str:
         switches = {} if think is None else {"enable_thinking": think, "thinking": think}
         try:
             return self._template.render(

@@ -14,6 +14,7 @@ from nbkit.core.errors import InputError, did_you_mean
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1000
+DETAILS = ("low", "high", "auto")
 
 # A choice is picked whole, so what acts on single tokens has no part in it.
 _NOT_WITH_CHOICES = {"accept", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -74,6 +75,7 @@ class GenerationConfig(SamplerConfig):
     regex: str | None = None
     schema: Any = field(default=None, hash=False)
     grammar: str | os.PathLike[str] | None = None
+    detail: str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,6 +92,8 @@ class GenerationConfig(SamplerConfig):
         self._check_if_set("regex", constraints.pattern)
         self._check_if_set("schema", constraints.schema)
         self._check_if_set("grammar", constraints.grammar)
+        if not isinstance(self.detail, str) or self.detail not in DETAILS:
+            checks.refuse("detail", "low, high or auto", self.detail)
         limits = [name for name in constraints.CONSTRAINTS if getattr(self, name) is not None]
         if self.choices:
             limits += changed_options(self) & _NOT_WITH_CHOICES

@@ -7,20 +7,52 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from nbkit.core import checks
+from nbkit.core.audio import Audio
 from nbkit.core.errors import InputError
+from nbkit.core.images import is_image
+from nbkit.core.parts import PartReader, as_parts
 
 Message: TypeAlias = dict[str, Any]
-PromptLike: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | Sequence[str]
+PromptLike: TypeAlias = str | Sequence[Any]
 Prompt: TypeAlias = str | tuple[int, ...] | list[Message]
-"""A checked prompt: text, token ids, or chat messages whose content is text."""
+"""A checked prompt: text, token ids, or chat messages whose content is text or, if it has media, a list of parts."""
 
 
-def checked_prompt(prompt: object) -> Prompt:
+def checked_prompt(prompt: object, images: object = None, reader: PartReader | None = None) -> Prompt:
+    """`images` go before the text of the last user message."""
+    reader = reader or PartReader()
+    pictures = [] if images is None else reader.images(images)
+    checked = [{"role": "user", "content": []}] if pictures and _is_blank(prompt) else _checked(prompt, reader)
+    if not pictures:
+        return checked
+    if isinstance(checked, tuple):
+        raise InputError("Token ids have no place for images. Pass the prompt as text.")
+    messages = as_messages(checked, None)
+    asking = next((message for message in messages[::-1] if message["role"] == "user"), None)
+    if asking is None:
+        raise InputError("images go into the last user message, and there is none. Add one.")
+    asking["content"] = [*pictures, *as_parts(asking["content"])]
+    return messages
+
+
+def media_in(prompt: Prompt | None, kind: str) -> list[Any]:
+    """A checked prompt's images, or its sounds, in order."""
+    messages = prompt if isinstance(prompt, list) else []
+    return [part[kind] for message in messages for part in as_parts(message["content"]) if part["type"] == kind]
+
+
+def _is_blank(prompt: object) -> bool:
+    return prompt is None or (isinstance(prompt, (str, list, tuple)) and not prompt)
+
+
+def _checked(prompt: Any, reader: PartReader) -> Prompt:
+    if is_image(prompt) or isinstance(prompt, Audio):
+        prompt = [prompt]
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list):
             prompt = prompt[0]  # a tokenizer's batch of one
-    if isinstance(prompt, (str, list, tuple)) and not prompt:
+    if prompt is not None and _is_blank(prompt):
         raise InputError("The prompt is empty. Give the model some text.")
     if isinstance(prompt, str):
         return checks.text("The prompt", prompt)
@@ -29,8 +61,9 @@ def checked_prompt(prompt: object) -> Prompt:
     if isinstance(prompt[0], numbers.Number):
         return token_ids(prompt)
     if isinstance(prompt[0], Mapping) and "type" not in prompt[0]:
-        return [_message(number, message) for number, message in enumerate(prompt, 1)]
-    return _joined("The prompt", prompt)
+        return [_message(number, message, reader) for number, message in enumerate(prompt, 1)]
+    content = reader.content("The prompt", prompt)
+    return content if isinstance(content, str) else [{"role": "user", "content": content}]
 
 
 def token_ids(ids: object) -> tuple[int, ...]:
@@ -53,14 +86,9 @@ def as_messages(prompt: str | list[Message], system: str | None) -> list[Message
     return [{"role": "system", "content": system}, *messages]
 
 
-def _message(number: int, message: object) -> Message:
+def _message(number: int, message: object, reader: PartReader) -> Message:
     name = f"Message {number}"
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or "content" not in message:
         checks.refuse(name, "a dict with a 'role' and a 'content'", message)
     content = message["content"]
-    return {**message, "content": _joined(name, content if isinstance(content, (list, tuple)) else [content])}
-
-
-def _joined(name: str, parts: Sequence[object]) -> str:
-    texts = [part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part for part in parts]
-    return checks.text(name, "".join(checks.text(f"{name}'s content", text) for text in texts))
+    return {**message, "content": reader.content(name, content if isinstance(content, (list, tuple)) else [content])}

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps
+from nbkit.decoding.media import Senses
 
 
 class Vocabulary(Protocol):
@@ -45,11 +46,20 @@ class Engine(Protocol):
     max_prompt: int
     weight_bytes: int
     n_sequences: int
+    pool: int
+    """Tokens that all sequences together may hold; at least `n_ctx`."""
+    senses: Senses | None
     chunk: int
     """Tokens in one prefill call."""
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
-        """For each feed, its float32 logit rows. They are valid until the next call."""
+        """For each feed, its float32 logit rows. They are valid until the next call.
+
+        A call has either one feed, which may be a whole tile, or one token for each of several sequences.
+        """
+
+    def copy(self, source: int, target: int) -> bool:
+        """Make the empty `target` hold what `source` does, if this engine can."""
 
     def rewind(self, sequence: int, keep: int) -> int:
         """Forget all but the first `keep` tokens, and return how many were really kept. 0 is always legal."""

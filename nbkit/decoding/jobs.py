@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
 from nbkit.core.progress import Progress
@@ -32,6 +33,8 @@ class Job:
         self.prefilled: int | None = None
         self.prompt_time_s: float | None = None
         self.peak_memory_bytes: int | None = None
+        self.admitted = False
+        """It is running, not waiting for its turn."""
         self.rows: list[Any] = []
         """Whole rows of logits, for the few jobs that ask for them."""
         self._transcript = transcript
@@ -111,6 +114,8 @@ class GenerationJob(Job):
         self.config = config
         self.prompt = ""
         self.prompt_ids: list[int] | None = None
+        self.images: list[Any] = []
+        self.audio: list[Audio] = []
         self.choice_probs: dict[str, float] | None = None
         self.generated_tokens: int | None = None
         self.decoding_speed: float | None = None
@@ -128,7 +133,8 @@ class GenerationJob(Job):
 
     def progress(self) -> Progress:
         progress = super().progress()
-        return progress if self.prefilled is None else replace(progress, label="Reading the prompt")
+        label = "Reading the prompt and its images" if self.images else "Reading the prompt"
+        return progress if self.prefilled is None else replace(progress, label=label)
 
     def add(self, step: Step, then: StopReason | None = None) -> None:
         """Take a token. `then` is the reason to end, if it is known to be the last."""
@@ -175,6 +181,8 @@ class GenerationJob(Job):
                 prompt_ids=self.prompt_ids,
                 config=replace(self.config, accept=None),
                 model=self.model,
+                images=list(self.images),
+                audio=list(self.audio),
                 end_token=self._end_token,
                 choice_probs=self.choice_probs,
                 notes=tuple(self.notes),

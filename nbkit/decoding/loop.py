@@ -6,113 +6,181 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import partial
 
 from nbkit.core.errors import EngineError, detached
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.engine import Engine, Feed, RunsAhead
-from nbkit.decoding.prompts import shared_length
+from nbkit.decoding.slots import Slot
 from nbkit.decoding.sequences import TokenSequence
 
 _MEMORY_SAMPLE_S = 0.1
-
-
-@dataclass
-class _Slot:
-    """One of the engine's numbered sequences. It holds `tokens`, of which `chunked` were fed in whole chunks."""
-
-    number: int
-    tokens: list[int] = field(default_factory=list)
-    chunked: int = 0
-    ahead: bool = False
-    """The engine has started on one more token."""
-    prefill_time_s: float = 0.0
+_HEADROOM = 32  # tokens that each request should have room to add, before another is let in
+_CHUNKS_A_STEP = 2
 
 
 class DecodeLoop:
-    """Prefill runs in fixed chunks, each in a call of its own, and only whole chunks are reused.
+    """Requests join and leave a running batch. Prefill runs in fixed chunks, each in a call of its own.
 
-    So a request that runs alone does the very arithmetic of a cold run, whatever ran before it.
+    A request that is alone reuses only whole chunks that were computed alone. So it does the very arithmetic of a
+    cold run, whatever ran before it. Requests that overlap share any prefix that they have in common.
     """
 
-    def __init__(self, engine: Engine, *, reuse: bool = True) -> None:
+    def __init__(self, engine: Engine, *, reuse: bool = True, keeps: int = 1) -> None:
+        """At most `keeps` finished requests leave their cache behind, for later ones to reuse."""
         self._reuse = reuse
+        self._keeps = keeps
         self._engine = engine
         self._ahead = engine if isinstance(engine, RunsAhead) else None
-        self._free = [_Slot(number) for number in range(engine.n_sequences)]
+        self._slots = [Slot(number) for number in range(engine.n_sequences)]
+        self._free = list(self._slots)
         self._waiting: deque[TokenSequence] = deque()
-        self._running: dict[TokenSequence, _Slot] = {}
+        self._running: dict[TokenSequence, Slot] = {}
+        self._prefill_times: dict[TokenSequence, float] = {}
         self._memory_sampled = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
+    def held(self) -> int:
+        """Tokens in the engine's cache. Any thread may ask."""
+        return sum(len(slot.tokens) for slot in self._slots)
+
     def add(self, sequence: TokenSequence) -> None:
         self._waiting.append(sequence)
 
     def step(self) -> None:
-        """Admit what fits, prefill one chunk, and give every decoding sequence one token."""
-        for sequence in [sequence for sequence in self._running if sequence.job.done]:
-            self._free.append(self._running.pop(sequence))
-        while self._waiting and self._free:
-            if not (sequence := self._waiting.popleft()).job.done:
-                self._admit(sequence)
-        for sequence in self._running:
-            if sequence.wanted_rewind is not None and not sequence.job.done:
+        """Give every decoding sequence one token, then prefill a little, admitting what fits."""
+        self._retire()
+        for sequence in self._live():
+            if sequence.wanted_rewind is not None:
                 self._rewind(sequence, sequence.wanted_rewind)
-        running = [sequence for sequence in self._running if not sequence.job.done]
-        if decoding := [sequence for sequence in running if sequence.fed >= sequence.n_prefill]:
+        self._make_room()
+        if decoding := [sequence for sequence in self._live() if sequence.fed >= sequence.n_prefill]:
             self._decode(decoding)
-        if prefilling := [sequence for sequence in running if sequence.fed < sequence.n_prefill]:
-            self._prefill(prefilling[0])
+        spent = 0
+        while spent < _CHUNKS_A_STEP * self._engine.chunk and (reading := self._next_to_prefill()):
+            spent += self._prefill(reading)
+        self._retire()
+
+    def _live(self) -> list[TokenSequence]:
+        return [sequence for sequence in self._running if not sequence.job.done]
+
+    def _retire(self) -> None:
+        for sequence in [sequence for sequence in self._running if sequence.job.done]:
+            self._free.append(slot := self._running.pop(sequence))
+            self._prefill_times.pop(sequence, None)
+            # Alone, a cancelled request is about to be edited and run again, so its prompt is worth keeping.
+            if sequence.job.stop_reason == StopReason.USER and (self._running or self._waiting or not slot.stops):
+                self._empty(slot)
+            for older in [each for each in self._free if each.tokens][: -self._keeps]:
+                self._empty(older)
+
+    def _empty(self, slot: Slot) -> None:
+        with suppress(Exception):  # it is rewound again before its next use, where a failure is reported
+            self._engine.rewind(slot.number, 0)
+        slot.cut(0)
+
+    def _needed(self) -> int:
+        return sum(max(len(slot.tokens), len(sequence.ids)) + 1 for sequence, slot in self._running.items())
+
+    def _make_room(self) -> None:
+        """When the pool is full, idle caches go first. Then the newest request waits, to be read again later."""
+        while self._needed() + sum(len(slot.tokens) for slot in self._free) > self._engine.pool:
+            if idle := next((slot for slot in self._free if slot.tokens), None):
+                self._empty(idle)
+            elif len(self._running) > 1:
+                sequence, slot = self._running.popitem()
+                self._empty(slot)
+                self._free.append(slot)
+                if sequence.job.done:
+                    continue
+                sequence.start_over()
+                self._waiting.appendleft(sequence)
+            else:
+                return
+
+    def _next_to_prefill(self) -> TokenSequence | None:
+        """Prompts are read one at a time, so that each can start from those before it."""
+        while True:
+            for sequence in self._live():
+                if sequence.wanted_rewind is not None:
+                    return None
+                if sequence.fed < sequence.n_prefill:
+                    return sequence
+            self._retire()
+            while self._waiting and self._waiting[0].job.done:
+                self._waiting.popleft()
+            if not (self._waiting and self._free):
+                return None
+            room = self._engine.pool - self._needed() - _HEADROOM * (len(self._running) + 1)
+            if self._running and len(self._waiting[0].ids) > room:
+                return None
+            self._admit(self._waiting.popleft())
 
     def _admit(self, sequence: TokenSequence) -> None:
-        chunk = self._engine.chunk
+        alone = not self._running
 
-        def reuse(slot: _Slot) -> int:
-            shared = min(shared_length(slot.tokens, sequence.ids), sequence.first_row)
-            if sequence.resumes:
-                return shared
-            return min(shared, slot.chunked) // chunk * chunk if self._reuse else 0
+        def usable(slot: Slot) -> int:
+            if sequence.resumes or (not alone and (self._reuse or slot not in self._free)):
+                return slot.shared(sequence)
+            return slot.shared_exactly(sequence, self._engine.chunk) if self._reuse else 0
 
-        slot = max(self._free, key=reuse)  # on a tie, the one that has been free longest
+        # On a tie: the only cache that is kept, which this one replaces; or else an empty slot, or the oldest.
+        slot = max(self._free, key=lambda slot: (usable(slot), bool(slot.tokens) == (self._keeps == 1)))
+        donor = max([slot, *self._running.values()], key=usable)
+        keep = usable(donor)
         self._free.remove(slot)
-        self._running[sequence] = slot
-        slot.prefill_time_s = 0.0
-        self._rewind(sequence, reuse(slot))
-        sequence.job.cached_tokens = sequence.job.prefilled = sequence.fed
+        self._running[sequence], sequence.job.admitted = slot, True
+        if donor is not slot:
+            self._rewind(sequence, 0)
+            keep = keep if self._copy(sequence, donor) else 0
+        self._rewind(sequence, keep)
+        self._make_room()
+        if sequence.job.cached_tokens is None:
+            sequence.job.cached_tokens = sequence.job.prefilled = sequence.fed
+
+    def _copy(self, sequence: TokenSequence, donor: Slot) -> bool:
+        slot = self._running[sequence]
+        try:
+            if self._engine.copy(donor.number, slot.number):
+                slot.tokens, slot.ahead = list(donor.tokens), True  # it is cut to length in any case
+        except Exception as error:
+            self._fail([sequence], error)
+        return bool(slot.tokens)
 
     def _rewind(self, sequence: TokenSequence, keep: int) -> None:
-        slot, chunk, kept = self._running[sequence], self._engine.chunk, keep
+        slot, kept = self._running[sequence], keep
         try:
             if not keep or slot.ahead or keep < len(slot.tokens):
                 kept = self._engine.rewind(slot.number, keep)
-            if kept < keep and kept % chunk:
+            if 0 < kept < keep and kept not in slot.stops:
                 kept = self._engine.rewind(slot.number, 0)
         except Exception as error:
             self._fail([sequence], error)
             return
-        del slot.tokens[kept:]
-        slot.chunked, slot.ahead = min(slot.chunked, kept // chunk * chunk), False
+        slot.cut(kept)
         sequence.fed, sequence.wanted_rewind = kept, None
 
-    def _prefill(self, sequence: TokenSequence) -> None:
-        slot, job = self._running[sequence], sequence.job
-        tokens = sequence.ids[sequence.fed : min(sequence.n_prefill, sequence.fed + self._engine.chunk)]
-        n_rows = max(0, sequence.fed + len(tokens) - max(sequence.fed, sequence.first_row))
+    def _prefill(self, sequence: TokenSequence) -> int:
+        """Read one chunk, and return its length."""
+        slot, job, start = self._running[sequence], sequence.job, sequence.fed
+        tokens = sequence.ids[start : sequence.chunk_end(start, self._engine.chunk)]
+        n_rows = max(0, start + len(tokens) - max(start, sequence.first_row))
         started = time.perf_counter()
-        if (rows := self._feed([sequence], [Feed(slot.number, tokens, n_rows)])) is None:
-            return
-        slot.prefill_time_s += time.perf_counter() - started
-        if len(tokens) == self._engine.chunk and slot.chunked + len(tokens) == sequence.fed:
-            slot.chunked = sequence.fed
-        job.prefilled = sequence.fed
-        if sequence.fed == sequence.n_prefill and job.prompt_time_s is None:
-            job.prompt_time_s = slot.prefill_time_s
-        self._deliver(sequence, rows[0])
+        if (rows := self._feed([sequence], [Feed(slot.number, tokens, n_rows)])) is not None:
+            self._prefill_times[sequence] = self._prefill_times.get(sequence, 0) + time.perf_counter() - started
+            if len(self._running) == 1:
+                slot.note_prefill(start)
+            if job.prompt_time_s is None:
+                job.prefilled = sequence.fed
+                if sequence.fed == sequence.n_prefill:
+                    job.prompt_time_s = self._prefill_times[sequence]
+            self._deliver(sequence, rows[0])
+        return len(tokens)
 
     def _decode(self, sequences: list[TokenSequence]) -> None:
         sequences.sort(key=lambda sequence: self._running[sequence].number)
@@ -143,15 +211,14 @@ class DecodeLoop:
             traceback.clear_frames(error.__traceback__)
             sequence.job.finish(StopReason.ERROR, error)
 
-    def _queue(self, slot: _Slot, token: Array) -> None:
+    def _queue(self, slot: Slot, token: Array) -> None:
         if self._ahead:
             slot.ahead = True
             self._ahead.queue(slot.number, token)
 
     def _fail(self, sequences: list[TokenSequence], error: Exception) -> None:
         for sequence in sequences:
-            slot = self._running[sequence]
-            slot.tokens, slot.chunked = [], 0
+            self._empty(self._running[sequence])
             doing = f"The {self._engine.info.backend} engine failed"
             cure = "The model is still loaded; if this happens again, try a shorter prompt or another backend."
             sequence.job.finish(StopReason.ERROR, detached(error, EngineError, doing, cure))

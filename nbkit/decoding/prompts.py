@@ -10,7 +10,9 @@ from typing import TypeVar
 from nbkit.core.chat_template import ChatTemplate
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.core.messages import Message, Prompt, as_messages
+from nbkit.core.messages import Message, Prompt, as_messages, media_in
+from nbkit.core.parts import text_of
+from nbkit.decoding.media import Attachments, Layouts, tile_at
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.transcript import Step
 
@@ -27,6 +29,7 @@ class EncodedPrompt:
     text: str
     ids: list[int]
     note: str | None = None
+    attachments: Attachments | None = None
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,11 @@ def require_room(prompt_tokens: int, n_ctx: int) -> None:
 
 
 class PromptEncoder:
-    def __init__(self, vocabulary: Vocabulary, n_ctx: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, n_ctx: int, chat_template: str | None = None, layouts: Layouts | None = None
+    ) -> None:
         self.vocabulary = vocabulary
+        self._layouts = layouts
         self._n_ctx = n_ctx
         self._template_source = chat_template or vocabulary.chat_template
         self.has_template = bool(self._template_source)
@@ -88,6 +94,27 @@ class PromptEncoder:
         require_room(len(encoded.ids), self._n_ctx)
         return encoded
 
+    def with_media(self, text: str, attachments: Attachments) -> list[int]:
+        """The ids of a text that holds a marker for each attachment."""
+        assert self._layouts is not None
+        self._check_length(len(text))
+        pieces: list[str | tuple[str, list[int]]] = []
+        used = 0
+        for piece in attachments.split(text, self._markers(attachments)):
+            if not isinstance(piece, str):
+                piece = piece[0], self._layouts.of(*piece, attachments.detail)
+                if (used := used + len(piece[1])) >= self._n_ctx:
+                    lower = "use detail low, " if attachments.detail == "high" else ""
+                    raise InputError(
+                        f"The prompt's media take at least {used} tokens, and the context holds {self._n_ctx}. "
+                        f"Send fewer, {lower}or load the model with a larger n_ctx."
+                    )
+            pieces.append(piece)
+        ids = self._opened(self._layouts.senses.join(pieces))
+        if tile_at(ids, -1):
+            raise InputError("This model needs text after an image or a sound. End the prompt with some.")
+        return ids
+
     def plan_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringPlan:
         plan = self._alone(text, config) if prompt is None else self._after(text, prompt, config, echo)
         if len(plan.ids) > self._n_ctx:
@@ -109,7 +136,12 @@ class PromptEncoder:
     def _after(self, text: str, prompt: Prompt, config: GenerationConfig, echo: bool) -> ScoringPlan:
         """Tokenize prompt and text as one, as a model meets them in training, and split them by offset."""
         encoded = self._encode(prompt, config)
-        ids = encoded.ids if isinstance(prompt, tuple) else self._tokenize(encoded.text + text)
+        if encoded.attachments and echo:
+            raise InputError("echo scores the prompt, and images and sounds have no probabilities. Leave out echo.")
+        if encoded.attachments:
+            ids = self.with_media(encoded.text + text, encoded.attachments)
+        else:
+            ids = encoded.ids if isinstance(prompt, tuple) else self._tokenize(encoded.text + text)
         first = shared_length(encoded.ids, ids)
         owed = sum(len(self.vocabulary.piece(token)) for token in encoded.ids[first:])
         while first < len(ids) and 0 < (size := len(self.vocabulary.piece(ids[first]))) <= owed:
@@ -146,6 +178,8 @@ class PromptEncoder:
         if isinstance(prompt, tuple):
             _refuse_template_options(config, "the prompt is token ids")
             return EncodedPrompt(self.decode(prompt), list(prompt))
+        if attachments := attachments_of(prompt, config):
+            return self._encode_media(as_messages(prompt, config.system), attachments, config)
         if not config.raw and self.has_template:
             return self._chat(as_messages(prompt, config.system), config.think)
         text = raw_text(prompt, config, "raw is set" if config.raw else "this model has no chat template")
@@ -154,6 +188,20 @@ class PromptEncoder:
             raise InputError("The prompt has no tokens. Give the model some text.")
         note = None if config.raw else "This model has no chat template, so it continues the text as it is."
         return EncodedPrompt(text, ids, note)
+
+    def _encode_media(self, messages: list[Message], attachments: Attachments, config: GenerationConfig) -> EncodedPrompt:
+        markers = self._markers(attachments)
+        if self.has_template and not config.raw:
+            text = self._template.render(messages, config.think, markers)
+        else:
+            whole = text_of(messages[0]["content"], markers) if len(messages) == 1 else messages
+            text = raw_text(whole, config, "raw is set" if config.raw else "this model has no chat template")
+        return EncodedPrompt(text, self.with_media(text, attachments), attachments=attachments)
+
+    def _markers(self, attachments: Attachments) -> dict[str, str]:
+        assert self._layouts is not None
+        written = {kind: self._template.marker(kind) if self.has_template else None for kind in attachments.items}
+        return {kind: self._layouts.senses.marker(kind, text) for kind, text in written.items()}
 
     def _chat(self, messages: list[Message], think: bool | None) -> EncodedPrompt:
         text = self._template.render(messages, think)
@@ -169,9 +217,10 @@ class PromptEncoder:
         self._check_length(len(text))
         ids = self.vocabulary.encode(text)
         self.check_ids(ids)
-        if opening and ids[: len(self._opening)] != self._opening:
-            return self._opening + ids
-        return ids
+        return self._opened(ids) if opening else ids
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
 
     def _check_length(self, characters: int) -> None:
         limit = max(_ALWAYS_TOKENIZED_CHARS, _MAX_CHARS_PER_TOKEN * self._n_ctx)
@@ -187,6 +236,11 @@ class PromptEncoder:
         if self._adds_space and pieces:
             pieces[0] = pieces[0].removeprefix(b" ")
         return pieces
+
+
+def attachments_of(prompt: Prompt | None, config: GenerationConfig) -> Attachments | None:
+    items = {kind: found for kind in ("image", "audio") if (found := media_in(prompt, kind))}
+    return Attachments(items, config.detail) if items else None
 
 
 def raw_text(prompt: Prompt, config: GenerationConfig, why: str) -> str:

@@ -15,6 +15,7 @@ from nbkit.decoding.arrays import Array, ArrayOps
 from nbkit.decoding.distribution import Measurement
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
+from nbkit.decoding.media import tile_at
 from nbkit.decoding.prompts import ScoringPlan
 from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.transcript import Step
@@ -43,6 +44,18 @@ class TokenSequence(ABC):
         self.ids[keep:] = then
         self.n_prefill, self.first_row, self.wanted_rewind = len(self.ids), keep, keep
 
+    def chunk_end(self, start: int, chunk: int) -> int:
+        """Where the prefill call that begins at `start` ends: after a tile, before the next, or after a chunk."""
+        if tile := tile_at(self.ids, start):
+            return start + tile.length
+        end = min(self.n_prefill, start + chunk)
+        return next((index for index in range(start, end) if tile_at(self.ids, index)), end)
+
+    def start_over(self) -> None:
+        """The engine has dropped this sequence. It will be read again, without the logits that it has had."""
+        self.n_prefill, self.first_row = max(self.n_prefill, self.fed + 1), max(self.first_row, self.fed)
+        self.fed, self.job.admitted = 0, False
+
     @abstractmethod
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
         """Use the logits that follow `ids[position]`. `queue` starts the engine on a token that is still unread."""
@@ -70,7 +83,7 @@ class Generating(TokenSequence):
         self._n_ctx = n_ctx
         self._constraint = constraint
         self._forced = deque(forced)
-        self._sampler = Sampler(job.config, ops, ids)
+        self._sampler = Sampler(job.config, ops, (int(token) for token in ids if token < vocabulary.size))
         self._endings = {
             **dict.fromkeys(job.config.stop_ids, StopReason.STOP_SEQUENCE),
             **dict.fromkeys(vocabulary.end_ids, StopReason.EOS),

@@ -6,6 +6,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -24,8 +25,9 @@ POLL_S = 0.1
 class Worker:
     """Callers only queue work and wait, so an interrupt never lands inside native code."""
 
-    def __init__(self, open_engine: Callable[[], Engine], *, reuse: bool = True) -> None:
-        self._reuse = reuse
+    def __init__(self, open_engine: Callable[[], Engine], *, reuse: bool = True, keeps: int = 1) -> None:
+        self._make_loop = partial(DecodeLoop, reuse=reuse, keeps=keeps)
+        self._loop: DecodeLoop | None = None
         self._inbox: queue.SimpleQueue[TokenSequence | None] = queue.SimpleQueue()
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -59,6 +61,9 @@ class Worker:
             self._jobs.add(sequence.job)
             self._inbox.put(sequence)
 
+    def cached_tokens(self) -> int:
+        return loop.held() if (loop := self._loop) else 0
+
     def close(self, *, wait: bool = True) -> None:
         """Cancel every request and free the engine, once its current call has returned."""
         self._settle(StopReason.USER)
@@ -84,7 +89,8 @@ class Worker:
         try:
             if self._engine is not None:
                 with np.errstate(all="ignore"):  # NaN logits get an error of their own
-                    self._serve(DecodeLoop(self._engine, reuse=self._reuse))
+                    self._loop = self._make_loop(self._engine)
+                    self._serve(self._loop)
         except BaseException as error:
             self._settle(StopReason.ERROR, detached(error, EngineError, "The engine stopped", "Load the model again."))
         finally:
@@ -96,13 +102,14 @@ class Worker:
                 if (sequence := self._inbox.get()) is None:
                     return
                 loop.add(sequence)
+                del sequence  # or its images would outlive it
             loop.step()
 
     def _release(self) -> None:
         try:
             if self._engine is not None:
                 self._engine.close()
-            self._engine = None
+            self._engine = self._loop = None
             release_memory()
         finally:
             self._gone.set()

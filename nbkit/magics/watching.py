@@ -11,6 +11,7 @@ from nbkit.core.errors import NbkitError
 from nbkit.decoding.jobs import GenerationJob, Job
 from nbkit.results.views.live import FRAME_S, LiveOutput
 from nbkit.results.views.markup import visible
+from nbkit.results.views.pictures import gallery
 from nbkit.results.views.scales import Scale
 from nbkit.results.views.streaming import StreamingView, progress_view
 
@@ -33,11 +34,12 @@ def cell_output() -> Iterator[LiveOutput]:
 
 def watch(job: Job, output: LiveOutput, scale: Scale | None, hints: Sequence[str], keep: Callable[[], None]) -> None:
     """Draw a job until it ends. `keep` runs on what there is, before an interrupt or error is raised."""
-    view = StreamingView(job.model, scale, hints)
     try:
+        pictures = gallery(job.images if isinstance(job, GenerationJob) else [])
+        view = StreamingView(job.model, scale, hints, pictures)
         while not job.wait(FRAME_S):
             streaming = isinstance(job, GenerationJob) and job.tokens
-            output.update(view.of(job.tokens) if streaming else progress_view(job.progress(), hints))
+            output.update(view.of(job.tokens) if streaming else progress_view(job.progress(), hints, pictures))
     finally:
         job.cancel()
         if job.tokens or job.error is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,9 @@ from nbkit.core.config import GenerationConfig, SamplerConfig, build, changed_op
 from nbkit.core.errors import InputError
 from nbkit.core.messages import PromptLike, checked_prompt, token_ids
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
+from nbkit.core.parts import PartReader
+from nbkit.models.batches import run_all
+from nbkit.models.traffic import Stats, Traffic
 from nbkit.models.base import Model
 from nbkit.models.mapping.method import map_frame
 from nbkit.models.run import Run
@@ -23,7 +26,7 @@ from nbkit.models.stream import Stream, wait_for
 from nbkit.results.generation import Generation
 from nbkit.results.scores import Scores
 
-_SCORE_OPTIONS = ("system", "raw", "think", "top_logprobs")
+_SCORE_OPTIONS = ("system", "raw", "think", "images", "detail", "top_logprobs")
 
 
 class LLM(Model[Runner]):
@@ -33,6 +36,9 @@ class LLM(Model[Runner]):
         super().__init__(runner)
         self._capabilities = runner.capabilities
         self._last: GenerationJob | None = None
+        self._last_batch: list[GenerationJob] = []
+        self._max_pixels: int | None = None
+        self._traffic = Traffic()
 
     @property
     def capabilities(self) -> Capabilities:
@@ -43,22 +49,52 @@ class LLM(Model[Runner]):
         """The latest answer, if it has ended. After an interrupt or an error, it holds the text so far."""
         return self._last.result() if self._last and self._last.done else None
 
+    @property
+    def last_batch(self) -> list[Generation]:
+        """What the latest `generate_batch` had when it ended, even by an interrupt or an error."""
+        return [job.result() for job in self._last_batch if job.done]
+
+    @property
+    def stats(self) -> Stats:
+        """The requests that are running and waiting, the use of the cache, and the throughput."""
+        return self._traffic.stats(*(self._runner.cache_use() if self._runner else (None, None)))
+
     @takes_fields_of(GenerationConfig)
-    def generate(self, prompt: PromptLike, *, config: SamplerConfig | None = None, **options: Any) -> Generation:
-        """Answer a prompt: text, chat messages or token ids. Keywords override `config`."""
-        job = self._start_generating(prompt, options, config)
+    def generate(self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any) -> Generation:
+        """Answer a prompt: text, chat messages, token ids, or text and image parts. Keywords override `config`."""
+        job = self._start_generating(prompt, options, config, images=images)
         wait_for(job)
         return job.result()
 
     @takes_fields_of(GenerationConfig)
-    def stream(self, prompt: PromptLike, *, config: SamplerConfig | None = None, **options: Any) -> Stream:
+    def stream(self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any) -> Stream:
         """Like `generate`, but gives each token as it arrives. Leaving the loop cancels."""
-        return Stream(self._start_generating(prompt, options, config), self)
+        return Stream(self._start_generating(prompt, options, config, images=images), self)
 
     @takes_fields_of(GenerationConfig)
-    def submit(self, prompt: PromptLike, *, config: SamplerConfig | None = None, **options: Any) -> Run:
+    def submit(self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any) -> Run:
         """Like `generate`, but returns at once. Requests that overlap are run as a batch."""
-        return Run(self._start_generating(prompt, options, config), self)
+        return Run(self._start_generating(prompt, options, config, images=images), self)
+
+    @takes_fields_of(GenerationConfig)
+    def generate_batch(
+        self, prompts: Iterable[PromptLike], *, images: Any = None, config: SamplerConfig | None = None, **options: Any
+    ) -> list[Generation]:
+        """Answer many prompts at once, in order. Every prompt gets the same `images` and options.
+
+        An answer that fails has the stop reason `error`, and the cause in its notes.
+        """
+        if isinstance(prompts, (str, bytes, Mapping)) or hasattr(prompts, "columns") or not isinstance(prompts, Iterable):
+            checks.refuse("prompts", "a list of prompts", prompts)
+        build(GenerationConfig, config, options)
+        listed, pictures = list(prompts), [] if images is None else [p["image"] for p in self._reader().images(images)]
+        self._last_batch = jobs = []
+        run_all(listed, lambda index: self._start_generating(listed[index], options, config, images=pictures), jobs)
+        if jobs and jobs[0].error and all(job.error for job in jobs):
+            raise jobs[0].error
+        for job in jobs:
+            job.notes += [str(job.error)] if job.error else []
+        return [job.result() for job in jobs]
 
     def score(
         self,
@@ -68,6 +104,8 @@ class LLM(Model[Runner]):
         raw: bool = False,
         system: str | None = None,
         think: bool | None = None,
+        images: Any = None,
+        detail: str = "auto",
         echo: bool = False,
         top_logprobs: int = 5,
         **unknown: Any,
@@ -75,8 +113,8 @@ class LLM(Model[Runner]):
         """How likely each token of `text` is, alone or as the answer to `prompt`. `echo` scores that too."""
         if unknown:
             raise InputError(f"score has no option {min(unknown)}. It takes prompt, echo, {', '.join(_SCORE_OPTIONS)}.")
-        config = GenerationConfig(raw=raw, system=system, think=think, top_logprobs=top_logprobs)
-        job = self._start_scoring(text, prompt, config, echo)
+        config = GenerationConfig(raw=raw, system=system, think=think, top_logprobs=top_logprobs, detail=detail)
+        job = self._start_scoring(text, prompt, config, echo, images)
         wait_for(job)
         return job.result()
 
@@ -106,7 +144,7 @@ class LLM(Model[Runner]):
         super().close()
 
     def _start_generating(
-        self, prompt: object, options: dict[str, Any], base: SamplerConfig | None = None, *, preferred: bool = False
+        self, prompt: object, options: dict[str, Any], base: SamplerConfig | None = None, *, images: Any = None, preferred: bool = False
     ) -> GenerationJob:
         """If `base` is only `preferred`, what the model cannot honour of it is left out instead of refused."""
         runner, config = self._open_runner(), build(GenerationConfig, base, options)
@@ -114,13 +152,14 @@ class LLM(Model[Runner]):
         config = runner.settle(config, asked)
         if config.seed is None and "seed" in runner.capabilities.options:
             config = replace(config, seed=secrets.randbelow(2**31))
-        self._last = job = runner.start_generating(checked_prompt(prompt), config)
+        self._last = job = runner.start_generating(checked_prompt(prompt, images, self._reader()), config)
+        self._traffic.watch(job)
         return job
 
     def _start_branch(self, gen: Generation, at: int, token: object, options: dict[str, Any]) -> GenerationJob:
         if not isinstance(gen, Generation):
             checks.refuse("gen", "a Generation", gen)
-        if fixed := options.keys() & {"system", "raw", "think"}:
+        if fixed := options.keys() & {"system", "raw", "think", "detail", "images"}:
             raise InputError(f"A branch keeps its prompt, so it takes no {min(fixed)}. Generate anew instead.")
         at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
         if "max_tokens" in options and config.max_tokens <= at:
@@ -129,6 +168,7 @@ class LLM(Model[Runner]):
             return self._engine_runner().start_branch(gen, at, None, config)
         given = checks.text("token", token) if isinstance(token, str) else checks.whole("token", token, 0)
         self._last = job = self._engine_runner().start_branch(gen, at, given, config)
+        self._traffic.watch(job)
         return job
 
     def _engine_runner(self) -> EngineRunner:
@@ -136,8 +176,28 @@ class LLM(Model[Runner]):
             raise InputError(f"The {self.info.backend} backend cannot branch or give logits. Use an in-process one.")
         return runner
 
-    def _start_scoring(self, text: str, prompt: object, config: GenerationConfig, echo: bool) -> ScoringJob:
+    def _start_scoring(self, text: str, prompt: object, config: GenerationConfig, echo: bool, images: Any = None) -> ScoringJob:
         if not checks.text("The text", text):
             raise InputError("The text is empty. Give the model something to score.")
-        checked = None if prompt is None else checked_prompt(prompt)
-        return self._open_runner().start_scoring(text, checked, config, checks.flag("echo", echo))
+        alone = prompt is None and (images is None or (isinstance(images, (list, tuple)) and not images))
+        if prompt is None and not alone:
+            config = replace(config, raw=True)  # no template, as for a text alone
+        checked = None if alone else checked_prompt(prompt, images, self._reader())
+        job = self._open_runner().start_scoring(text, checked, config, checks.flag("echo", echo))
+        self._traffic.watch(job)
+        return job
+
+    def _reader(self) -> PartReader:
+        return PartReader(self._require, self._max_pixels)
+
+    def _require(self, kind: str) -> None:
+        if kind == "image" and self.capabilities.images is False:
+            raise InputError(
+                f"{self.info.name} takes no images on {self.info.backend}. Load a vision-language model: "
+                '%model HuggingFaceTB/SmolVLM-256M-Instruct, or nbkit.load(task="vlm").'
+            )
+        if kind == "audio" and self.capabilities.audio is False:
+            raise InputError(
+                f"{self.info.name} takes no audio on {self.info.backend}. Load a model that does, "
+                'or turn the audio into text first, with nbkit.load(task="transcribe").'
+            )

@@ -50,7 +50,7 @@ class Run:
         return self._awaited().__await__()
 
     def __repr__(self) -> str:
-        state = self._job.stop_reason or ("waiting" if self._job.prefilled is None else "running")
+        state = self._job.stop_reason or ("running" if self._job.admitted else "waiting")
         return f"<Run {self.id}: {state}, {len(self._job.tokens)} tokens>"
 
     def _wait(self, timeout: float) -> None:

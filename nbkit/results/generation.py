@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import reprlib
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+from nbkit.core.audio import Audio, open_audio
+from nbkit.core.images import encoded, open_image
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
@@ -18,7 +21,10 @@ from nbkit.results.storage import load_document, save_document, token_from_json,
 from nbkit.results.thinking import Thinking, find_thinking
 from nbkit.results.views.markup import View
 
-_VERSION = 1
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -31,6 +37,8 @@ class Generation(ScoredText):
     config: GenerationConfig
     end_token: Token | None = None
     choice_probs: dict[str, float] | None = None
+    images: list[Image] = field(default_factory=list)
+    audio: list[Audio] = field(default_factory=list)
 
     @property
     def seed(self) -> int | None:
@@ -80,6 +88,8 @@ class Generation(ScoredText):
             "config": {name: value for name, value in vars(self.config).items() if name != "accept"},
             "prompt": self.prompt,
             "prompt_ids": self.prompt_ids,
+            "images": [encoded(image) for image in self.images],
+            "audio": [base64.b64encode(sound.wav()).decode() for sound in self.audio],
             "notes": self.notes,
             "choice_probs": self.choice_probs,
             "profile": self.profile.to_dict(),
@@ -100,6 +110,8 @@ class Generation(ScoredText):
                 config=GenerationConfig(**data["config"]),
                 prompt=data["prompt"],
                 prompt_ids=data["prompt_ids"],
+                images=[open_image(base64.b64decode(image), max_pixels=2**40) for image in data.get("images", ())],
+                audio=[open_audio(base64.b64decode(sound)) for sound in data.get("audio", ())],
                 notes=tuple(data["notes"]),
                 choice_probs=data.get("choice_probs"),
                 profile=ProfilingData.from_dict(data["profile"]),
@@ -108,6 +120,10 @@ class Generation(ScoredText):
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise InputError(f"{path} is damaged: {problem}. Copy or save it again.") from None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from a release without media has no such fields."""
+        vars(self).update({"images": [], "audio": [], **state})
 
     def __repr__(self) -> str:
         return f"Generation({reprlib.repr(self.text)}, tokens={len(self.tokens)}, stop_reason={self.stop_reason})"

@@ -36,10 +36,10 @@ class ByteVocabulary:
 class ScriptedEngine:
     """`logits(history, n_generated)` gives each row. `calls` records every batch of feeds."""
 
-    def __init__(self, vocabulary, logits, *, n_ctx=100_000, n_sequences=1, chunk=64, delay=0, name="scripted"):
+    def __init__(self, vocabulary, logits, *, n_ctx=100_000, n_sequences=1, chunk=64, delay=0, name="scripted", pool=None):
         self.vocabulary, self.logits, self.delay = vocabulary, logits, delay
         self.n_ctx, self.n_sequences, self.chunk = n_ctx, n_sequences, chunk
-        self.max_prompt = n_ctx
+        self.max_prompt, self.pool, self.senses = n_ctx, pool or n_ctx * n_sequences, None
         self.weight_bytes = 1
         self.ops = NumpyOps()
         self.info = ModelInfo(source=name, backend="scripted", n_ctx=n_ctx)
@@ -67,6 +67,10 @@ class ScriptedEngine:
         self.histories[sequence] = self.histories.get(sequence, [])[:keep]
         self.generated[sequence] = 0
         return keep
+
+    def copy(self, source, target):
+        self.histories[target] = list(self.histories[source])
+        return True
 
     def memory_bytes(self):
         return 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nbkit.backends.local import IN_PROCESS, EngineRunner, dtype_for
+from nbkit.backends.local import IN_PROCESS, EngineRunner
+from nbkit.backends.settings import dtype_for
 from nbkit.backends.runner import Runner
 from nbkit.backends.sources import Source
 from nbkit.core.config import ModelConfig

@@ -12,7 +12,7 @@ import torch
 
 from nbkit.backends.hf.loading import trained_context
 from nbkit.backends.hf.ops import TorchOps
-from nbkit.backends.local import CPU_CHUNK, GPU_CHUNK, context_length
+from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import TokenizerVocabulary
 from nbkit.backends.weights import declared_end_ids

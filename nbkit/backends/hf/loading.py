@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
-from nbkit.backends.local import context_length
+from nbkit.backends.settings import context_length
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import load_tokenizer
 from nbkit.core import machine

@@ -16,7 +16,7 @@ import numpy as np
 
 from nbkit.backends.llamacpp.files import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
-from nbkit.backends.local import CPU_CHUNK, GPU_CHUNK, context_length
+from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
 from nbkit.backends.sources import Source
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig

@@ -13,7 +13,7 @@ from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_p
 from mlx_lm.utils import load_model
 
 from nbkit.backends import weights
-from nbkit.backends.local import CPU_CHUNK, GPU_CHUNK, context_length
+from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
 from nbkit.backends.mlxlm.ops import MlxOps
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import TokenizerVocabulary, load_tokenizer

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path, PurePosixPath
 
 from nbkit.backends import conversions, weights
-from nbkit.backends.local import IN_PROCESS, EngineRunner, dtype_for, with_variant
+from nbkit.backends.local import IN_PROCESS, EngineRunner
+from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.runner import Runner
 from nbkit.backends.sources import GENAI_CONFIG, Source
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig

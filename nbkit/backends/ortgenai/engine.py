@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime_genai as og
 
 from nbkit.backends import weights
-from nbkit.backends.local import CPU_CHUNK, GPU_CHUNK, context_length
+from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
 from nbkit.backends.sources import GENAI_CONFIG, Source
 from nbkit.backends.tokenizer import TokenizerVocabulary, load_tokenizer
 from nbkit.core import machine
@@ -20,6 +20,7 @@ from nbkit.core.errors import InputError, LoadError
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.engine import Feed, Vocabulary
+from nbkit.decoding.media import Senses
 
 _PROVIDERS = {name.lower(): name for name in ("cuda", "dml", "webgpu", "QNN", "OpenVINO", "VitisAI", "NvTensorRtRtx")}
 
@@ -31,7 +32,10 @@ class OnnxEngine:
         settings = weights.read_settings(folder / GENAI_CONFIG).get("model", {})
         self.ops: ArrayOps = NumpyOps()
         self.n_ctx = context_length(config, settings.get("context_length"))
+        # A generator's batch is fixed when it is made, so requests could neither join nor leave one.
         self.n_sequences = config.n_seq_max or 1
+        self.pool = self.n_ctx * self.n_sequences
+        self.senses: Senses | None = None
         paths = [path for path in folder.iterdir() if ".onnx" in path.suffixes]
         for path in paths:
             weights.refuse_pointer(path)
@@ -74,6 +78,9 @@ class OnnxEngine:
         params.set_search_options(max_length=self.n_ctx, batch_size=1)  # or it allocates the whole window
         self._generators[sequence] = og.Generator(self._model, params)
         return 0
+
+    def copy(self, source: int, target: int) -> bool:
+        return False
 
     def memory_bytes(self) -> int:
         return machine.resident_memory()

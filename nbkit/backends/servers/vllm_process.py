@@ -18,7 +18,7 @@ from typing import Any
 import httpx
 
 from nbkit.backends.children import Child
-from nbkit.backends.local import dtype_for
+from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError

@@ -9,6 +9,8 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason, Token
 from nbkit.results.views import formats, heatmap, markup
 from nbkit.results.views.markup import QUIET, RULE, View, block, counted, escape, visible
+from nbkit.results.views.pictures import beside, gallery
+from nbkit.results.views.player import player
 from nbkit.results.views.scales import Scale, scale_named
 
 if TYPE_CHECKING:
@@ -52,13 +54,16 @@ def generation_view(
         plain += "\n\n" + "\n".join(f"{share:6.1%}  {choice}" for choice, share in probs.items())
     facts = [
         generation.seed is not None and f"seed {generation.seed}",
+        media_fact(len(generation.images), generation.config.detail),
         profile.generated_tokens is not None and counted(max(profile.generated_tokens, len(tokens)), "token"),
         profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
         profile.decoding_speed is not None and markup.speed(profile.decoding_speed),
+        profile.real_time_factor is not None and f"real-time factor {profile.real_time_factor:.2f}",
         _ENDINGS.get(generation.stop_reason),
     ]
     line = footer_line(generation.model, facts)
-    return _card(remarks, body, plain, line, tokens if form == "heatmap" else [], scale)
+    body = "".join(map(player, generation.audio)) + body
+    return _card(remarks, body, plain, line, tokens if form == "heatmap" else [], scale, gallery(generation.images))
 
 
 def scores_view(scores: Scores, by: str = "probability", hints: Sequence[str] = ()) -> View:
@@ -73,6 +78,13 @@ def scores_view(scores: Scores, by: str = "probability", hints: Sequence[str] = 
     return _card([*hints, *scores.notes], body, scores.text, line, scores.tokens, scale)
 
 
+def media_fact(n_images: int, detail: str) -> str | None:
+    """The detail stays "auto" only where a server decides it."""
+    if not n_images:
+        return None
+    return f"{counted(n_images, 'image')} at {'the backend’s own' if detail == 'auto' else detail} detail"
+
+
 def footer_line(model: ModelInfo, facts: Sequence[str | bool | None]) -> str:
     return " · ".join([model.name, model.engine, *(fact for fact in facts if isinstance(fact, str))])
 
@@ -81,16 +93,13 @@ def footer(line: str) -> str:
     return block(escape(line), f"{QUIET};margin-top:8px;padding-top:5px;border-top:1px solid {RULE}")
 
 
-def _card(remarks: Sequence[str], body: str, text: str, line: str, tinted: Sequence[Token], scale: Scale) -> View:
-    parts = [markup.notes(remarks), body]
+def _card(
+    remarks: Sequence[str], body: str, text: str, line: str, tinted: Sequence[Token], scale: Scale, pictures: str = ""
+) -> View:
     if tinted:
-        parts = [
-            heatmap.stylesheet(),
-            *parts,
-            heatmap.legend(tinted, scale),
-            heatmap.least_likely(tinted, scale),
-        ]
-    return View(markup.card(*parts, footer(line)), visible("\n\n".join([*remarks, text, line])))
+        body += heatmap.legend(tinted, scale) + heatmap.least_likely(tinted, scale)
+    parts = [heatmap.stylesheet() if tinted else "", markup.notes(remarks), beside(pictures, body), footer(line)]
+    return View(markup.card(*parts), visible("\n\n".join([*remarks, text, line])))
 
 
 def _choice_bars(probs: dict[str, float], answer: str) -> str:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbkit.core.images import encoded
-from nbkit.results.views.markup import RULE, attribute
+from nbkit.results.views.markup import RULE, attribute, notes
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FEW_COLOURS = 2048
+_MOST_SHOWN = 12
 
 
 def fitted(size: tuple[int, int], side: int) -> tuple[int, int]:
@@ -27,6 +29,23 @@ def data_url(image: Image, side: int) -> str:
     if small.getcolors(_FEW_COLOURS):
         return f"data:image/png;base64,{encoded(small)}"
     return f"data:image/jpeg;base64,{encoded(small, 'JPEG', quality=82)}"
+
+
+def gallery(images: Sequence[Image]) -> str:
+    """Thumbnails, smaller the more there are."""
+    side = 180 if len(images) == 1 else 116 if len(images) <= 4 else 76
+    shown = [thumbnail(image, side, f"image {number}") for number, image in enumerate(images[:_MOST_SHOWN], 1)]
+    rest = notes([f"and {len(images) - _MOST_SHOWN} more"]) if len(images) > _MOST_SHOWN else ""
+    style = "flex:none;max-width:244px;display:flex;flex-wrap:wrap;gap:4px;align-items:flex-start"
+    return f"<div style='{style}'>{''.join(shown)}{rest}</div>" if images else ""
+
+
+def beside(pictures: str, body: str) -> str:
+    """A gallery, with `body` to its right; or under it, on a narrow page."""
+    if not pictures:
+        return body
+    row = "display:flex;flex-wrap:wrap;gap:8px 14px;align-items:flex-start"
+    return f"<div style='{row}'>{pictures}<div style='flex:1 1 260px;min-width:0'>{body}</div></div>"
 
 
 def thumbnail(image: Image, side: int, alt: str = "image") -> str:

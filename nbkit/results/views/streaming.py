@@ -11,6 +11,7 @@ from nbkit.core.tokens import Token
 from nbkit.results.views import heatmap, markup
 from nbkit.results.views.cards import footer, footer_line
 from nbkit.results.views.markup import BLUE, QUIET, View, block, counted, escape, visible
+from nbkit.results.views.pictures import beside
 from nbkit.results.views.scales import Scale
 
 _TAIL = 400
@@ -18,7 +19,7 @@ _TAIL_STEP = 100  # the tail's start moves in jumps, so that its lines hold stil
 _CURSOR = f"<span style='border-left:2px solid {BLUE};margin-left:1px'></span>"
 
 
-def progress_view(progress: Progress, hints: Sequence[str] = ()) -> View:
+def progress_view(progress: Progress, hints: Sequence[str] = (), pictures: str = "") -> View:
     line, bar = f"{progress.label}…", ""
     if progress.done is not None and progress.total:
         amounts = {
@@ -28,13 +29,15 @@ def progress_view(progress: Progress, hints: Sequence[str] = ()) -> View:
         }
         line = f"{progress.label}: {amounts[progress.unit]}"
         bar = markup.bar(progress.done / progress.total, BLUE, width="320px")
-    return View(markup.card(markup.notes(hints), block(escape(line), QUIET), bar), visible("\n".join([*hints, line])))
+    body = beside(pictures, block(escape(line), QUIET) + bar)
+    return View(markup.card(markup.notes(hints), body), visible("\n".join([*hints, line])))
 
 
 class StreamingView:
     """Each token is rendered once and only the tail is sent, so an update costs the same at any length."""
 
-    def __init__(self, model: ModelInfo, scale: Scale | None, hints: Sequence[str] = ()) -> None:
+    def __init__(self, model: ModelInfo, scale: Scale | None, hints: Sequence[str] = (), pictures: str = "") -> None:
+        self._pictures = pictures
         self._model = model
         self._scale = scale
         self._hints = markup.notes(hints)
@@ -51,7 +54,7 @@ class StreamingView:
         earlier = markup.notes([f"{start:,} earlier tokens will be shown when the answer ends"] if start else [])
         body = block("".join(self._spans.values()) + _CURSOR, heatmap.TEXT)
         text = "".join(token.text for token in tokens[start:end])
-        return View(markup.card(self._hints, earlier, body, footer(line)), visible(f"{text}\n\n{line}"))
+        return View(markup.card(self._hints, earlier, beside(self._pictures, body), footer(line)), visible(f"{text}\n\n{line}"))
 
     def _span(self, token: Token) -> str:
         if self._scale is None or token.logprob is None:

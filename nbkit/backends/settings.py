@@ -1,0 +1,53 @@
+"""What a `ModelConfig` means to every in-process engine."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbkit.backends.sources import Source
+from nbkit.core.config import FLOAT_QUANTS, ModelConfig
+from nbkit.core.errors import InputError
+
+DEFAULT_N_CTX = 8192
+CPU_CHUNK = 64
+GPU_CHUNK = 512
+_DEFAULT_SEQUENCES = 16
+_SMALL_POOL_BYTES = 200_000_000
+
+
+def context_length(config: ModelConfig, trained: int | None) -> int:
+    if config.n_ctx is None:
+        return min(trained or DEFAULT_N_CTX, DEFAULT_N_CTX)
+    if trained and config.n_ctx > trained:
+        raise InputError(f"n_ctx is {config.n_ctx}, but this model's context ends at {trained}. Lower n_ctx.")
+    return config.n_ctx
+
+
+def sequence_limits(config: ModelConfig, n_ctx: int, token_bytes: int) -> tuple[int, int]:
+    """How many sequences run at once, and how many tokens they may hold together.
+
+    With `n_seq_max`, each has a whole context. By default they share about one, so batching costs no more memory.
+    """
+    if config.n_seq_max:
+        return config.n_seq_max, config.n_seq_max * n_ctx
+    return _DEFAULT_SEQUENCES, max(n_ctx, min(_DEFAULT_SEQUENCES * n_ctx, _SMALL_POOL_BYTES // max(token_bytes, 1)))
+
+
+def dtype_for(config: ModelConfig) -> str | None:
+    """The float type asked for, whether as `dtype` or as a `quant` such as f32."""
+    implied = next((dtype for dtype, quant in FLOAT_QUANTS.items() if quant == config.quant), None)
+    if config.quant and config.dtype and implied != config.dtype:
+        raise InputError(f"quant is {config.quant} but dtype is {config.dtype}. Pass only one of them.")
+    return config.dtype or implied
+
+
+def with_variant(source: Source, config: ModelConfig) -> ModelConfig:
+    """The config, with the quant that follows the colon in the source."""
+    if not source.variant:
+        return config
+    named = replace(config, quant=source.variant)
+    if config.quant not in (None, named.quant):
+        raise InputError(f"{source.name} already names a quantization. Leave out quant.")
+    return named
+
+
