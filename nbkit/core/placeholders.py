@@ -4,24 +4,101 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.images import is_image
 
 _NAME = r"[^\W\d]\w*"
 _STEP = re.compile(rf"""\.({_NAME})|\["([^"\n]*)"\]|\['([^'\n]*)'\]|\[(-?\d{{1,18}})\]""")
-_PLACEHOLDER = re.compile(rf"\{{\{{ *(?P<name>{_NAME})(?P<steps>(?:{_STEP.pattern})*) *\}}\}}")
 # Not after a word or a brace, where it is LaTeX (`\frac{x}{y}`, `a_{i}`) or a double brace.
 _SINGLE_BRACES = re.compile(rf"(?<![\w{{}}^$])\{{({_NAME})\}}")
 _EXPRESSION = re.compile(rf"\{{\{{ *({_NAME})\b[^{{}}\n]{{1,80}}\}}\}}")
 
 
+def _placeholder(name: str) -> re.Pattern[str]:
+    return re.compile(rf"\{{\{{ *(?P<name>{name})(?P<steps>(?:{_STEP.pattern})*) *\}}\}}")
+
+
+_PLACEHOLDER = _placeholder(_NAME)
+
+
+class Placeholder(NamedTuple):
+    """`text` is the whole of it as typed, and `steps` the attributes and keys that follow the name."""
+
+    text: str
+    name: str
+    steps: str
+
+    def value(self, variables: Mapping[str, Any]) -> object:
+        if self.name not in variables:
+            raise InputError(
+                f"{self.text} names no variable.{did_you_mean(self.name, variables)} "
+                f"Define {self.name}, or add --literal to send the braces as typed."
+            )
+        value = variables[self.name]
+        for step in _STEP.finditer(self.steps):
+            value = self._follow(step, value)
+        if callable(value):
+            raise InputError(f"{self.text} is a function, and nothing is called. Put its result in a variable first.")
+        return value
+
+    def _follow(self, step: re.Match[str], value: Any) -> object:
+        attribute, double_quoted, single_quoted, index = step.groups()
+        if attribute and attribute.startswith("_"):
+            raise InputError(f"{self.text} reads a private attribute. Put its value in a variable first.")
+        try:
+            if attribute:
+                return getattr(value, attribute)
+            return value[int(index) if index else double_quoted or single_quoted or ""]
+        except (AttributeError, LookupError, TypeError):
+            raise InputError(
+                f"Cannot fill {self.text}: that {type(value).__name__} has no {step[0]}. Check the spelling."
+            ) from None
+        except Exception as error:
+            raise InputError(f"Cannot fill {self.text}: {step[0]} raised {error!r}. Fix that first.") from None
+
+
+def split(template: str, names: Iterable[str] = ()) -> list[str | Placeholder]:
+    """Literal text and placeholders, in order. `names` may be used too, though they are not identifiers."""
+    known = [re.escape(name) for name in sorted(names, key=len, reverse=True) if name]
+    pattern = _placeholder("|".join([*known, _NAME])) if known else _PLACEHOLDER
+    pieces: list[str | Placeholder] = []
+    end = 0
+    for match in pattern.finditer(template):
+        pieces += [template[end : match.start()], Placeholder(match[0], match["name"], match["steps"])]
+        end = match.end()
+    return [piece for piece in [*pieces, template[end:]] if piece]
+
+
 def fill(template: str, variables: Mapping[str, Any]) -> str:
     """Replace each placeholder once; what a value contains is left alone."""
-    return _PLACEHOLDER.sub(lambda match: _as_text(_look_up(match, variables)), template)
+    return "".join(piece if isinstance(piece, str) else _text_for(piece, variables) for piece in split(template))
+
+
+def fill_parts(template: str, variables: Mapping[str, Any]) -> list[Any]:
+    """Like `fill`, but an image stays an object between the texts, as does each of a list of images."""
+    return as_parts(piece if isinstance(piece, str) else piece.value(variables) for piece in split(template))
+
+
+def as_parts(values: Iterable[object]) -> list[Any]:
+    """Images as they are, and whatever lies between two of them as one text."""
+    parts: list[Any] = []
+    for value in values:
+        if images := images_in(value):
+            parts += images
+        elif text := _as_text(value):
+            parts.append(parts.pop() + text if parts and isinstance(parts[-1], str) else text)
+    return parts
+
+
+def images_in(value: object) -> list[Any]:
+    """The images that a value is, if it is one or a list of them."""
+    listed = value if isinstance(value, (list, tuple)) else [value]
+    return list(listed) if all(map(is_image, listed)) else []
 
 
 def hint(template: str, variables: Mapping[str, Any]) -> str | None:
@@ -35,32 +112,10 @@ def hint(template: str, variables: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _look_up(match: re.Match[str], variables: Mapping[str, Any]) -> object:
-    name = match["name"]
-    if name not in variables:
-        raise InputError(
-            f"{match[0]} names no variable.{did_you_mean(name, variables)} "
-            f"Define {name}, or add --literal to send the braces as typed."
-        )
-    value = variables[name]
-    for step in _STEP.finditer(match["steps"]):
-        attribute, double_quoted, single_quoted, index = step.groups()
-        if attribute and attribute.startswith("_"):
-            raise InputError(f"{match[0]} reads a private attribute. Put its value in a variable first.")
-        try:
-            if attribute:
-                value = getattr(value, attribute)
-            else:
-                value = value[int(index) if index else double_quoted or single_quoted or ""]
-        except (AttributeError, LookupError, TypeError):
-            raise InputError(
-                f"Cannot fill {match[0]}: that {type(value).__name__} has no {step[0]}. Check the spelling."
-            ) from None
-        except Exception as error:
-            raise InputError(f"Cannot fill {match[0]}: {step[0]} raised {error!r}. Fix that first.") from None
-    if callable(value):
-        raise InputError(f"{match[0]} is a function, and nothing is called. Put its result in a variable first.")
-    return value
+def _text_for(placeholder: Placeholder, variables: Mapping[str, Any]) -> str:
+    if images_in(value := placeholder.value(variables)):
+        raise InputError(f"{placeholder.text} is an image, and only text can go here. Put it in a prompt's body.")
+    return _as_text(value)
 
 
 def _as_text(value: Any) -> str:
