@@ -11,6 +11,7 @@ from nbkit.analysis.compare import compare
 from nbkit.analysis.evaluate import evaluate
 from nbkit.analysis.perplexity import perplexity
 from nbkit.backends.base import Capabilities
+from nbkit.core.audio import Audio, open_audio
 from nbkit.core.config import GenerationConfig, ModelConfig, SamplerConfig
 from nbkit.core.embedding import EmbeddingConfig
 from nbkit.core.errors import NbkitError
@@ -24,16 +25,15 @@ from nbkit.models.embedder import Embedder
 from nbkit.models.llm import LLM
 from nbkit.models.loading import convert, load
 from nbkit.models.run import Run
+from nbkit.models.traffic import Stats
 from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import VLM
-from nbkit.models.traffic import Stats
-from nbkit.results.occlusion import Occlusion
-from nbkit.core.audio import Audio, open_audio
 from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
 from nbkit.results.embeddings import Embeddings
 from nbkit.results.evaluation import Evaluation
 from nbkit.results.generation import Generation
+from nbkit.results.occlusion import Occlusion
 from nbkit.results.perplexity import Perplexity
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scores import Scores
@@ -45,11 +45,8 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "VLM",
-    "Stats",
-    "Occlusion",
-    "Audio",
-    "open_audio",
     "Alternative",
+    "Audio",
     "Benchmark",
     "BoundingBox",
     "CVModel",
@@ -67,11 +64,13 @@ __all__ = [
     "ModelConfig",
     "ModelInfo",
     "NbkitError",
+    "Occlusion",
     "Perplexity",
     "ProfilingData",
     "Run",
     "SamplerConfig",
     "Scores",
+    "Stats",
     "StopReason",
     "Token",
     "Transcriber",
@@ -82,6 +81,7 @@ __all__ = [
     "explore",
     "load",
     "metrics",
+    "open_audio",
     "open_image",
     "open_video",
     "perplexity",

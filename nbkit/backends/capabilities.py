@@ -13,17 +13,21 @@ _COLUMNS = {
     "score": "Score",
     "tokenize": "Tokenize",
     "logits": "Branch, KL",
+    "images": "Images",
 }
-_WORDS = {True: "yes", False: "no", None: "if sent"}
 
 
 def capability_table() -> list[list[str]]:
     rows = [
-        [label, *(_WORDS[getattr(declared, name)] for name in _COLUMNS), _options(declared)]
+        [label, *(_word(declared, name) for name in _COLUMNS), _options(declared)]
         for entry in backends().values()
         for label, declared in entry.declared().items()
     ]
     return [["Backend", *_COLUMNS.values(), "Options"], *rows]
+
+
+def _word(declared: Capabilities, name: str) -> str:
+    return {True: "yes", False: "no", None: "by model" if name == "images" else "if sent"}[getattr(declared, name)]
 
 
 def _options(declared: Capabilities) -> str:

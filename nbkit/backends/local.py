@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.backends.base import OPTIONS, Capabilities
 from nbkit.backends.runner import Runner
-from nbkit.backends.sources import Source
 from nbkit.core import progress
 from nbkit.core.chat_template import template_text
-from nbkit.core.config import FLOAT_QUANTS, GenerationConfig, ModelConfig
+from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Prompt, media_in
-from nbkit.decoding.media import Attachments, Layouts
 from nbkit.decoding.choosing import Choosing
 from nbkit.decoding.engine import Engine
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
+from nbkit.decoding.media import Attachments, Layouts
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan, require_room
 from nbkit.decoding.sequences import Generating, Peeking, Reading, Scoring, TokenSequence
 from nbkit.decoding.transcript import Step
@@ -30,7 +29,16 @@ if TYPE_CHECKING:
     from nbkit.decoding.grammars import Constraint, Grammars
 
 IN_PROCESS = Capabilities(
-    logprobs=True, entropy=True, token_ids=True, score=True, tokenize=True, logits=True, detail=True, options=OPTIONS
+    logprobs=True,
+    entropy=True,
+    token_ids=True,
+    score=True,
+    tokenize=True,
+    logits=True,
+    images=None,
+    audio=None,
+    detail=True,
+    options=OPTIONS,
 )
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from nbkit.backends.base import API_VERSION, Backend, Capabilities
 from nbkit.backends.runner import BackendRunner, Runner
 from nbkit.backends.sources import Source, find_source
+from nbkit.backends.tasks import task_named
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError, LoadError, NbkitError, detached, did_you_mean
 
@@ -138,7 +139,7 @@ _BUILT_IN = [
     BuiltIn(
         "llama_cpp",
         "llamacpp.backend",
-        _LOCAL | _THREADS | {"n_ubatch", "n_gpu_layers"},
+        _LOCAL | _THREADS | {"n_ubatch", "n_gpu_layers", "projector"},
         {"llama_cpp": "llama-cpp-python"},
         "not yet run on CUDA or Metal",
     ),
@@ -198,10 +199,11 @@ def _choose(source: Source, config: ModelConfig) -> str:
     if backend := source.ready_made_for():
         return backend
     quant = ModelConfig(quant=source.variant).quant or config.quant
-    if source.variant or quant not in (None, *FLOAT_QUANTS.values()):
+    if source.variant or config.projector or quant not in (None, *FLOAT_QUANTS.values()):
         return "onnx" if quant in ("int4", "int8") else "mlx" if re.fullmatch(r"\dbit", quant or "") else "llama_cpp"
     apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
     wants_torch = config.device not in (None, "auto", "gpu", "metal") or config.n_threads or config.n_threads_batch
+    wants_torch = wants_torch or (config.task is not None and task_named(config.task) == "vlm")  # it knows more VLMs
     return "mlx" if apple_silicon and not wants_torch and importlib.util.find_spec("mlx_lm") else "transformers"
 
 

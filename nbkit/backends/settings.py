@@ -49,5 +49,3 @@ def with_variant(source: Source, config: ModelConfig) -> ModelConfig:
     if config.quant not in (None, named.quant):
         raise InputError(f"{source.name} already names a quantization. Leave out quant.")
     return named
-
-

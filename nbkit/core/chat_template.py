@@ -46,6 +46,11 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def thinking_switches(think: bool | None) -> dict[str, bool]:
+    """Under both names that templates use."""
+    return {} if think is None else {"enable_thinking": think, "thinking": think}
+
+
 def template_text(given: str | os.PathLike[str]) -> str:
     """The `chat_template` option as text: itself if it holds Jinja, or else the file that it names."""
     if isinstance(given, str) and ("{{" in given or "{%" in given):
@@ -115,10 +120,9 @@ class ChatTemplate:
         return self._run(messages, think)
 
     def _run(self, messages: list[Message], think: bool | None) -> str:
-        switches = {} if think is None else {"enable_thinking": think, "thinking": think}
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **switches
+                messages=messages, add_generation_prompt=True, tools=None, documents=None, **thinking_switches(think)
             )
         except jinja2.exceptions.SecurityError as error:
             raise InputError(

@@ -7,6 +7,7 @@ import hashlib
 import io
 import struct
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,7 @@ def open_image(source: Any, *, max_pixels: int | None = None) -> Image:
         image = _from_array(source, limit)
     else:
         checks.refuse("An image", "a path, a URL, bytes, a PIL image, an array or a matplotlib figure", source)
-    check_size(*image.size, limit, name)
+    check_size(image.size, limit, name)
     try:
         return _upright_rgb(image)
     except InputError:
@@ -74,7 +75,8 @@ def encoded(image: Image, kind: str = "PNG", **options: Any) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def check_size(width: int, height: int, limit: int, name: str) -> None:
+def check_size(size: Sequence[int], limit: int, name: str) -> None:
+    width, height = size
     if not width or not height:
         raise InputError(f"There are no pixels in {name}, which is {width} × {height}. Check how it was made.")
     if width * height > limit:
@@ -91,7 +93,7 @@ def _is_from(value: object, library: str, *classes: str) -> bool:
 
 def _from_bytes(data: bytes, name: str, limit: int) -> Image:
     """Reads the header only."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     Image.init()
     try:
@@ -101,7 +103,7 @@ def _from_bytes(data: bytes, name: str, limit: int) -> Image:
     except Image.DecompressionBombError:
         most = min(limit, 2 * (Image.MAX_IMAGE_PIXELS or 0))
         raise InputError(f"The limit is {most:,} pixels, and {name} has more. Scale it down.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"Cannot read {name} as an image. {_cure(data)}.") from None
     except _DAMAGE as error:
         raise _damaged(name, error) from None
@@ -130,7 +132,7 @@ def _damaged(name: str, error: Exception) -> InputError:
 
 
 def _from_figure(figure: Any, limit: int) -> Image:
-    check_size(*(round(inches * figure.dpi) for inches in figure.get_size_inches()), limit, "the figure")
+    check_size([round(inches * figure.dpi) for inches in figure.get_size_inches()], limit, "the figure")
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=figure.dpi)
     return _from_bytes(file.getvalue(), "the figure", limit)
@@ -143,7 +145,7 @@ def _from_array(source: Any, limit: int) -> Image:
         source = source.detach().cpu()
         source = source.float() if source.is_floating_point() else source
     array = _channels_last(np.asarray(source))
-    check_size(array.shape[1], array.shape[0], limit, "the array")
+    check_size(array.shape[1::-1], limit, "the array")
     return Image.fromarray(np.ascontiguousarray(_eight_bits(array)))
 
 

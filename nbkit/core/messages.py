@@ -41,6 +41,13 @@ def media_in(prompt: Prompt | None, kind: str) -> list[Any]:
     return [part[kind] for message in messages for part in as_parts(message["content"]) if part["type"] == kind]
 
 
+def has_images(messages: Iterable[Message]) -> bool:
+    """For messages that have not been checked."""
+    listed = (content for message in messages if isinstance(content := message.get("content"), (list, tuple)))
+    parts = (part for content in listed for part in content)
+    return any(is_image(part) or (isinstance(part, Mapping) and "image" in str(part.get("type"))) for part in parts)
+
+
 def _is_blank(prompt: object) -> bool:
     return prompt is None or (isinstance(prompt, (str, list, tuple)) and not prompt)
 

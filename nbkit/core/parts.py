@@ -54,9 +54,9 @@ class PartReader:
             return self._from_dict(name, given)
         if is_image(given) or isinstance(given, (os.PathLike, bytes)) or getattr(given, "ndim", 0) >= 2:
             return self._opened(_kind_of(given), given)
-        if isinstance(given, (list, tuple)) and given and all(map(is_image, given)):
-            return self.images(given)
-        checks.refuse(f"{name}'s content", "a string, an image or audio", given)
+        if not (isinstance(given, (list, tuple)) and given and all(map(is_image, given))):
+            checks.refuse(f"{name}'s content", "a string, an image or audio", given)
+        return self.images(given)
 
     def _from_dict(self, name: str, part: Mapping[str, Any]) -> list[Part]:
         """Takes the forms of transformers and of OpenAI."""
@@ -79,7 +79,9 @@ class PartReader:
         if kind == "audio":
             return [{"type": "audio", "audio": open_audio(source, rate=rate)}]
         limit = self.max_pixels
-        images = video.open_video(source, max_pixels=limit) if kind == "video" else [open_image(source, max_pixels=limit)]
+        images = (
+            video.open_video(source, max_pixels=limit) if kind == "video" else [open_image(source, max_pixels=limit)]
+        )
         return [{"type": "image", "image": image} for image in images]
 
 
@@ -90,7 +92,9 @@ def as_parts(content: Content) -> list[Part]:
 def text_of(content: Content, markers: Mapping[str, str] | None = None) -> str:
     """The content as one string, with the marker of each kind of media in its place, or nothing."""
     marks = markers or {}
-    return "".join(part["text"] if part["type"] == "text" else marks.get(part["type"], "") for part in as_parts(content))
+    return "".join(
+        part["text"] if part["type"] == "text" else marks.get(part["type"], "") for part in as_parts(content)
+    )
 
 
 def _kind_of(source: object) -> str:

@@ -35,7 +35,7 @@ def open_video(source: Any, *, frames: int = FRAMES, max_pixels: int | None = No
             if not container.streams.video:
                 raise InputError(f"There are no pictures in {name}. Pass a video.")
             stream = container.streams.video[0]
-            images.check_size(stream.width, stream.height, max_pixels or images.MAX_PIXELS, name)
+            images.check_size((stream.width, stream.height), max_pixels or images.MAX_PIXELS, name)
             sampled = _sampled(container, stream, count)
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"Cannot decode {name} ({error.strerror}). Pass a whole MP4, WebM or AVI file.") from None

@@ -13,8 +13,8 @@ from nbkit.core.errors import EngineError, detached
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.engine import Engine, Feed, RunsAhead
-from nbkit.decoding.slots import Slot
 from nbkit.decoding.sequences import TokenSequence
+from nbkit.decoding.slots import Slot
 
 _MEMORY_SAMPLE_S = 0.1
 _HEADROOM = 32  # tokens that each request should have room to add, before another is let in
@@ -122,7 +122,7 @@ class DecodeLoop:
             self._admit(self._waiting.popleft())
 
     def _admit(self, sequence: TokenSequence) -> None:
-        alone = not self._running
+        alone = not (self._running or self._waiting)
 
         def usable(slot: Slot) -> int:
             if sequence.resumes or (not alone and (self._reuse or slot not in self._free)):

@@ -101,7 +101,7 @@ class Layouts:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def of(self, kind: str, item: Any, detail: str) -> list[int]:
-        key = hashlib.sha256(item.samples).digest() if isinstance(item, Audio) else (image_digest(item), detail)
+        key = hashlib.sha256(item.wav()).digest() if isinstance(item, Audio) else (image_digest(item), detail)
         with self._lock:
             layout = self._known.pop(key, None) or self.senses.layout(kind, item, detail)
             if self.remember:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -12,13 +12,14 @@ from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Message, Prompt, as_messages, media_in
 from nbkit.core.parts import text_of
-from nbkit.decoding.media import Attachments, Layouts, tile_at
 from nbkit.decoding.engine import Vocabulary
+from nbkit.decoding.media import Attachments, Layouts, tile_at
 from nbkit.decoding.transcript import Step
 
 # No real text averages this many characters a token, so longer prompts are refused without tokenizing them.
 _MAX_CHARS_PER_TOKEN = 32
 _ALWAYS_TOKENIZED_CHARS = 100_000
+NO_ECHO = "echo scores the prompt, and images and sounds have no probabilities. Leave out echo."
 _NOTHING_LEFT = "This tokenizer drops the whole text, so there is nothing to score."
 
 Item = TypeVar("Item")
@@ -94,6 +95,15 @@ class PromptEncoder:
         require_room(len(encoded.ids), self._n_ctx)
         return encoded
 
+    def written_marker(self, kind: str) -> str | None:
+        return self._template.marker(kind) if self.has_template else None
+
+    def text_with_media(self, messages: list[Message], config: GenerationConfig, markers: Mapping[str, str]) -> str:
+        if self.has_template and not config.raw:
+            return self._template.render(messages, config.think, markers)
+        whole = text_of(messages[0]["content"], markers) if len(messages) == 1 else messages
+        return raw_text(whole, config, "raw is set" if config.raw else "this model has no chat template")
+
     def with_media(self, text: str, attachments: Attachments) -> list[int]:
         """The ids of a text that holds a marker for each attachment."""
         assert self._layouts is not None
@@ -137,7 +147,7 @@ class PromptEncoder:
         """Tokenize prompt and text as one, as a model meets them in training, and split them by offset."""
         encoded = self._encode(prompt, config)
         if encoded.attachments and echo:
-            raise InputError("echo scores the prompt, and images and sounds have no probabilities. Leave out echo.")
+            raise InputError(NO_ECHO)
         if encoded.attachments:
             ids = self.with_media(encoded.text + text, encoded.attachments)
         else:
@@ -179,7 +189,8 @@ class PromptEncoder:
             _refuse_template_options(config, "the prompt is token ids")
             return EncodedPrompt(self.decode(prompt), list(prompt))
         if attachments := attachments_of(prompt, config):
-            return self._encode_media(as_messages(prompt, config.system), attachments, config)
+            text = self.text_with_media(as_messages(prompt, config.system), config, self._markers(attachments))
+            return EncodedPrompt(text, self.with_media(text, attachments), attachments=attachments)
         if not config.raw and self.has_template:
             return self._chat(as_messages(prompt, config.system), config.think)
         text = raw_text(prompt, config, "raw is set" if config.raw else "this model has no chat template")
@@ -189,19 +200,9 @@ class PromptEncoder:
         note = None if config.raw else "This model has no chat template, so it continues the text as it is."
         return EncodedPrompt(text, ids, note)
 
-    def _encode_media(self, messages: list[Message], attachments: Attachments, config: GenerationConfig) -> EncodedPrompt:
-        markers = self._markers(attachments)
-        if self.has_template and not config.raw:
-            text = self._template.render(messages, config.think, markers)
-        else:
-            whole = text_of(messages[0]["content"], markers) if len(messages) == 1 else messages
-            text = raw_text(whole, config, "raw is set" if config.raw else "this model has no chat template")
-        return EncodedPrompt(text, self.with_media(text, attachments), attachments=attachments)
-
     def _markers(self, attachments: Attachments) -> dict[str, str]:
         assert self._layouts is not None
-        written = {kind: self._template.marker(kind) if self.has_template else None for kind in attachments.items}
-        return {kind: self._layouts.senses.marker(kind, text) for kind, text in written.items()}
+        return {kind: self._layouts.senses.marker(kind, self.written_marker(kind)) for kind in attachments.items}
 
     def _chat(self, messages: list[Message], think: bool | None) -> EncodedPrompt:
         text = self._template.render(messages, think)
@@ -246,6 +247,8 @@ def attachments_of(prompt: Prompt | None, config: GenerationConfig) -> Attachmen
 def raw_text(prompt: Prompt, config: GenerationConfig, why: str) -> str:
     """The prompt, where no chat template will be applied to it."""
     _refuse_template_options(config, why)
+    if isinstance(prompt, list) and len(prompt) == 1 and attachments_of(prompt, config):
+        raise InputError("This server takes images and sound only through its chat template. Leave out raw.")
     if not isinstance(prompt, str):
         raise InputError(f"Chat messages need a chat template, but {why}. Pass plain text instead.")
     return prompt

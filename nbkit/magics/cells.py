@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from nbkit.core import placeholders
+from nbkit.core.errors import InputError, did_you_mean
 
 _MAGIC_LINES = re.compile(r"\s*(?:%%(?:time|capture)\b[^\n]*\n)*%%[^\n]*\n")
 
@@ -44,11 +46,44 @@ class RawCells:
 
 def filled(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[str, list[str]]:
     """Fill the body, and the text options in place. Returns the body, and hints to show."""
+    literal, hints = _fill_options(body, options, variables)
+    return body if literal else placeholders.fill(body, variables), hints
+
+
+def filled_prompt(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """Like `filled`, but a body with images in it becomes a list of parts."""
+    literal, hints = _fill_options(body, options, variables)
+    return body if literal else _prompt(body, variables), hints
+
+
+def take_images(options: dict[str, Any], variables: Mapping[str, Any]) -> list[Any]:
+    """Take out `--image`. Each is a variable, with or without braces; or else a path or a URL."""
+    found: list[Any] = []
+    for word in options.pop("images", ()):
+        pieces = list(placeholders.split(word))
+        if len(pieces) == 1 and not isinstance(pieces[0], str):
+            value = pieces[0].value(variables)
+        elif word.isidentifier() and word not in variables and not os.path.exists(word):  # noqa: PTH110
+            hint = did_you_mean(word, variables)
+            raise InputError(f"--image {word} is neither a variable nor a file.{hint or ' Check the spelling.'}")
+        else:
+            value = variables[word] if word in variables else placeholders.fill(word, variables)
+        found += value if isinstance(value, (list, tuple)) else [value]
+    return found
+
+
+def _prompt(text: str, variables: Mapping[str, Any]) -> Any:
+    parts = placeholders.fill_parts(text, variables)
+    return "".join(parts) if all(isinstance(part, str) for part in parts) else parts
+
+
+def _fill_options(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[bool, list[str]]:
     for option in options.keys() & {"schema", "grammar"}:
         options[option] = variables.get(options[option], options[option])
     if options.pop("literal", False):
-        return body, []
-    for option in options.keys() & {"system", "prompt"}:
-        options[option] = placeholders.fill(options[option], variables)
-    hints = [hint] if (hint := placeholders.hint(body, variables)) else []
-    return placeholders.fill(body, variables), hints
+        return True, []
+    if "system" in options:
+        options["system"] = placeholders.fill(options["system"], variables)
+    if "prompt" in options:
+        options["prompt"] = _prompt(options["prompt"], variables)
+    return False, [hint] if (hint := placeholders.hint(body, variables)) else []

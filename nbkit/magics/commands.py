@@ -6,7 +6,7 @@ import json
 import keyword
 import re
 
-from nbkit.core.config import GenerationConfig
+from nbkit.core.config import DETAILS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.magics.arguments import Command, Option
 from nbkit.results.views.formats import FORMATS
@@ -41,6 +41,18 @@ _PROMPTING = [
     Option(("--no-think",), "Switch thinking off.", key="think", value=False),
     Option(("--literal",), "Fill nothing in: send {{name}} as typed."),
 ]
+_SEEING = [
+    Option(
+        ("--image",),
+        "An image or video before the text: a variable, file or URL; repeatable.",
+        "IMAGE",
+        key="images",
+        repeats=True,
+    ),
+    Option(
+        ("--detail",), "low reads an image whole, and high in tiles; auto is low on a CPU.", "LEVEL", choices=DETAILS
+    ),
+]
 _SHOWING = [
     Option(("--by",), "Tint by probability (the default), entropy or rank.", "WHAT", choices=tuple(SCALES)),
     Option(("--top-logprobs",), f"Alternatives kept for each token ({_DEFAULT.top_logprobs}).", "N", int),
@@ -50,6 +62,7 @@ _SHOWING = [
 _FILLING = """
     MODEL is a variable or a source; without it the current model is used, or else the default one.
     The body is literal text, in which only {{name}}, {{name.attr}} and {{name["key"]}} are filled in.
+    A variable that holds an image puts the image at that place.
 """
 
 GENERATE = Command(
@@ -72,6 +85,8 @@ GENERATE = Command(
         Option(("--seed",), "Repeat a run. Without it, a seed is drawn and shown.", "N", int),
         Option(("--stop",), r"Stop at this text; repeatable; \n is a newline.", "TEXT", _unescaped, repeats=True),
         *_PROMPTING,
+        *_SEEING,
+        Option(("--occlusion",), "Add a map of where in the first image the answer came from."),
         Option(("--choices",), "Answer with one of these, and chart their probabilities.", "A B ...", many=True),
         Option(("--regex",), "Answer in this pattern.", "PATTERN"),
         Option(("--schema",), "Answer in JSON: a variable, a file or the schema itself.", "SCHEMA"),
@@ -94,6 +109,7 @@ SCORE = Command(
         Option(("--prompt",), "Score the text as the answer to this prompt.", "TEXT"),
         Option(("--echo",), "Score the prompt too."),
         *_PROMPTING,
+        *_SEEING,
         *_SHOWING,
     ],
 )
@@ -113,6 +129,7 @@ COMPARE = Command(
         *(GENERATE.flags[flag] for flag in ("--temperature", "--seed", "--stop")),
         Option(("-n", "--max-tokens"), "The most tokens to generate (128).", "N", int),
         *_PROMPTING,
+        *_SEEING,
     ],
     most_positionals=16,
 )

@@ -12,10 +12,11 @@ from traitlets import Bool, Enum, Float, Int, Unicode
 from nbkit.analysis.compare import compare
 from nbkit.core.config import GenerationConfig, build
 from nbkit.core.errors import InputError
+from nbkit.core.messages import checked_prompt, has_images
 from nbkit.core.tokens import StopReason
 from nbkit.magics import listing
 from nbkit.magics.bench import BENCH, BenchMagics
-from nbkit.magics.cells import RawCells, filled
+from nbkit.magics.cells import RawCells, filled, filled_prompt, take_images
 from nbkit.magics.commands import COMPARE, GENERATE, MODEL, SCORE, UNLOAD
 from nbkit.magics.completion import add_completion
 from nbkit.magics.declaring import NotebookMagics, magic
@@ -27,12 +28,14 @@ from nbkit.models.base import Model
 from nbkit.models.chat import Chat
 from nbkit.models.llm import LLM
 from nbkit.models.loading import default_model
+from nbkit.models.occluding import occlude
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.views.cards import generation_view, scores_view
 from nbkit.results.views.comparing import comparison_view
 from nbkit.results.views.formats import FORMATS, code_in
 from nbkit.results.views.live import LiveOutput
 from nbkit.results.views.markup import View, visible
+from nbkit.results.views.occluding import occlusion_view
 from nbkit.results.views.scales import SCALES
 from nbkit.widgets.entry import explore
 
@@ -92,21 +95,29 @@ class NbkitMagics(NotebookMagics):
     def generate(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = GENERATE.parse(line)
-            prompt, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
+            prompt, hints = filled_prompt(body := self.cells.body(cell), options, self._shell.user_ns)
+            images, occluding = take_images(options, self._shell.user_ns), options.pop("occlusion", False)
             form, by, profile, variable = self._showing(options)
             exploring, chat = options.pop("explore", False), self._chat(options.pop("chat", None))
             usual = self._defaults(raw=options.get("raw", False))
             defaults = GenerationConfig(**{k: usual[k] for k in usual if not ("choices" in options and "penalty" in k)})
             build(GenerationConfig, defaults, options)  # so that a bad value is refused before any download
-            model = self._model(names, output, hints)
-            if exploring:
+            sees = bool(images) or not isinstance(prompt, str) or has_images(chat or [])
+            if occluding and not sees:
+                raise InputError("--occlusion maps an image, and this cell has none. Add --image.")
+            model = self._model(names, output, hints, sees=sees)
+            if exploring or occluding:
                 model._engine_runner()  # refused now, not after the answer
-            turn = (
-                None if chat is None else chat._turn(self.cells.identity(prompt), prompt, options.pop("system", None))
-            )
+            turn = None
+            if chat is not None:
+                content = model._reader().content("The prompt", [*model._reader().images(images), *_listed(prompt)])
+                identity = self.cells.identity(prompt if isinstance(prompt, str) else body)
+                turn, images = chat._turn(identity, content, options.pop("system", None)), []
             if turn and turn.asked[0]["role"] == "system":
                 defaults = replace(defaults, system=None)
-            job = model._start_generating(turn.asked if turn else prompt, options, defaults, preferred=True)
+            job = model._start_generating(
+                turn.asked if turn else prompt, options, defaults, images=images, preferred=True
+            )
 
             def keep() -> None:
                 generation = job.result()
@@ -119,6 +130,10 @@ class NbkitMagics(NotebookMagics):
                     self._shell.set_next_input(visible(code), replace=False)
 
             watch(job, output, SCALES[by] if form == "heatmap" else None, hints, keep)
+            if occluding:
+                map_output = LiveOutput()
+                self._bind(occlusion := occlude(model._engine_runner(), job.result(), 4, 0, map_output), "_occlusion")
+                map_output.finish(occlusion_view(occlusion))
             if exploring:
                 self._shell.user_ns["_explorer"] = explorer = explore(model, job.result())
                 explorer.show()
@@ -127,7 +142,12 @@ class NbkitMagics(NotebookMagics):
     def compare(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = COMPARE.parse(line)
-            body, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
+            fill = filled if options.get("text") else filled_prompt
+            body, hints = fill(self.cells.body(cell), options, self._shell.user_ns)
+            if images := take_images(options, self._shell.user_ns):
+                if options.get("text"):
+                    raise InputError("--image goes with a prompt, and --text makes the body a text. Leave one out.")
+                body = checked_prompt(body, images)
             if len(set(names)) < max(2, len(names)):
                 raise InputError("%%compare needs two or more different models, as in: %%compare full q4")
             variable, given = options.pop("output", None), "text" if options.pop("text", False) else "prompt"
@@ -144,10 +164,12 @@ class NbkitMagics(NotebookMagics):
             text, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
             _, by, profile, variable = self._showing(options)
             prompt, echo = options.pop("prompt", None), options.pop("echo", False)
+            images = take_images(options, self._shell.user_ns)
             defaults = self._defaults(raw=prompt is None or "raw" in options)
             defaults = {name: defaults[name] for name in defaults.keys() & {"system", "top_logprobs"}}
             config = GenerationConfig(**{**defaults, **options})
-            job = self._model(names, output, hints)._start_scoring(text, prompt, config, echo)
+            model = self._model(names, output, hints, sees=bool(images) or isinstance(prompt, list))
+            job = model._start_scoring(text, prompt, config, echo, images)
 
             def keep() -> None:
                 scores = job.result()
@@ -182,7 +204,9 @@ class NbkitMagics(NotebookMagics):
     def _default_source(self) -> str:
         return self.default_model or default_model()
 
-    def _model(self, names: list[str], output: LiveOutput, hints: list[str]) -> LLM:
+    def _model(self, names: list[str], output: LiveOutput, hints: list[str], *, sees: bool = False) -> LLM:
+        if sees:
+            return self.shelf.pick_for_images(names, default_model("vlm"), output, hints)
         return self.shelf.pick(LLM, names, self._default_source(), output, hints)
 
     def _keep(
@@ -197,6 +221,10 @@ class NbkitMagics(NotebookMagics):
         output.finish(view)
         if profile:
             display(result.profile._repr_mimebundle_(), raw=True)
+
+
+def _listed(prompt: Any) -> list[Any]:
+    return [prompt] if isinstance(prompt, str) else list(prompt)
 
 
 def register(shell: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,8 +22,10 @@ class Shelf:
         self._variables = variables
         self._loaded: dict[tuple[str | None, ModelConfig], AnyModel] = {}
         self._chosen: list[AnyModel] = []
+        self._by_default: weakref.WeakSet[AnyModel] = weakref.WeakSet()
 
     def choose(self, model: AnyModel) -> None:
+        self._by_default.discard(model)
         self._chosen = [*(other for other in self._chosen if other is not model and not other.closed), model]
 
     def current(self, kind: type[Kind]) -> Kind | None:
@@ -40,7 +43,18 @@ class Shelf:
             hints.append(f"No model was chosen, so this uses {default}. Pick another with %model.")
             with output.showing_progress(hints):
                 self.choose(model := self.find(default, kind))
+            self._by_default.add(model)
         return model
+
+    def pick_for_images(self, names: list[str], default: str, output: LiveOutput, hints: list[str]) -> LLM:
+        """A default text model is not the user's choice, so it gives way to the default one that sees."""
+        current = self.current(LLM)
+        if names or (current and (current not in self._by_default or current.capabilities.images)):
+            return self.pick(LLM, names, default, output, hints)
+        if not self._matching(default):
+            hints.append(f"No model was chosen, so images go to {default}. Pick another with %model.")
+        with output.showing_progress(hints):
+            return self.find(default, LLM)
 
     def open(self, name: str | None, options: Mapping[str, Any]) -> AnyModel:
         """What `%model NAME options` means. The same line gives the same model."""

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from nbkit.core.errors import NbkitError
 from nbkit.core.identity import ModelInfo
+from nbkit.models.origin import Origin
 
 
 class Loaded(Protocol):
@@ -32,6 +33,7 @@ class Model(Generic[Held]):
         self._process = os.getpid()
         self._loaded_as: tuple[Any, Any] | None = None
         """The source and `ModelConfig` that `load` was given, unless the source was an object in memory."""
+        self._origin: Origin | None = None
         self._close_runner = weakref.finalize(self, _close_in, os.getpid(), runner)
         _open[next(_numbers)] = self
 

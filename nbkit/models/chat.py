@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nbkit.core.messages import Message
+from nbkit.core.parts import Content
 from nbkit.results.generation import Generation
 
 
@@ -19,11 +20,11 @@ class Chat(list[Message]):
         super().__init__(messages)
         self._questions: dict[str, Message] = {}
 
-    def _turn(self, cell: str, text: str, system: str | None) -> Turn:
+    def _turn(self, cell: str, content: Content, system: str | None) -> Turn:
         earlier = self[: self._index(cell)]
         if system is not None:
             earlier = _with_system(earlier, system)
-        return Turn(self, cell, [*earlier, {"role": "user", "content": text}], system)
+        return Turn(self, cell, [*earlier, {"role": "user", "content": content}], system)
 
     def _index(self, cell: str) -> int:
         """Where that cell's question is; at the end, if it has none or Python has removed it."""

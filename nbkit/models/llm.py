@@ -14,15 +14,15 @@ from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, SamplerConfig, build, changed_options
 from nbkit.core.errors import InputError
 from nbkit.core.messages import PromptLike, checked_prompt, token_ids
-from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.core.parts import PartReader
-from nbkit.models.batches import run_all
-from nbkit.models.traffic import Stats, Traffic
+from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.models.base import Model
+from nbkit.models.batches import run_all
 from nbkit.models.mapping.method import map_frame
 from nbkit.models.run import Run
 from nbkit.models.signatures import takes_fields_of
 from nbkit.models.stream import Stream, wait_for
+from nbkit.models.traffic import Stats, Traffic
 from nbkit.results.generation import Generation
 from nbkit.results.scores import Scores
 
@@ -36,6 +36,8 @@ class LLM(Model[Runner]):
         super().__init__(runner)
         self._capabilities = runner.capabilities
         self._last: GenerationJob | None = None
+        self.last_map: Any = None
+        """The latest frame from `map`. After an interrupt or an error, it holds the rows that were finished."""
         self._last_batch: list[GenerationJob] = []
         self._max_pixels: int | None = None
         self._traffic = Traffic()
@@ -60,19 +62,25 @@ class LLM(Model[Runner]):
         return self._traffic.stats(*(self._runner.cache_use() if self._runner else (None, None)))
 
     @takes_fields_of(GenerationConfig)
-    def generate(self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any) -> Generation:
+    def generate(
+        self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
+    ) -> Generation:
         """Answer a prompt: text, chat messages, token ids, or text and image parts. Keywords override `config`."""
         job = self._start_generating(prompt, options, config, images=images)
         wait_for(job)
         return job.result()
 
     @takes_fields_of(GenerationConfig)
-    def stream(self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any) -> Stream:
+    def stream(
+        self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
+    ) -> Stream:
         """Like `generate`, but gives each token as it arrives. Leaving the loop cancels."""
         return Stream(self._start_generating(prompt, options, config, images=images), self)
 
     @takes_fields_of(GenerationConfig)
-    def submit(self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any) -> Run:
+    def submit(
+        self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
+    ) -> Run:
         """Like `generate`, but returns at once. Requests that overlap are run as a batch."""
         return Run(self._start_generating(prompt, options, config, images=images), self)
 
@@ -84,11 +92,16 @@ class LLM(Model[Runner]):
 
         An answer that fails has the stop reason `error`, and the cause in its notes.
         """
-        if isinstance(prompts, (str, bytes, Mapping)) or hasattr(prompts, "columns") or not isinstance(prompts, Iterable):
+        if (
+            isinstance(prompts, (str, bytes, Mapping))
+            or hasattr(prompts, "columns")
+            or not isinstance(prompts, Iterable)
+        ):
             checks.refuse("prompts", "a list of prompts", prompts)
         build(GenerationConfig, config, options)
         listed, pictures = list(prompts), [] if images is None else [p["image"] for p in self._reader().images(images)]
-        self._last_batch = jobs = []
+        jobs: list[GenerationJob] = []
+        self._last_batch = jobs
         run_all(listed, lambda index: self._start_generating(listed[index], options, config, images=pictures), jobs)
         if jobs and jobs[0].error and all(job.error for job in jobs):
             raise jobs[0].error
@@ -144,7 +157,13 @@ class LLM(Model[Runner]):
         super().close()
 
     def _start_generating(
-        self, prompt: object, options: dict[str, Any], base: SamplerConfig | None = None, *, images: Any = None, preferred: bool = False
+        self,
+        prompt: object,
+        options: dict[str, Any],
+        base: SamplerConfig | None = None,
+        *,
+        images: Any = None,
+        preferred: bool = False,
     ) -> GenerationJob:
         """If `base` is only `preferred`, what the model cannot honour of it is left out instead of refused."""
         runner, config = self._open_runner(), build(GenerationConfig, base, options)
@@ -176,7 +195,9 @@ class LLM(Model[Runner]):
             raise InputError(f"The {self.info.backend} backend cannot branch or give logits. Use an in-process one.")
         return runner
 
-    def _start_scoring(self, text: str, prompt: object, config: GenerationConfig, echo: bool, images: Any = None) -> ScoringJob:
+    def _start_scoring(
+        self, text: str, prompt: object, config: GenerationConfig, echo: bool, images: Any = None
+    ) -> ScoringJob:
         if not checks.text("The text", text):
             raise InputError("The text is empty. Give the model something to score.")
         alone = prompt is None and (images is None or (isinstance(images, (list, tuple)) and not images))

@@ -14,6 +14,7 @@ from nbkit.core.errors import InputError
 from nbkit.models.base import Model
 from nbkit.models.cv import open_cv, open_sourceless_cv
 from nbkit.models.embedder import open_embedder
+from nbkit.models.origin import Origin
 from nbkit.models.signatures import takes_fields_of
 from nbkit.models.transcriber import open_transcriber
 from nbkit.models.vlm import language_model
@@ -49,8 +50,10 @@ def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | Non
         task = "custom"
     if source is None and task not in ("ocr", "custom"):
         source = default_model(task or "generate")
+    origin = Origin(source, tokenizer, settings)
     with passing_progress():
         model = _open(source, tokenizer, task, settings)
+    model._origin = origin
     if isinstance(source, (str, os.PathLike)):
         model._loaded_as = source, settings
     return model

@@ -46,9 +46,7 @@ def occlude(runner: EngineRunner, gen: Generation, grid: object, index: int, out
         return [math.nan if token.logprob is None else token.logprob for token in job.tokens]
 
     drops = np.full((*shape, len(gen.tokens)), math.nan)
-    result = Occlusion(
-        image=picture, tokens=[token.text for token in gen.tokens], token_drops=drops, model=runner.info
-    )
+    result = Occlusion(image=picture, tokens=[token.text for token in gen.tokens], token_drops=drops, model=runner.info)
 
     def ended(reason: StopReason) -> Occlusion:
         profile = ProfilingData(total_time_s=time.perf_counter() - started, generated_tokens=0, stop_reason=reason)

@@ -46,7 +46,10 @@ class Traffic:
         with self._lock:
             running = sum(job.admitted for job in self._open)
             tokens = self._tokens + sum(map(_generated, self._open))
-            recent, busy_s = tokens - self._tokens_before, (time.perf_counter() if self._open else self._ended) - self._began
+            recent, busy_s = (
+                tokens - self._tokens_before,
+                (time.perf_counter() if self._open else self._ended) - self._began,
+            )
             return Stats(
                 running=running,
                 waiting=len(self._open) - running,

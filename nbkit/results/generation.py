@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core.audio import Audio, open_audio
-from nbkit.core.images import encoded, open_image
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
+from nbkit.core.images import encoded, open_image
 from nbkit.core.tokens import StopReason, Token
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText

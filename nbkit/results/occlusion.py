@@ -29,7 +29,7 @@ class Occlusion:
     @property
     def drops(self) -> NDArray[np.float64]:
         """For each cell, what the whole answer loses, in nats. It is negative where covering helps the answer."""
-        return self.token_drops.sum(axis=2)
+        return np.asarray(self.token_drops.sum(axis=2))
 
     def to_frame(self) -> pd.DataFrame:
         """One row a cell: its place in pixels, its drop, and the token that lost most."""

@@ -36,7 +36,9 @@ class ByteVocabulary:
 class ScriptedEngine:
     """`logits(history, n_generated)` gives each row. `calls` records every batch of feeds."""
 
-    def __init__(self, vocabulary, logits, *, n_ctx=100_000, n_sequences=1, chunk=64, delay=0, name="scripted", pool=None):
+    def __init__(
+        self, vocabulary, logits, *, n_ctx=100_000, n_sequences=1, chunk=64, delay=0, name="scripted", pool=None
+    ):
         self.vocabulary, self.logits, self.delay = vocabulary, logits, delay
         self.n_ctx, self.n_sequences, self.chunk = n_ctx, n_sequences, chunk
         self.max_prompt, self.pool, self.senses = n_ctx, pool or n_ctx * n_sequences, None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nbkit.backends.local import IN_PROCESS, EngineRunner
-from nbkit.backends.settings import dtype_for
 from nbkit.backends.runner import Runner
+from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError

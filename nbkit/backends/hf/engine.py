@@ -1,18 +1,21 @@
-"""A transformers model under the decode loop. Each sequence has a cache of its own."""
+"""A transformers model under the decode loop. Each sequence has a cache of its own, or a row of the running batch's."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from nbkit.backends.hf.loading import trained_context
+from nbkit.backends.hf.caches import Batch, is_attention_only, is_whole, sharing
+from nbkit.backends.hf.loading import token_bytes, trained_context
+from nbkit.backends.hf.media import TileInputs
 from nbkit.backends.hf.ops import TorchOps
-from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
+from nbkit.backends.processor import ProcessorSenses, load_processor, placeholder_ids, processor_template
+from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import TokenizerVocabulary
 from nbkit.backends.weights import declared_end_ids
@@ -22,6 +25,8 @@ from nbkit.core.errors import LoadError
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.engine import Feed, Vocabulary
+from nbkit.decoding.grouping import of_like_length
+from nbkit.decoding.media import Ledger, Senses, tile_at
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache", "state")
 _USUAL_THREADS = torch.get_num_threads()
@@ -29,6 +34,7 @@ _USUAL_THREADS = torch.get_num_threads()
 
 class TransformersEngine:
     def __init__(self, source: Source, model: Any, tokenizer: Any, config: ModelConfig) -> None:
+        """For a model in memory that takes media, `tokenizer` is its processor."""
         self._model = model
         self._device: torch.device = model.device
         self._on_cpu = self._device.type == "cpu"
@@ -40,7 +46,9 @@ class TransformersEngine:
             raise LoadError(f"{type(model).__name__} keeps no cache between tokens. Choose another model.")
         self._trims_logits = "logits_to_keep" in arguments
         self._caches: dict[int, Any] = {}
-        self._lengths: dict[int, int] = {}
+        self._batch: Batch | None = None
+        self._batches = {"position_ids", "attention_mask"} <= arguments.keys()
+        self._ledger = Ledger()
         self._decode_threads = config.n_threads or min(_USUAL_THREADS, machine.cpu_count())
         self._prefill_threads = config.n_threads_batch or self._decode_threads
 
@@ -48,12 +56,20 @@ class TransformersEngine:
             getattr(model.config.get_text_config(), "eos_token_id", None), model.generation_config.eos_token_id
         )
         size = model.config.get_text_config().vocab_size
-        self.vocabulary: Vocabulary = TokenizerVocabulary(tokenizer, size, end_ids)
+        processor = tokenizer if hasattr(tokenizer, "tokenizer") else None
+        self.vocabulary: Vocabulary = TokenizerVocabulary(
+            processor.tokenizer if processor else tokenizer, size, end_ids
+        )
+        self._tiles: TileInputs | None = None
+        self.senses: Senses | None = None
+        if placeholders := placeholder_ids(model.config.to_dict()):
+            self._tiles = TileInputs(inner, placeholders.get("image"))
+            self._add_senses(source, processor, placeholders)
         self.ops: ArrayOps = NumpyOps() if self._on_cpu else TorchOps(self._device)
         self.n_ctx = context_length(config, trained_context(model.config))
         self.max_prompt = self.n_ctx
         self.weight_bytes = sum(tensor.nbytes for tensor in model.parameters())
-        self.n_sequences = config.n_seq_max or 1
+        self.n_sequences, self.pool = sequence_limits(config, self.n_ctx, token_bytes(model.config, model.dtype))
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
         self.info = ModelInfo(
             source=source.name,
@@ -66,14 +82,31 @@ class TransformersEngine:
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         with torch.inference_mode(), self._evaluating():
-            return [[row for part in self._parts(feed) for row in self._forward(part)] for feed in feeds]
+            rows = self._together(feeds) if len(feeds) > 1 else {}
+            for feed in feeds:
+                if feed.sequence not in rows:
+                    self._leave_batch(feed.sequence)
+                    rows[feed.sequence] = [row for part in self._parts(feed) for row in self._forward(part)]
+            return [rows[feed.sequence] for feed in feeds]
+
+    def copy(self, source: int, target: int) -> bool:
+        self._leave_batch(source)
+        if not is_whole(cache := self._caches.get(source), length := self._ledger.length(source)):
+            return False
+        self._caches[target] = sharing(cache)
+        self._ledger.keep(target, length, source)
+        return True
 
     def rewind(self, sequence: int, keep: int) -> int:
-        cache, length = self._caches.pop(sequence, None), self._lengths.pop(sequence, 0)
-        if keep == 0 or (keep < length and not _cropped(cache, length - keep)):
-            return 0
-        self._caches[sequence], self._lengths[sequence] = cache, keep
-        return keep
+        self._leave_batch(sequence)
+        cache, length = self._caches.pop(sequence, None), self._ledger.length(sequence)
+        if keep == 0 or (keep < length and not is_whole(cache, length)):
+            return self._ledger.keep(sequence, 0)
+        if keep < length:
+            with torch.inference_mode():
+                cache.crop(keep - length)
+        self._caches[sequence] = cache
+        return self._ledger.keep(sequence, keep)
 
     def memory_bytes(self) -> int:
         if self._device.type == "cuda":
@@ -81,16 +114,62 @@ class TransformersEngine:
         return torch.mps.driver_allocated_memory() if self._device.type == "mps" else machine.resident_memory()
 
     def close(self) -> None:
-        self._model = None
+        self._model = self._batch = self._tiles = self.senses = None
         self._caches.clear()
         torch.set_num_threads(_USUAL_THREADS)
         if not self._on_cpu:
             machine.release_memory()
             getattr(torch, self._device.type).empty_cache()
 
+    def _add_senses(self, source: Source, processor: Any, placeholders: dict[str, int]) -> None:
+        assert self._tiles is not None
+        if source.model is None:
+            opening = partial(load_processor, source.folder, source.trust_remote_code)
+            template = processor_template(source.folder)
+        elif processor is not None:
+            opening, template = partial(lambda: processor), processor.chat_template
+        else:
+            return
+        self.vocabulary.chat_template = template if isinstance(template, str) else self.vocabulary.chat_template
+        self.senses = ProcessorSenses(opening, placeholders, self.vocabulary, self._tiles.positions)
+
+    def _together(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
+        """One forward pass for the sequences that can share it. The batch stands until its members change."""
+        tokens = {feed.sequence: list(feed.tokens) for feed in feeds}
+        lengths = {number: self._ledger.length(number) for number in tokens if self._batches}
+        members = of_like_length({n: size for n, size in lengths.items() if is_whole(self._caches.get(n), size + 1)})
+        if not members:
+            return {}
+        if self._batch is None or self._batch.sequences != members:
+            self._leave_batch()
+            self._batch = Batch({number: self._caches[number] for number in members})
+        output = self._run(
+            [tokens[number] for number in members],
+            1,
+            self._decode_threads,
+            attention_mask=self._batch.mask(self._device),
+            position_ids=self._position_ids(members, 1),
+            **{self._cache_argument: self._batch.cache},
+        )
+        for number in members:
+            self._ledger.advance(number, 1)
+        return {number: [row] for number, row in zip(members, self._rows(output.logits[:, -1]), strict=True)}
+
+    def _leave_batch(self, sequence: int | None = None) -> None:
+        if (batch := self._batch) and sequence in (None, *batch.sequences):
+            self._batch = None
+            with torch.inference_mode():
+                batch.split()
+
     def _parts(self, feed: Feed) -> list[Feed]:
         cache = self._caches.get(feed.sequence)
-        if len(feed.tokens) == 1 or cache is None or _is_attention_only(cache) or self._resumes_chunks:
+        if (
+            len(feed.tokens) == 1
+            or cache is None
+            or is_attention_only(cache)
+            or tile_at(feed.tokens, 0)
+            or self._resumes_chunks
+        ):
             return [feed]
         first_row = len(feed.tokens) - feed.rows
         return [Feed(feed.sequence, [token], int(index >= first_row)) for index, token in enumerate(feed.tokens)]
@@ -110,20 +189,34 @@ class TransformersEngine:
         return float(abs(whole - chunked).max()) <= 3 * rounding + 1e-4
 
     def _forward(self, feed: Feed) -> Sequence[Array]:
+        number, ledger, tile = feed.sequence, self._ledger, tile_at(feed.tokens, 0)
+        options = {self._cache_argument: self._caches.get(number)}
+        if self._tiles and tile:
+            options |= self._tiles.of(tile, feed.tokens, ledger.length(number), ledger.position(number))
+        if self._tiles and self._tiles.spatial and options.get("position_ids") is None:
+            options["position_ids"] = self._position_ids([number], len(feed.tokens))
         threads = self._decode_threads if len(feed.tokens) == 1 else self._prefill_threads
+        output = self._run([list(map(int, feed.tokens))], max(feed.rows, 1), threads, **options)
+        self._caches[number] = output[self._cache_argument]
+        ledger.advance(number, len(feed.tokens), tile)
+        return self._rows(output.logits[0, -feed.rows :]) if feed.rows else []
+
+    def _run(self, ids: list[list[int]], rows: int, threads: int, **options: Any) -> Any:
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        options = {self._cache_argument: self._caches.get(feed.sequence)}
         if self._trims_logits:
-            options["logits_to_keep"] = max(feed.rows, 1)
-        ids = torch.tensor([list(feed.tokens)], device=self._device)
-        output = self._model(input_ids=ids, use_cache=True, return_dict=True, **options)
-        self._caches[feed.sequence] = output[self._cache_argument]
-        self._lengths[feed.sequence] = self._lengths.get(feed.sequence, 0) + len(feed.tokens)
-        if not feed.rows:
-            return []
-        rows = output.logits[0, -feed.rows :].float()
-        return list(rows.numpy() if self._on_cpu else rows.to(self._device))
+            options["logits_to_keep"] = rows
+        return self._model(
+            input_ids=torch.tensor(ids, device=self._device), use_cache=True, return_dict=True, **options
+        )
+
+    def _rows(self, logits: torch.Tensor) -> list[Array]:
+        return list(logits.float().numpy() if self._on_cpu else logits.float().to(self._device))
+
+    def _position_ids(self, sequences: list[int], count: int) -> torch.Tensor:
+        starts = torch.tensor([[self._ledger.position(number)] for number in sequences], device=self._device)
+        places = starts + torch.arange(count, device=self._device)
+        return places.expand(3, -1, -1) if self._tiles and self._tiles.spatial else places
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -136,19 +229,3 @@ class TransformersEngine:
         finally:
             for module in training:
                 module.training = True
-
-
-def _is_attention_only(cache: Any) -> bool:
-    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
-    return kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
-
-
-def _cropped(cache: Any, count: int) -> bool:
-    """Recurrent state cannot be rolled back, nor can a sliding window that has begun to slide."""
-    if not _is_attention_only(cache):
-        return False
-    if any(layer.is_sliding and layer.get_seq_length() >= layer.sliding_window for layer in cache.layers):
-        return False
-    with torch.inference_mode():
-        cache.crop(-count)
-    return True

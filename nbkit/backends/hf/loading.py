@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
+from nbkit.backends.processor import placeholder_ids
 from nbkit.backends.settings import context_length
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import load_tokenizer
@@ -31,7 +32,7 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
         _require_memory(folder, settings, dtype, device, n_ctx * (config.n_seq_max or 1))
     tokenizer = load_tokenizer(folder, config.trust_remote_code)
     with no_progress_bars():
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _auto_class(settings).from_pretrained(
             folder, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
     model, report = loaded
@@ -60,6 +61,19 @@ def trained_context(settings: Any) -> int | None:
     return length if isinstance(length, int) and length > 0 else None
 
 
+def token_bytes(settings: Any, dtype: torch.dtype) -> int:
+    """What one token adds to the cache."""
+    return weights.cache_values_per_token(settings.get_text_config().to_dict()) * dtype.itemsize
+
+
+def _takes_media(settings: Any) -> bool:
+    return bool(placeholder_ids(settings.to_dict())) and type(settings) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+
+
+def _auto_class(settings: Any) -> Any:
+    return transformers.AutoModelForMultimodalLM if _takes_media(settings) else transformers.AutoModelForCausalLM
+
+
 def _model_settings(folder: Path, config: ModelConfig) -> Any:
     raw = weights.read_settings(folder / "config.json")
     own_code = "auto_map" in raw and config.trust_remote_code
@@ -70,7 +84,7 @@ def _model_settings(folder: Path, config: ModelConfig) -> Any:
     settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     heads = settings.architectures or ["ForCausalLM"]
     causal = any(head.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration")) for head in heads)
-    supported = own_code or type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    supported = own_code or _takes_media(settings) or type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if getattr(settings, "is_encoder_decoder", False) or not (causal and supported):
         raise LoadError(f"This is a {heads[0]}, not a causal language model. Choose one that continues text.")
     return settings
@@ -93,7 +107,7 @@ def _require_memory(folder: Path, settings: Any, dtype: torch.dtype, device: tor
     packed = getattr(settings, "quantization_config", None) is not None
     size = weights.weight_bytes(folder) if packed else weights.parameter_count(folder) * dtype.itemsize
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
-    cache = tokens * weights.cache_values_per_token(settings.get_text_config().to_dict()) * dtype.itemsize
+    cache = tokens * token_bytes(settings, dtype)
     machine.require_memory(size, cache, free, "use dtype bfloat16 or a quant such as q4_k_m")
 
 

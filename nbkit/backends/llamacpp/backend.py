@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 from pathlib import Path
 
 from nbkit.backends import weights
 from nbkit.backends.llamacpp import files
-from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert
+from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert, convert_projector
 from nbkit.backends.local import IN_PROCESS, EngineRunner
-from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.runner import Runner
+from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.sources import Source
+from nbkit.backends.tasks import task_named
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError, LoadError
+from nbkit.core.files import user_path
 from nbkit.decoding.engine import Engine
 
 DECLARED = {"llama_cpp": IN_PROCESS}
@@ -24,7 +27,8 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
     path = ready_file(source, quant)
     # A GGUF file has room for one end token, and a generation config may name several.
     end_ids = frozenset[int]() if path else weights.folder_end_ids(source.folder)
-    path = path or convert(source, quant)
+    ready, path = path, path or convert(source, quant)
+    projector = _projector(source, ready, quant, config)
 
     def open_engine() -> Engine:
         facts = files.inspect(path)
@@ -32,16 +36,20 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
             raise LoadError(f"{path} is not a causal language model. Choose one that continues text.")
         if source.path == path and quant not in (None, facts.quant):
             raise InputError(f"{source.name} is {facts.quant}, not {quant}. Leave out quant and dtype.")
+        if projector:
+            files.check_projector(path, projector)
 
         from nbkit.backends.llamacpp.engine import LlamaEngine
 
-        return LlamaEngine(source, path, facts, end_ids, config)
+        return LlamaEngine(source, path, projector, facts, end_ids, config)
 
     return EngineRunner(open_engine, config)
 
 
 def converted(source: Source, config: ModelConfig) -> Path:
-    return convert(source, wanted_quant(source, config))
+    path = convert(source, quant := wanted_quant(source, config))
+    _projector(source, None, quant, config)
+    return path
 
 
 def only_embeds(source: Source, config: ModelConfig) -> bool:
@@ -58,6 +66,26 @@ def wanted_quant(source: Source, config: ModelConfig) -> str | None:
     return FLOAT_QUANTS[dtype] if dtype else config.quant
 
 
+def _projector(source: Source, ready: Path | None, quant: str | None, config: ModelConfig) -> Path | None:
+    if config.projector is not None:
+        return user_path(config.projector)
+    insists = config.task is not None and task_named(config.task) == "vlm"
+    if ready is None:
+        try:
+            return convert_projector(source, quant)
+        except LoadError:
+            if insists:
+                raise
+            return None  # llama.cpp knows the language part of more models than it has projectors for
+    if source.path == ready:
+        found = files.projector_for(ready.name, [entry.name for entry in ready.parent.iterdir()])
+        return ready.parent / found if found else None
+    for names in itertools.islice(source.listings(), None if insists else 1):
+        if found := files.projector_for(ready.name, names):
+            return source.fetch([found]) / found
+    return None
+
+
 def ready_file(source: Source, quant: str | None) -> Path | None:
     """The GGUF file that the source is or holds, downloading only that one; `None` if it must be converted."""
     if source.path is not None and source.path.is_file():
@@ -68,7 +96,8 @@ def ready_file(source: Source, quant: str | None) -> Path | None:
         wanted = [quant] if quant else [DEFAULT_QUANT, "q4_k_m", *(offered if len(offered) == 1 else [])]
         shards = next((shards for each in wanted if (shards := files.pick(names, each))), None)
         if shards and set(shards) <= set(names):
-            return source.fetch(shards) / shards[0]
+            projector = files.projector_for(shards[0], names)
+            return source.fetch([*filter(None, [projector]), *shards]) / shards[0]
         if weights.has_weights(names):
             return None
     if not offered:

@@ -42,17 +42,11 @@ def known_quant(quant: str) -> str:
 
 def convert(source: Source, quant: str | None) -> Path:
     quant = known_quant(quant or DEFAULT_QUANT)
-    folder = source.folder
 
     def make(scratch: Path) -> Path:
-        # For some tokenizers the converter runs a model's own code without asking.
-        settings = [weights.read_settings(folder / name) for name in ("config.json", "tokenizer_config.json")]
-        if not source.trust_remote_code and any("auto_map" in each for each in settings):
-            raise weights.refuse_remote_code(source.name)
         direct = quant in _WRITTEN_BY_CONVERTER
         converted, quantized = scratch / "converted.gguf", scratch / "quantized.gguf"
-        command: list[str | Path] = [sys.executable, _converter() / _SCRIPT, folder, "--outfile", converted]
-        conversions.run([*command, "--outtype", quant if direct else "auto"], f"Converting {source.name} to GGUF")
+        _run_converter(source, converted, "GGUF", "--outtype", quant if direct else "auto")
         if direct:
             return converted
         conversions.run(
@@ -61,6 +55,28 @@ def convert(source: Source, quant: str | None) -> Path:
         return quantized
 
     return conversions.cached("gguf", f"{conversions.entry_name(source, quant)}.gguf", make)
+
+
+def convert_projector(source: Source, quant: str | None) -> Path | None:
+    """The mmproj file of a model that takes images or sound. Only an F32 model gets one above 16 bits."""
+    if not weights.read_settings(source.folder / "config.json").keys() & {"vision_config", "audio_config"}:
+        return None
+    kind = "f32" if quant == "f32" else "f16"
+
+    def make(scratch: Path) -> Path:
+        _run_converter(source, scratch / "mmproj.gguf", "a projector", "--mmproj", "--outtype", kind)
+        return next(scratch.glob("*.gguf"))
+
+    return conversions.cached("gguf", f"{conversions.entry_name(source, f'mmproj-{kind}')}.gguf", make)
+
+
+def _run_converter(source: Source, target: Path, making: str, *options: str) -> None:
+    # For some tokenizers the converter runs a model's own code without asking.
+    settings = [weights.read_settings(source.folder / name) for name in ("config.json", "tokenizer_config.json")]
+    if not source.trust_remote_code and any("auto_map" in each for each in settings):
+        raise weights.refuse_remote_code(source.name)
+    command: list[str | Path] = [sys.executable, _converter() / _SCRIPT, source.folder, "--outfile", target, *options]
+    conversions.run(command, f"Converting {source.name} to {making}")
 
 
 def _converter() -> Path:

@@ -9,14 +9,14 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llama_cpp as lib
 import numpy as np
 
 from nbkit.backends.llamacpp.files import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
-from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
+from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.backends.sources import Source
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
@@ -24,6 +24,10 @@ from nbkit.core.errors import InputError, LoadError
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.engine import Feed, Vocabulary
+from nbkit.decoding.media import Ledger, Senses, tile_at
+
+if TYPE_CHECKING:
+    from nbkit.backends.llamacpp.projector import Projector
 
 _ERROR_LEVEL = 4
 _logger = logging.getLogger("nbkit.llama_cpp")
@@ -40,7 +44,13 @@ def _log(level: int, text: bytes, _: object) -> None:
 
 class LlamaEngine:
     def __init__(
-        self, source: Source, path: Path, facts: GgufFacts, end_ids: frozenset[int], config: ModelConfig
+        self,
+        source: Source,
+        path: Path,
+        projector: Path | None,
+        facts: GgufFacts,
+        end_ids: frozenset[int],
+        config: ModelConfig,
     ) -> None:
         lib.llama_log_set(_log, ctypes.c_void_p())
         lib.llama_backend_init()
@@ -49,8 +59,8 @@ class LlamaEngine:
         self.ops: ArrayOps = NumpyOps()
         self.n_ctx = context_length(config, facts.trained_context)
         self.max_prompt = self.n_ctx
-        self.weight_bytes = facts.weight_bytes
-        self.n_sequences = config.n_seq_max or 1
+        self.weight_bytes = facts.weight_bytes + (projector.stat().st_size if projector else 0)
+        self._ledger = Ledger()
         self.chunk = config.n_batch or (GPU_CHUNK if gpu_layers else CPU_CHUNK)
         self.info = ModelInfo(
             source=source.name,
@@ -62,9 +72,13 @@ class LlamaEngine:
         )
         # An F32 file is chosen to be exact, so it gets a float32 cache in place of the usual float16.
         exact = facts.quant == "f32"
+        token_bytes = facts.cache_values * (4 if exact else 2)
+        # Recurrent state is allocated for every sequence, whether it runs or not.
+        alone = facts.recurrent and not config.n_seq_max
+        self.n_sequences, self.pool = (1, self.n_ctx) if alone else sequence_limits(config, self.n_ctx, token_bytes)
         if config.check_memory and not gpu_layers:
-            cache = facts.cache_values * self.n_ctx * self.n_sequences * (4 if exact else 2)
-            machine.require_memory(facts.weight_bytes, cache, machine.available_memory(), "use a smaller quant")
+            cache = token_bytes * self.pool
+            machine.require_memory(self.weight_bytes, cache, machine.available_memory(), "use a smaller quant")
 
         with ExitStack() as stack:
             model_params = lib.llama_model_default_params()
@@ -73,19 +87,30 @@ class LlamaEngine:
             stack.callback(lib.llama_model_free, model)
             vocabulary = LlamaVocabulary(model, end_ids)
             stack.callback(vocabulary.close)
-            params = self._context_params(config, exact)
+            params = self._context_params(config, exact, projector is not None)
             self._context = _made(lib.llama_init_from_model(model, params), "make a context")
             stack.callback(lib.llama_free, self._context)
             self._batch = lib.llama_batch_init(params.n_batch, 0, 1)
             stack.callback(lib.llama_batch_free, self._batch)
             self._memory = lib.llama_get_memory(self._context)
             self.vocabulary: Vocabulary = vocabulary
+            self._projector: Projector | None = None
+            if projector:
+                self._projector = _open_projector(projector, model, vocabulary, params, bool(gpu_layers))
+                stack.callback(self._projector.close)
+            self.senses: Senses | None = self._projector
             self._resources = stack.pop_all()
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
+        if self._projector and (tile := tile_at(feeds[0].tokens, 0)):
+            number = feeds[0].sequence
+            _check(self._projector.decode(tile, self._context, number, self._ledger.position(number)))
+            self._ledger.advance(number, tile.length, tile)
+            return [[]]
         batch, count, wanted = self._batch, 0, []
         for feed in feeds:
-            start = lib.llama_memory_seq_pos_max(self._memory, feed.sequence) + 1
+            start = self._ledger.position(feed.sequence)
+            self._ledger.advance(feed.sequence, len(feed.tokens))
             for index, token in enumerate(feed.tokens):
                 batch.token[count] = token
                 batch.pos[count] = start + index
@@ -95,18 +120,26 @@ class LlamaEngine:
                 count += 1
             wanted.append(range(count - feed.rows, count))
         batch.n_tokens = count
-        if code := lib.llama_decode(self._context, batch):
-            raise RuntimeError(f"llama_decode returned {code}: {' '.join(_errors)}")
+        _check(lib.llama_decode(self._context, batch))
         lib.llama_synchronize(self._context)
         return [[self._row(index) for index in indices] for indices in wanted]
+
+    def copy(self, source: int, target: int) -> bool:
+        lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._ledger.keep(target, self._ledger.length(source), source)
+        return True
 
     def rewind(self, sequence: int, keep: int) -> int:
         # Recurrent state refuses a partial removal, and a sliding window may have dropped the start.
         intact = lib.llama_memory_seq_pos_min(self._memory, sequence) == 0
-        if keep and intact and lib.llama_memory_seq_rm(self._memory, sequence, keep, -1):
-            return keep
+        if (
+            keep
+            and intact
+            and lib.llama_memory_seq_rm(self._memory, sequence, self._ledger.position(sequence, keep), -1)
+        ):
+            return self._ledger.keep(sequence, keep)
         lib.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-        return 0
+        return self._ledger.keep(sequence, 0)
 
     def memory_bytes(self) -> int:
         return machine.resident_memory()
@@ -119,19 +152,38 @@ class LlamaEngine:
         row = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(logits.contents))
         return np.frombuffer(memoryview(row), dtype=np.float32)
 
-    def _context_params(self, config: ModelConfig, exact: bool) -> Any:
+    def _context_params(self, config: ModelConfig, exact: bool, takes_media: bool) -> Any:
         params = lib.llama_context_default_params()
         params.n_seq_max = self.n_sequences
-        params.kv_unified = False  # a cache for each sequence, so that one's arithmetic ignores the others
-        params.n_ctx = -(-self.n_ctx // 256) * 256 * self.n_sequences
+        params.kv_unified = not config.n_seq_max  # one pool; or else a whole context for each sequence
+        params.n_ctx = _padded(self.pool) if params.kv_unified else _padded(self.n_ctx) * self.n_sequences
         self.chunk = min(self.chunk, self.n_ctx)
-        params.n_batch = max(self.chunk, self.n_sequences)
+        tile = min(config.n_ubatch or GPU_CHUNK, _padded(self.n_ctx)) if takes_media else 0
+        params.n_batch = max(self.chunk, self.n_sequences, tile)
         params.n_ubatch = min(config.n_ubatch or GPU_CHUNK, params.n_batch)
         params.n_threads = config.n_threads or machine.cpu_count()
         params.n_threads_batch = config.n_threads_batch or params.n_threads
         if exact:
             params.type_k = params.type_v = lib.GGML_TYPE_F32
         return params
+
+
+def _open_projector(*arguments: Any) -> Projector:
+    from llama_cpp import mtmd_cpp
+
+    from nbkit.backends.llamacpp.projector import Projector
+
+    mtmd_cpp.mtmd_helper_log_set(_log, ctypes.c_void_p())
+    return Projector(*arguments)
+
+
+def _padded(tokens: int) -> int:
+    return -(-tokens // 256) * 256
+
+
+def _check(code: int) -> None:
+    if code:
+        raise RuntimeError(f"llama_decode returned {code}: {' '.join(_errors)}")
 
 
 def _made(handle: Any, action: str) -> Any:

@@ -26,6 +26,7 @@ class GgufFacts:
     trained_context: int
     quant: str | None
     generates: bool
+    recurrent: bool
 
 
 def model_files(names: list[str]) -> list[str]:
@@ -56,6 +57,39 @@ def pick(names: list[str], wanted: str) -> list[str]:
     if not (shard := _SHARD.search(first)):
         return [first]
     return [f"{first[: shard.start()]}-{part:05}-of-{shard[2]}.gguf" for part in range(1, int(shard[2]) + 1)]
+
+
+def projector_for(model: str, names: list[str]) -> str | None:
+    """The mmproj file among `names` that goes with `model`: one named after it, or any if there is no other model."""
+    projectors = [name for name in names if name.lower().endswith(".gguf") and "mmproj" in name.lower()]
+    own = [name for name in projectors if _family(name) == _family(model)]
+    only_model = len({_family(name) for name in model_files(names)}) <= 1
+    unnamed = [name for name in projectors if only_model and _family(model).startswith(_family(name))]
+    preferred = ["f32"] * (quant_of(model) == "f32") + ["f16", "bf16", "q8_0"]
+
+    def place(name: str) -> int:
+        return preferred.index(quant) if (quant := quant_of(name)) in preferred else len(preferred)
+
+    return min(own or unnamed, key=place, default=None)
+
+
+def check_projector(model: Path, projector: Path) -> None:
+    """A child opens it first, as with a model."""
+    if not projector.is_file():
+        raise LoadError(f"There is no projector file {projector}. Check the path.")
+    refuse_pointer(projector)
+    outcome = children.run([*TOOLS, "project", model, projector])
+    if outcome.code != 0:
+        raise LoadError(
+            f"llama.cpp cannot use {projector} with {model.name} ({outcome.complaint()}). "
+            "Pass the model's own mmproj file as projector, or download it again."
+        )
+
+
+def _family(name: str) -> str:
+    """A file's name without its quantization, shard and role."""
+    stem = _QUANT.sub("", _SHARD.sub("", name.rpartition("/")[2].lower()).removesuffix(".gguf"))
+    return re.sub(r"mmproj|model|[\W_]", "", stem)
 
 
 def inspect(path: Path) -> GgufFacts:

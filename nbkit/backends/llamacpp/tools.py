@@ -1,4 +1,4 @@
-"""Run as a script, in a child process: `inspect FILE` and `quantize FROM TO TYPE THREADS`.
+"""Run as a script, in a child process: `inspect FILE`, `project FILE MMPROJ` and `quantize FROM TO TYPE THREADS`.
 
 llama.cpp aborts on some malformed files, so the kernel opens none that a child has not opened first.
 """
@@ -9,6 +9,7 @@ import ctypes
 import json
 import os
 import sys
+from typing import Any
 
 import llama_cpp as lib
 
@@ -19,13 +20,25 @@ def _log(level: int, text: bytes, _: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def inspect(path: str) -> int:
-    """Read everything but the weights, and print the facts that the memory check needs."""
+def _without_weights(path: str) -> Any:
     params = lib.llama_model_default_params()
     params.n_gpu_layers = 0
     params.no_alloc = True
     params.load_mode = lib.LLAMA_LOAD_MODE_NONE
-    if not (model := lib.llama_model_load_from_file(os.fsencode(path), params)):
+    return lib.llama_model_load_from_file(os.fsencode(path), params)
+
+
+def project(path: str, projector: str) -> int:
+    from llama_cpp import mtmd_cpp
+
+    params = mtmd_cpp.mtmd_context_params_default()
+    params.use_gpu = params.warmup = False
+    return int(not mtmd_cpp.mtmd_init_from_file(os.fsencode(projector), _without_weights(path), params))
+
+
+def inspect(path: str) -> int:
+    """Read everything but the weights, and print the facts that the memory check needs."""
+    if not (model := _without_weights(path)):
         return 1
 
     def meta(key: str) -> str:
@@ -47,6 +60,7 @@ def inspect(path: str) -> int:
         "cache_values": 2 * lib.llama_model_n_layer(model) * lib.llama_model_n_head_kv(model) * width_per_head,
         "trained_context": lib.llama_model_n_ctx_train(model),
         "quant": kind and kind.split("_", 3)[-1].lower(),
+        "recurrent": lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model),
         "generates": lib.llama_model_has_decoder(model) and not (not_causal or pools),
     }
     print("\n" + json.dumps(facts))
@@ -63,4 +77,4 @@ def quantize(source: str, target: str, kind: str, threads: str) -> int:
 if __name__ == "__main__":
     lib.llama_log_set(_log, ctypes.c_void_p())
     lib.llama_backend_init()
-    sys.exit(inspect(*sys.argv[2:]) if sys.argv[1] == "inspect" else quantize(*sys.argv[2:]))
+    sys.exit(globals()[sys.argv[1]](*sys.argv[2:]))

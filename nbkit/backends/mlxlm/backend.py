@@ -7,8 +7,9 @@ from pathlib import Path
 
 from nbkit.backends import conversions, weights
 from nbkit.backends.local import IN_PROCESS, EngineRunner
-from nbkit.backends.settings import dtype_for, with_variant
+from nbkit.backends.mlxlm.families import sees
 from nbkit.backends.runner import Runner
+from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.sources import Source
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError
@@ -45,8 +46,9 @@ def converted(source: Source, config: ModelConfig) -> Path:
         options = ["--dtype", dtype] if dtype else ["--quantize", "--q-bits", str(_BITS[quant])]
         options += ["--trust-remote-code"] * source.trust_remote_code
         paths: list[str | Path] = ["--hf-path", source.folder, "--mlx-path", scratch / "model"]
+        library = "mlx_vlm" if sees(weights.read_settings(source.folder / "config.json")) else "mlx_lm"
         conversions.run(
-            [sys.executable, "-m", "mlx_lm", "convert", *paths, *options], f"Converting {source.name} to {quant}"
+            [sys.executable, "-m", library, "convert", *paths, *options], f"Converting {source.name} to {quant}"
         )
         return scratch / "model"
 

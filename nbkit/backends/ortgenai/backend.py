@@ -5,18 +5,19 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from nbkit.backends import conversions, weights
 from nbkit.backends.local import IN_PROCESS, EngineRunner
-from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.runner import Runner
+from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.sources import GENAI_CONFIG, Source
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.decoding.engine import Engine
 
-DECLARED = {"onnx": IN_PROCESS}
+DECLARED = {"onnx": replace(IN_PROCESS, images=False, audio=False)}
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "int8": "int8", "int4": "int4"}
 _BUILT_FOR = {"cuda": "cuda", "dml": "dml", "webgpu": "webgpu", "nvtensorrtrtx": "NvTensorRtRtx"}
 

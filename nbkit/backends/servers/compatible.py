@@ -9,6 +9,7 @@ from typing import Any
 from nbkit.backends.base import Backend, Capabilities, Report, Request
 from nbkit.backends.servers.connection import DONE, Connection, MissingRouteError, RefusedError
 from nbkit.backends.servers.replies import Reply, steps_in, timings_report
+from nbkit.backends.servers.wire import openai_messages
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, LoadError, did_you_mean
 from nbkit.core.identity import ModelInfo
@@ -46,7 +47,7 @@ def find_model(connection: Connection, wanted: str | None) -> dict[str, Any]:
 
 
 class CompatibleServer(Backend):
-    capabilities = Capabilities(logprobs=None, options=STANDARD)
+    capabilities = Capabilities(logprobs=None, images=None, audio=None, detail=True, options=STANDARD)
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
         self.connection = connection
@@ -85,6 +86,9 @@ class CompatibleServer(Backend):
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
         return None
 
+    def _chat_fields(self, config: GenerationConfig) -> dict[str, Any]:
+        return {}
+
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
         wanted = not reply.without_logprobs
@@ -94,7 +98,10 @@ class CompatibleServer(Backend):
             route, body = "completions", {"prompt": raw_text(request.prompt or "", config, "raw is set")}
             body |= {"logprobs": n_top} if wanted else {}
         else:
-            route, body = "chat/completions", {"messages": request.messages}
+            route, body = (
+                "chat/completions",
+                {"messages": openai_messages(request.messages, config.detail), **self._chat_fields(config)},
+            )
             body |= {"logprobs": True, "top_logprobs": n_top} if wanted else {}
         yield from self._read(route, body, request, reply)
 

@@ -12,11 +12,13 @@ from nbkit.backends.base import OPTIONS, Capabilities, Report, Request
 from nbkit.backends.servers.connection import Connection
 from nbkit.backends.servers.replies import Reply, listed_step, ranked, timings_report
 from nbkit.backends.servers.tokenizing import TokenizingServer
+from nbkit.backends.servers.wire import file_of
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.constraints import is_gbnf
 from nbkit.core.errors import InputError
-from nbkit.decoding.prompts import PromptEncoder, ScoringPlan
+from nbkit.decoding.media import Attachments
+from nbkit.decoding.prompts import NO_ECHO, PromptEncoder, ScoringPlan, attachments_of
 from nbkit.decoding.transcript import Step
 
 _step = partial(listed_step, id_key="id")
@@ -29,6 +31,10 @@ def llama_sampling(config: GenerationConfig) -> dict[str, Any]:
     """llama.cpp's names for what the OpenAI routes lack. Ollama has them too."""
     checks.whole("On this server, seed", config.seed or 0, 0, 2**32 - 2)
     return {"top_k": config.top_k or 0, "min_p": config.min_p, "repeat_penalty": config.repetition_penalty}
+
+
+def _is_whole(text: bytes) -> bool:
+    return text.decode(errors="ignore").encode() == text and "\ufffd".encode() not in text
 
 
 class _Vocabulary:
@@ -73,8 +79,15 @@ class _Encoder(PromptEncoder):
 
 
 class LlamaServer(TokenizingServer):
+    encoder: _Encoder
     capabilities = Capabilities(
-        logprobs=True, token_ids=True, score=True, tokenize=True, options=OPTIONS - {"min_tokens", "accept", "regex"}
+        logprobs=True,
+        token_ids=True,
+        score=True,
+        tokenize=True,
+        images=None,
+        audio=None,
+        options=OPTIONS - {"min_tokens", "accept", "regex"},
     )
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
@@ -82,6 +95,47 @@ class LlamaServer(TokenizingServer):
         super().__init__(connection, model, config)
         vocabulary = _Vocabulary(connection, self.model, self._props, model["meta"]["n_vocab"])
         self.encoder = _Encoder(vocabulary, self.info.n_ctx or 0)
+        takes = self._props.get("modalities") or {}
+        self.capabilities = replace(self.capabilities, images=bool(takes.get("vision")), audio=bool(takes.get("audio")))
+
+    def score(self, request: Request, text: str, echo: bool) -> Iterator[Step | Report]:
+        if not (attachments := attachments_of(request.prompt, request.config)):
+            yield from super().score(request, text, echo)
+            return
+        if echo:
+            raise InputError(NO_ECHO)
+        # With media it takes text, not ids, so each token is forced after the text before it.
+        shown, prompt = self._with_media(request, attachments)
+        yield Report(prompt=shown)
+        before, n_top = b"", request.config.top_logprobs
+        for token in self.encoder.continuation(text):
+            piece = self.encoder.vocabulary.piece(token)
+            if _is_whole(before) and _is_whole(piece):
+                so_far = {**prompt, "prompt_string": prompt["prompt_string"] + before.decode()}
+                yield _step(self._forced(so_far, token, max(1, n_top), request), n_top)
+            else:
+                yield Step(id=token, piece=piece)
+            before += piece
+
+    def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        if not (attachments := attachments_of(request.prompt, request.config)):
+            yield from super()._stream(request, reply)
+            return
+        shown, prompt = self._with_media(request, attachments)
+        yield Report(prompt=shown)
+        yield from self._complete(prompt, request.config.max_tokens, request, reply)
+
+    def _with_media(self, request: Request, attachments: Attachments) -> tuple[str, dict[str, Any]]:
+        """The prompt's text, and the prompt as the server takes it."""
+        written = {kind: self.encoder.written_marker(kind) or f"<__{kind}__>" for kind in attachments.items}
+        text = self.encoder.text_with_media(request.messages, request.config, written)
+        pieces = list(attachments.split(text, written))
+        marker = self._props.get("media_marker", "<__media__>")
+        marked = "".join(piece if isinstance(piece, str) else marker for piece in pieces)
+        # Unlike ids, a text gets the server's own opening token.
+        opening = self.encoder.vocabulary.decode(self.encoder.vocabulary.encode("", add_special=True))
+        files = [file_of({"type": each[0], each[0]: each[1]}) for each in pieces if not isinstance(each, str)]
+        return text, {"prompt_string": marked.removeprefix(opening), "multimodal_data": files}
 
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int:
         return int(self._props["default_generation_settings"]["n_ctx"])
@@ -89,7 +143,9 @@ class LlamaServer(TokenizingServer):
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         return super()._sampling(config) | llama_sampling(config) | {"samplers": _SAMPLERS}
 
-    def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
+    def _complete(
+        self, ids: Sequence[int] | Mapping[str, Any], count: int, request: Request, reply: Reply
+    ) -> Iterator[Step | Report]:
         config = request.config
         body = {
             **self._sampling(config),
@@ -110,7 +166,9 @@ class LlamaServer(TokenizingServer):
             skipped, seen = last.get("tokens_predicted", 0) - seen - len(steps), last.get("tokens_predicted", 0)
             yield from self._take(reply, last.get("content", ""), [Step(piece=b"")] * skipped + steps)
         finish = {"limit": "length", "eos": "stop", "word": "stop"}.get(last.get("stop_type", ""))
-        yield from reply.end(finish, seen, replace(timings_report(last.get("timings", {})), prompt_tokens=len(ids)))
+        yield from reply.end(
+            finish, seen, replace(timings_report(last.get("timings", {})), prompt_tokens=last.get("tokens_evaluated"))
+        )
 
     def _constraint(self, config: GenerationConfig) -> dict[str, Any]:
         if config.choices:
@@ -128,7 +186,7 @@ class LlamaServer(TokenizingServer):
         for position in range(max(plan.first, 1), len(plan.ids)):
             before, token = plan.ids[:position], plan.ids[position]
             piece = self.encoder.vocabulary.piece(token)
-            if piece.decode(errors="ignore").encode() == piece and "\ufffd".encode() not in piece:
+            if _is_whole(piece):
                 yield _step(self._forced(before, token, max(1, n_top), request), n_top)
                 continue
             # Part of a character cannot be forced, so it is looked up among the alternatives to a whole one.
@@ -139,7 +197,7 @@ class LlamaServer(TokenizingServer):
                     break
             yield ranked(Step(piece=piece, logprob=found.logprob if found else None), top[:n_top], n_top)
 
-    def _forced(self, ids: list[int], token: int, n_probs: int, request: Request) -> Any:
+    def _forced(self, ids: list[int] | Mapping[str, Any], token: int, n_probs: int, request: Request) -> Any:
         body = {"model": self.model, "prompt": ids, "n_predict": 1, "n_probs": n_probs, "temperature": 0}
         body |= {"logit_bias": [[token, _FORCE]], "response_fields": ["completion_probabilities"]}
         return self.connection.call(f"{self.connection.root}/completion", body, request)["completion_probabilities"][0]

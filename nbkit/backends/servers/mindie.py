@@ -18,6 +18,7 @@ from nbkit.backends.sources import Source
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
+from nbkit.core.parts import text_of
 from nbkit.decoding.prompts import require_room
 from nbkit.decoding.transcript import Step
 
@@ -25,7 +26,7 @@ _NOT_RAW = "MindIE gives logprobs after temperature and penalties, so they are s
 
 
 class MindIE(CompatibleServer):
-    capabilities = Capabilities(logprobs=True, options=STANDARD | {"top_k", "repetition_penalty", "think"})
+    capabilities = Capabilities(logprobs=True, images=None, options=STANDARD | {"top_k", "repetition_penalty", "think"})
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
         config = super().settle(config, asked)
@@ -59,7 +60,7 @@ class MindIE(CompatibleServer):
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         if self.info.n_ctx:
-            text = "".join(message["content"] for message in request.messages)
+            text = "".join(text_of(message["content"]) for message in request.messages)
             counted = self.connection.call(
                 f"{self.connection.api}/tokenizer", {"inputs": text, "do_decode": False}, request
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Capabilities, Report, Request
@@ -10,6 +11,7 @@ from nbkit.backends.servers.compatible import STANDARD, CompatibleServer
 from nbkit.backends.servers.connection import RefusedError
 from nbkit.backends.servers.llama_server import llama_sampling
 from nbkit.backends.servers.replies import Reply, listed_step, speed
+from nbkit.backends.servers.wire import ollama_messages
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.progress import Progress, report
@@ -18,7 +20,9 @@ from nbkit.decoding.transcript import Step
 
 
 class Ollama(CompatibleServer):
-    capabilities = Capabilities(logprobs=None, options=STANDARD | {"top_k", "min_p", "repetition_penalty", "think"})
+    capabilities = Capabilities(
+        logprobs=None, images=None, options=STANDARD | {"top_k", "min_p", "repetition_penalty", "think"}
+    )
 
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
         """Ollama settles on one when it loads the model, which a request with no messages does."""
@@ -26,6 +30,8 @@ class Ollama(CompatibleServer):
         self.extra |= {"num_ctx": config.n_ctx} if config.n_ctx else {}
         root = self.connection.root
         self.connection.call(f"{root}/api/chat", {"model": self.model, "messages": [], "options": self.extra})
+        if listed := self.connection.call(f"{root}/api/show", {"model": self.model}).get("capabilities"):
+            self.capabilities = replace(self.capabilities, images="vision" in listed)
         loaded = self.connection.call(f"{root}/api/ps")["models"]
         return next((each.get("context_length") for each in loaded if each["name"] == self.model), config.n_ctx)
 
@@ -58,7 +64,9 @@ class Ollama(CompatibleServer):
             body |= {"prompt": raw_text(request.prompt or "", config, "raw is set"), "raw": True}
         else:
             url = f"{self.connection.root}/api/chat"
-            body |= {"messages": request.messages} | ({} if config.think is None else {"think": config.think})
+            body |= {"messages": ollama_messages(request.messages)} | (
+                {} if config.think is None else {"think": config.think}
+            )
             rendering = {**body, "_debug_render_only": True, "stream": False, "options": {**options, "num_predict": 1}}
             rendered = self.connection.call(url, rendering, request).get("_debug_info") or {}
             yield Report(prompt=rendered.get("rendered_template"))

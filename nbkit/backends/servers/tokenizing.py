@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from nbkit.backends.base import Report, Request
 from nbkit.backends.servers.compatible import CompatibleServer
 from nbkit.backends.servers.replies import Reply
-from nbkit.decoding.prompts import PromptEncoder, ScoringPlan
+from nbkit.decoding.prompts import PromptEncoder, ScoringPlan, attachments_of
 from nbkit.decoding.transcript import Step
 
 _METRIC = re.compile(r"^([\w:]+)(?:\{.*\})? (\S+)$", re.MULTILINE)
@@ -19,6 +19,8 @@ class TokenizingServer(CompatibleServer):
     encoder: PromptEncoder
 
     def score(self, request: Request, text: str, echo: bool) -> Iterator[Step | Report]:
+        if attachments_of(request.prompt, request.config):
+            raise self.cannot("score a text after an image or a sound")
         plan = self.encoder.plan_scoring(text, request.prompt, request.config, echo)
         yield Report(prompt=plan.prompt, prompt_tokens=len(plan.ids), note=plan.note)
         if plan.first == 0:
@@ -41,6 +43,9 @@ class TokenizingServer(CompatibleServer):
         return totals
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        if attachments_of(request.prompt, request.config):  # only the server knows what tokens they become
+            yield from super()._stream(request, reply)
+            return
         encoded = self.encoder.encode(request.prompt or "", request.config)
         yield Report(prompt=encoded.text, prompt_ids=encoded.ids, prompt_tokens=len(encoded.ids), note=encoded.note)
         room = (self.info.n_ctx or 0) - len(encoded.ids)

@@ -17,6 +17,7 @@ from nbkit.backends.servers.replies import Reply, number, ranked, steps_in
 from nbkit.backends.servers.tokenizing import TokenizingServer
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import piece_bytes
+from nbkit.core.chat_template import thinking_switches
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Message
@@ -95,8 +96,7 @@ class _Encoder(PromptEncoder):
         return EncodedPrompt(self.decode(ids), ids)
 
     def _ids(self, messages: list[Message], think: bool | None) -> list[int]:
-        switches = {} if think is None else {"enable_thinking": think, "thinking": think}
-        return self.vocabulary.tokenize(messages=messages, chat_template_kwargs=switches)
+        return self.vocabulary.tokenize(messages=messages, chat_template_kwargs=thinking_switches(think))
 
     def _pieces(self, ids: Sequence[int]) -> list[bytes]:
         self.vocabulary.learn(ids)
@@ -104,7 +104,9 @@ class _Encoder(PromptEncoder):
 
 
 class Vllm(TokenizingServer):
-    capabilities = Capabilities(logprobs=True, token_ids=True, score=True, tokenize=True, options=OPTIONS - {"accept"})
+    capabilities = Capabilities(
+        logprobs=True, token_ids=True, score=True, tokenize=True, images=None, audio=None, options=OPTIONS - {"accept"}
+    )
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
         super().__init__(connection, model, config)
@@ -134,14 +136,23 @@ class Vllm(TokenizingServer):
 
     def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
-        body = {"prompt": ids, "max_tokens": count, "min_tokens": min(count, config.min_tokens)}
-        # By id, since alternatives that are keyed by their text overwrite each other.
-        body |= {"logprobs": max(1, config.top_logprobs), "return_tokens_as_token_ids": True}
-        body |= {"skip_special_tokens": False, "stop_token_ids": config.stop_ids}
+        body = {**_by_id(config), "prompt": ids, "logprobs": max(1, config.top_logprobs)}
+        body |= {"max_tokens": count, "min_tokens": min(count, config.min_tokens)}
         yield from self._read("completions", body, request, reply)
 
+    def _chat_fields(self, config: GenerationConfig) -> dict[str, Any]:
+        return {
+            **_by_id(config),
+            "min_tokens": config.min_tokens,
+            "chat_template_kwargs": thinking_switches(config.think),
+        }
+
     def _steps(self, choice: Mapping[str, Any], n_top: int) -> list[Step]:
-        steps = steps_in(choice.get("logprobs"), n_top)
+        logprobs = choice.get("logprobs") or {}
+        for entry in logprobs.get("content") or []:  # the chat route: only `token` has the id
+            for each in (entry, *entry.get("top_logprobs", [])):
+                each.pop("bytes", None)
+        steps = steps_in(logprobs, n_top)
         self._vocabulary.learn(
             _id(name) for step in steps for name in (step.piece.decode(), *(t.text for t in step.top))
         )
@@ -199,6 +210,11 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
 def _connect(connection: Connection, config: ModelConfig) -> Vllm:
     with connection.closing_on_error():
         return Vllm(connection, find_model(connection, config.model), config)
+
+
+def _by_id(config: GenerationConfig) -> dict[str, Any]:
+    """Tokens are asked for by id, since alternatives that are keyed by their text overwrite each other."""
+    return {"return_tokens_as_token_ids": True, "skip_special_tokens": False, "stop_token_ids": config.stop_ids}
 
 
 def _id(name: str) -> int:

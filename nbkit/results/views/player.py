@@ -15,7 +15,9 @@ PLAYED_S = 120
 def player(audio: Audio) -> str:
     """Only the start of a long sound is embedded, and a caption says so."""
     cut = audio.duration_s > PLAYED_S
-    caption = f"the first {clock(PLAYED_S)} of {clock(audio.duration_s)}" if cut else f"{audio.duration_s:.1f} s of audio"
+    caption = (
+        f"the first {clock(PLAYED_S)} of {clock(audio.duration_s)}" if cut else f"{audio.duration_s:.1f} s of audio"
+    )
     return (
         "<div style='margin-bottom:8px'>"
         f"<audio controls src='{_data_url(Audio(audio.samples[: PLAYED_S * RATE]).wav())}' "

@@ -54,7 +54,9 @@ class StreamingView:
         earlier = markup.notes([f"{start:,} earlier tokens will be shown when the answer ends"] if start else [])
         body = block("".join(self._spans.values()) + _CURSOR, heatmap.TEXT)
         text = "".join(token.text for token in tokens[start:end])
-        return View(markup.card(self._hints, earlier, beside(self._pictures, body), footer(line)), visible(f"{text}\n\n{line}"))
+        return View(
+            markup.card(self._hints, earlier, beside(self._pictures, body), footer(line)), visible(f"{text}\n\n{line}")
+        )
 
     def _span(self, token: Token) -> str:
         if self._scale is None or token.logprob is None:

@@ -61,6 +61,8 @@ def _phases(profile: ProfilingData) -> list[_Phase]:
             profile.decoding_speed and markup.speed(profile.decoding_speed),
         ]
         phases.append(_Phase("decode", loaded + (profile.ttft_s or 0), profile.decode_time_s, BLUE, _line(facts)))
+    if not prefill and not profile.decode_time_s and profile.total_time_s:
+        phases.append(_Phase("run", loaded, profile.total_time_s, BLUE, seconds(profile.total_time_s)))
     return phases
 
 
@@ -69,6 +71,8 @@ def _summary(profile: ProfilingData, latencies: list[float]) -> str:
         profile.ttft_s and f"first token in {seconds(profile.ttft_s)}",
         latencies and f"median {seconds(statistics.median(latencies) / 1000)} a token",
         latencies and f"slowest {seconds(max(latencies) / 1000)}",
+        profile.audio_duration_s and f"{seconds(profile.audio_duration_s)} of audio",
+        profile.real_time_factor and f"real-time factor {profile.real_time_factor:.2f}",
         profile.peak_memory_bytes and f"peak memory {size_text(profile.peak_memory_bytes)}",
     ]
     return _line(facts) or "Nothing was timed."

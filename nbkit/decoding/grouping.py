@@ -1,0 +1,15 @@
+"""Which sequences share a padded batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+_FREE_PADDING = 128  # tokens a sequence
+
+
+def of_like_length(lengths: Mapping[int, int]) -> list[int]:
+    """The most sequences, shortest first, that padding to one length does not much more than double."""
+    ordered = sorted(lengths, key=lengths.__getitem__)
+    while ordered and len(ordered) * (lengths[ordered[-1]] - _FREE_PADDING) > 2 * sum(lengths[n] for n in ordered):
+        ordered.pop()
+    return sorted(ordered) if len(ordered) > 1 else []
