@@ -49,7 +49,9 @@ def bench(
     `models` are loaded models or sources: one, a list, or a dict from names. Each source is run on each of `backends`.
     After an interrupt, `Benchmark.last` holds the rows that were finished.
     """
-    lengths = {checks.whole("prompt_tokens", length, 1, _MAX_TOKENS) for length in _listed("prompt_tokens", prompt_tokens)}
+    lengths = {
+        checks.whole("prompt_tokens", length, 1, _MAX_TOKENS) for length in _listed("prompt_tokens", prompt_tokens)
+    }
     work = Workload(
         tuple(sorted(lengths)),
         checks.whole("new_tokens", new_tokens, 1, _MAX_TOKENS),
@@ -134,7 +136,7 @@ def _entries(models: object, backends: object) -> list[_Entry]:
     if backends is not None and all(isinstance(subject, LLM) for subject in subjects):
         raise InputError("backends applies to sources, and these models are loaded already. Name a source instead.")
     names = list(map(str, models)) if named else _names(subjects)  # type: ignore[call-overload]
-    entries = []
+    entries: list[tuple[str, LLM | None, tuple[Any, ModelConfig] | None]] = []
     for name, subject in zip(names, subjects, strict=True):
         if isinstance(subject, LLM):
             subject._open_runner()
@@ -154,7 +156,9 @@ def _names(subjects: list[Any]) -> list[str]:
 
 
 def _numbered(names: list[str]) -> list[str]:
-    return [f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)]
+    return [
+        f"{name} ({names[: at + 1].count(name)})" if names.count(name) > 1 else name for at, name in enumerate(names)
+    ]
 
 
 def _listed(name: str, value: object) -> list[Any]:

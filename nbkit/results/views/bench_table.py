@@ -93,7 +93,9 @@ def _failures(benchmark: Benchmark) -> list[str]:
 
 def _circumstances(benchmark: Benchmark) -> str:
     hardware = benchmark.hardware
-    method = f"median of {benchmark.repeats} runs ± half the interquartile range" if benchmark.repeats > 1 else "one run"
+    method = (
+        f"median of {benchmark.repeats} runs ± half the interquartile range" if benchmark.repeats > 1 else "one run"
+    )
     lines = [
         [method, counted(benchmark.new_tokens, "new token"), "lengths and speeds in tokens"],
         [hardware["cpu"], counted(hardware["cores"], "core"), size_text(hardware["memory_bytes"]), hardware["gpu"]],

@@ -27,7 +27,13 @@ _SURPRISE = Scale(
     "probability",
     lambda token: token.logprob,
     lambda logprob: logprob / math.log(1e-6),
-    [("100%", 0), ("10%", math.log(0.1)), ("1%", math.log(0.01)), ("0.01%", math.log(1e-4)), ("0.0001%", math.log(1e-6))],
+    [
+        ("100%", 0),
+        ("10%", math.log(0.1)),
+        ("1%", math.log(0.01)),
+        ("0.01%", math.log(1e-4)),
+        ("0.0001%", math.log(1e-6)),
+    ],
 )
 
 
