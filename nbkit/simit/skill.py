@@ -1,0 +1,39 @@
+"""A skill is one kind of picture: the schema of its spec, and the function that draws one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbkit.core import checks, constraints
+from nbkit.core.errors import InputError
+from nbkit.simit.specs import check_schema
+
+NATURAL = "natural"
+"""The router's name for the `image_generator`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skill:
+    """`draw` takes a spec that meets `schema`, and returns anything that `nbkit.open_image` takes.
+
+    The router reads `description`. What `draw` raises goes back to the model, so that it can repair the spec.
+    """
+
+    name: str
+    description: str
+    schema: Mapping[str, Any] = field(hash=False, repr=False)
+    draw: Callable[[dict[str, Any]], Any] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", checks.text("name", self.name)) or self.name == NATURAL:
+            checks.refuse("A skill's name", f"one lower-case word other than {NATURAL}", self.name)
+        checks.text("description", self.description)
+        if not callable(self.draw):
+            checks.refuse("draw", "a function from a spec to a picture", self.draw)
+        object.__setattr__(self, "schema", dict(constraints.schema("schema", self.schema)))
+        check_schema(self.schema)
+        if self.schema.get("type") != "object":
+            raise InputError('A spec is a JSON object. Give the schema "type": "object".')
