@@ -1,0 +1,106 @@
+"""Getting a transformers vision model and its image processor."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from nbkit.backends import weights
+from nbkit.backends.hf.loading import no_progress_bars, torch_device
+from nbkit.backends.sources import Source
+from nbkit.backends.vision.runner import require_room
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError
+
+_AUTO_CLASSES = {
+    "classify": ("AutoModelForImageClassification",),
+    "detect": ("AutoModelForObjectDetection",),
+    "segment": (
+        "AutoModelForUniversalSegmentation",
+        "AutoModelForInstanceSegmentation",
+        "AutoModelForSemanticSegmentation",
+    ),
+    "embed-image": ("AutoModel",),
+}
+_OPTIONAL = ("timm", "torchvision", "scipy")
+
+
+def load(task: str, folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
+    """The model and its image processor."""
+    device, dtype = torch_device(config.device), getattr(torch, dtype_name or "float32")
+    if config.check_memory:
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
+        require_room(weights.parameter_count(folder) * dtype.itemsize, free)
+    own_code = weights.read_settings(folder / "config.json").get("auto_map", {})
+    trust = {"trust_remote_code": config.trust_remote_code}
+    with _explaining(), no_progress_bars():
+        settings = transformers.AutoConfig.from_pretrained(folder, **trust)
+        auto = _auto_class(task, settings, own_code)
+        processor = _processor(folder, trust)
+        model, report = auto.from_pretrained(folder, config=settings, dtype=dtype, output_loading_info=True, **trust)
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+    if task == "embed-image" and missing and all(key.startswith("pooler.") for key in missing):
+        model.pooler = None  # ViT has one that most checkpoints never trained
+    elif missing:
+        raise LoadError(
+            f"The weights lack {missing[0]}, so part of the model would be random. "
+            f"Name a checkpoint that was trained to {task}, or leave out task."
+        )
+    return model.to(device).eval(), processor
+
+
+def adopt(task: str, source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
+    """The caller's own model, which is used as it is."""
+    model, processor = source.model, getattr(source.tokenizer, "image_processor", source.tokenizer)
+    if not hasattr(processor, "preprocess"):
+        raise InputError(f"A {type(processor).__name__} takes no images. Pass the image processor as tokenizer.")
+    other_dtype = dtype_name and getattr(torch, dtype_name) != model.dtype
+    if other_dtype or (config.device and torch_device(config.device).type != model.device.type):
+        raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")
+    headless = task == "embed-image" and not hasattr(model, "get_image_features")
+    return model.base_model if headless else model, processor
+
+
+def _auto_class(task: str, settings: Any, own_code: dict[str, str]) -> Any:
+    if settings.model_type == "oneformer":
+        raise LoadError("OneFormer needs a prompt for each task. Pass its transformers pipeline to nbkit.load instead.")
+    for name in _AUTO_CLASSES[task]:
+        if type(settings) in (auto := getattr(transformers, name))._model_mapping or name in own_code:
+            return auto
+    raise LoadError(f"A {settings.model_type} model has no task {task}. Leave out task, or name another model.")
+
+
+def _processor(folder: Path, trust: dict[str, Any]) -> Any:
+    try:
+        return transformers.AutoImageProcessor.from_pretrained(folder, **trust)
+    except OSError:
+        raise LoadError(
+            f"{folder} has no preprocessor_config.json, which says how to prepare an image. "
+            "Name a vision model, or save its image processor there."
+        ) from None
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    """Restates what transformers asks for, and mutes its table of unused weights, which `load` judges itself."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise weights.refuse_remote_code("This model") from None
+        for name in _OPTIONAL:
+            if name in str(error).lower() and not importlib.util.find_spec(name):
+                raise LoadError(f"This model needs {name}. Run: %pip install {name}, and restart the kernel.") from None
+        raise
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,0 +1,148 @@
+"""Reading text with rapidocr, whose own models come in its wheel."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbkit.backends.vision.options import InferOptions
+from nbkit.backends.vision.runner import box_within, require_room
+from nbkit.backends.weights import refuse_pointer
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError, detached
+from nbkit.core.files import read_text, user_path
+from nbkit.core.identity import ModelInfo
+from nbkit.results.vision import CVResult
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_LONGEST_SIDE, _SHORTEST_SIDE = 2000, 32
+_MOST_OBLONG = 4
+_OUTPUT_RANKS = {"det_model": (4, "finds text"), "rec_model": (3, "reads a line of text")}
+
+
+class OcrEngine:
+    def __init__(self, config: ModelConfig) -> None:
+        rapidocr = _import_rapidocr()
+        files = {name: _file(name, path) for name in _OUTPUT_RANKS if (path := getattr(config, name)) is not None}
+        if config.check_memory:
+            bundled = (Path(rapidocr.__file__).parent / "models").glob("*.onnx")
+            require_room(sum(path.stat().st_size for path in (*bundled, *files.values())), machine.available_memory())
+        for name, path in files.items():
+            _check_model(name, path, has_dictionary=config.dictionary is not None)
+        device, settings = _engine_settings(config)
+        settings |= {f"{name[:3].title()}.model_path": str(path) for name, path in files.items()}
+        self._reader = _reader(rapidocr, settings, _characters(config.dictionary))
+        source = "+".join(path.name for path in files.values()) or "PP-OCR"
+        self.info = ModelInfo(source=source, backend="rapidocr", device=device)
+
+    def run(self, image: Image, options: InferOptions) -> list[CVResult]:
+        page, scale = _page(image)
+        read = self._reader(page, use_det=True, text_score=options.threshold_for("ocr"))
+        if not getattr(read, "txts", None):
+            return []
+        lines = [
+            CVResult(
+                text=text,
+                confidence=min(float(score), 1.0),
+                bbox=box_within(image.size, [*(points.min(axis=0) * scale), *(points.max(axis=0) * scale)]),
+            )
+            for points, text, score in zip(read.boxes, read.txts, read.scores, strict=True)
+        ]
+        return options.kept(lines)
+
+    def memory_bytes(self) -> int:
+        return machine.resident_memory()
+
+
+def _page(image: Image) -> tuple[Image, Any]:
+    """The image within the detector's limits, and the factors that lead back.
+
+    A strip is padded, since rapidocr enlarges the short side to 736 pixels however long that makes the other.
+    """
+    from PIL import Image, ImageStat
+
+    small = image.copy()
+    small.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.LANCZOS)
+    least = max(_SHORTEST_SIDE, max(small.size) // _MOST_OBLONG)
+    page = Image.new("RGB", (max(small.width, least), max(small.height, least)), tuple(ImageStat.Stat(small).median))
+    page.paste(small)
+    return page, np.divide(image.size, small.size)
+
+
+def _import_rapidocr() -> Any:
+    try:
+        import rapidocr.main
+    except ImportError as error:
+        if "libGL" not in str(error):
+            raise
+        raise LoadError(
+            "OpenCV, which OCR uses, wants a screen's libraries. "
+            "Run: %pip install --force-reinstall --no-deps opencv-python-headless"
+        ) from None
+    return rapidocr
+
+
+def _reader(rapidocr: Any, settings: dict[str, Any], characters: list[str] | None) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        if characters is not None:  # without a file that it can read, rapidocr downloads one
+            (clean := Path(folder, "dictionary.txt")).write_bytes("\n".join(characters).encode())
+            settings = {**settings, "Rec.rec_keys_path": str(clean)}
+        reader = rapidocr.RapidOCR(params={**settings, "Global.log_level": "error"})
+        reader(np.zeros((48, 48, 3), np.uint8), use_det=False)  # its models load on first use
+    if characters is not None:
+        classes = reader.text_rec.session(np.zeros((1, 3, 48, 320), np.float32)).shape[-1]
+        if classes - len(characters) not in (1, 2):  # a blank, and usually a space
+            raise LoadError(
+                f"The dictionary has {len(characters):,} characters, and the recognition model has {classes - 2:,}. "
+                "Pass the dictionary that it was trained with."
+            )
+        # rapidocr prefers a list that is stored in the model.
+        reader.text_rec.postprocess_op.character = ["blank", *characters, " "]
+    return reader
+
+
+def _characters(path: str | os.PathLike[str] | None) -> list[str] | None:
+    return None if path is None else read_text(path, "dictionary").removesuffix("\n").split("\n")
+
+
+def _file(name: str, given: object) -> Path:
+    if not os.path.isfile(path := user_path(given)):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        raise LoadError(f"There is no file {str(given)[:300]}. Give {name} the path of an ONNX file.")
+    refuse_pointer(path)
+    return path
+
+
+def _check_model(name: str, path: Path, *, has_dictionary: bool) -> None:
+    import onnxruntime
+
+    try:
+        session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise detached(error, LoadError, f"{path} is not a whole ONNX model", "Export or copy it again.") from None
+    rank, job = _OUTPUT_RANKS[name]
+    if len(session.get_outputs()[0].shape) != rank:
+        raise LoadError(f"{path} is not a PaddleOCR model that {job}. Check that it is the {name}.")
+    if name == "rec_model" and not has_dictionary and "character" not in session.get_modelmeta().custom_metadata_map:
+        raise LoadError(f"{path} does not list its characters. Pass dictionary, a file with one on each line.")
+
+
+def _engine_settings(config: ModelConfig) -> tuple[str, dict[str, Any]]:
+    import onnxruntime
+
+    threads, most = config.n_threads or machine.cpu_count(), os.cpu_count() or 1
+    if threads > most:
+        raise InputError(f"OCR takes at most {most} threads here, not {threads}. Lower n_threads.")
+    here = ["cuda", "cpu"] if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else ["cpu"]
+    device = here[0] if config.device in (None, "auto") else str(config.device)
+    kind, _, index = device.partition(":")
+    if kind not in here or (index and not (kind == "cuda" and index.isdecimal())):
+        raise InputError(f"onnxruntime has no device {device} here. Use {' or '.join(here)}.")
+    settings = {"intra_op_num_threads": threads, "use_cuda": kind == "cuda", "cuda_ep_cfg.device_id": int(index or 0)}
+    return device, {f"EngineConfig.onnxruntime.{name}": value for name, value in settings.items()}

@@ -1,0 +1,154 @@
+"""A vision result: the picture with what was found drawn on it, and a list beside it."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbkit.results.views import markup
+from nbkit.results.views.annotating import annotated, colours, share_text, shortened
+from nbkit.results.views.cards import footer, footer_line
+from nbkit.results.views.markup import BLUE, MONO, QUIET, RULE, View, attribute, block, counted, escape, visible
+from nbkit.results.views.pictures import data_url, fitted
+
+if TYPE_CHECKING:
+    from nbkit.results.vision import CVResult, CVResults
+
+_MARKED_SIDE, _PLAIN_SIDE = 500, 240  # CSS pixels
+_MOST_ROWS = 20
+_MOST_SELECTABLE = 1000
+_MOST_TEXT = 20_000
+_LONGEST_NAME = 48
+_MOST_CELLS, _CELLS_A_ROW, _CELL_PX = 1024, 32, 9
+_NEGATIVE, _POSITIVE = "59,142,208", "245,115,20"
+_NOUNS = {"classify": "label", "detect": "object", "segment": "segment", "ocr": "line", "embed-image": "embedding"}
+
+
+def findings_view(results: CVResults, hints: Sequence[str] = ()) -> View:
+    remarks = [*hints, *results.notes]
+    parts = [_text(results), _listing(results), _embedding(results)]
+    took = results.profile.total_time_s
+    facts = [
+        "{} × {}".format(*results.image.size),
+        counted(len(results), _NOUNS.get(results.task, "result")),
+        took is not None and markup.seconds(took),
+    ]
+    line = footer_line(results.model, facts)
+    # Inline blocks wrap in a narrow window, and unlike flex they survive in an untrusted notebook.
+    column = "<div style='display:inline-block;vertical-align:top;margin:0 {}px 6px 0;max-width:{}'>{}</div>"
+    beside = "".join(part.html for part in parts if part)
+    width = f"{870 - _shown_size(results)[0]}px"
+    body = column.format(18, "100%", _picture(results)) + column.format(0, width, beside)
+    plain = "\n\n".join([*remarks, *(part.text for part in parts if part and part.text), line])
+    return View(markup.card(markup.notes(remarks), body, footer(line)), visible(plain))
+
+
+def _is_placed(result: CVResult) -> bool:
+    return result.bbox is not None or result.mask is not None
+
+
+def _shown_size(results: CVResults) -> tuple[int, int]:
+    """A small image is enlarged, so that its labels can be read."""
+    width, height = results.image.size
+    side = _MARKED_SIDE if any(map(_is_placed, results)) else _PLAIN_SIDE
+    return fitted((width * side, height * side), side)
+
+
+def _picture(results: CVResults) -> str:
+    width, height = _shown_size(results)
+    sharp = (width * 3 // 2, height * 3 // 2)
+    drawn = annotated(results.image, results, sharp, captions=False)
+    alt = attribute(f"The image that {results.model.name} was given")
+    scale = width / results.image.width
+    lines = "".join(_selectable(result, scale) for result in results[:_MOST_SELECTABLE])
+    return block(
+        f"<img src='{data_url(drawn, max(sharp))}' alt={alt} width='{width}' height='{height}' "
+        f"style='display:block;margin:0;max-width:none;border-radius:4px;outline:1px solid {RULE}'>{lines}",
+        "position:relative;overflow:hidden",
+    )
+
+
+def _selectable(result: CVResult, scale: float) -> str:
+    """Unseen text over its own box, stretched to fill it, so that the picture can be selected and searched."""
+    if not result.text or result.bbox is None:
+        return ""
+    text = shortened(result.text, 400) or " "
+    x, y, width, height = (value * scale for value in vars(result.bbox).values())
+    ems = sum(1 if unicodedata.east_asian_width(character) in "WF" else 0.6 for character in text)
+    size = min(0.8 * height, width / ems)
+    place = f"position:absolute;left:{x:.0f}px;top:{y:.0f}px;width:{width:.0f}px;height:{height:.0f}px"
+    letters = f"font-size:{size:.1f}px;line-height:{height:.0f}px;letter-spacing:{(width - size * ems) / len(text):.2f}px"
+    title = text if result.confidence is None else f"{text}\n{share_text(result.confidence)}"
+    style = f"{place};{MONO};{letters};white-space:pre;overflow:hidden;color:transparent"
+    return f"<span title={attribute(title)} style='{style}'>{escape(text)}\n</span>"
+
+
+def _text(results: CVResults) -> View | None:
+    if not (text := results.text):
+        return None
+    if len(text) > _MOST_TEXT:
+        text = f"{text[:_MOST_TEXT]}… (the rest is in .text)"
+    return View(block(escape(text), f"{MONO};font-size:13px;line-height:1.55;margin-bottom:8px"), text)
+
+
+def _listing(results: CVResults) -> View | None:
+    """Each result's name and confidence. It is also the legend of the picture's colours."""
+    listed = [
+        (index, result, colour)
+        for index, (result, colour) in enumerate(zip(results, colours(results), strict=True))
+        if result.label is not None or result.confidence is not None or _is_placed(result)
+    ]
+    if not listed:
+        return None
+    rows = [_row(*entry) for entry in listed[:_MOST_ROWS]]
+    rest = [f"and {len(listed) - len(rows):,} more, which to_frame() lists"] if len(listed) > len(rows) else []
+    html = markup.table(cells for cells, _ in rows) + markup.notes(rest)
+    if results.task == "ocr":
+        html = f"<details><summary style='{QUIET};cursor:pointer'>Confidence of each line</summary>{html}</details>"
+    return View(html, "\n".join([markup.aligned([words for _, words in rows]), *rest]))
+
+
+def _row(index: int, result: CVResult, colour: str) -> tuple[list[str], list[str]]:
+    """The cells in HTML and in plain text. A bar is the confidence, or else the share of the image."""
+    whole = result.label or result.text or ""
+    name, placed = shortened(whole, _LONGEST_NAME), _is_placed(result)
+    area = None if result.mask is None else float(result.mask.mean())
+    share = area if result.confidence is None else result.confidence
+    figure = "" if share is None else share_text(share) + (" of the image" if result.confidence is None else "")
+    where = "" if result.bbox is None else "x {:.0f}, y {:.0f}, {:.0f} × {:.0f}".format(*vars(result.bbox).values())
+    swatch = f"<span style='display:inline-block;width:10px;height:10px;border-radius:2px;background-color:{colour}'>"
+    key = f"<span style='white-space:pre'>{swatch}</span>  <span style='opacity:.6'>{index}</span></span>"
+    title = attribute(f"{shortened(whole, 400)}\n{where}".strip())
+    cells = [
+        *([key if placed else ""] if placed else []),
+        f"<span title={title} style='overflow-wrap:anywhere'>{escape(name)}</span>",
+        "" if share is None else markup.bar(share, colour if placed else BLUE, width="90px" if placed else "220px"),
+        f"<span style='white-space:pre'>{escape(figure)}</span>",
+    ]
+    return cells, [name, figure, where]
+
+
+def _embedding(results: CVResults) -> View | None:
+    """The first vector, as a grid with a cell for each value."""
+    vector = next((result.embedding for result in results if result.embedding is not None), None)
+    if vector is None:
+        return None
+    shown = vector[:_MOST_CELLS]
+    reach = float(np.percentile(abs(shown), 98)) or 1.0
+    grid = "\n".join(_cells(shown[start : start + _CELLS_A_ROW] / reach) for start in range(0, len(shown), _CELLS_A_ROW))
+    summary = f"{counted(len(vector), 'dimension')}, length {np.linalg.norm(vector):.3g}"
+    summary += f"; the first {len(shown):,} are shown" if len(shown) < len(vector) else ""
+    legend = f"{-reach:.2g} {_cells(np.linspace(-1, 1, 9))} {reach:.2g}"
+    html = block(grid, "font-size:0;line-height:0;margin-bottom:6px") + block(f"{legend}\n{summary}", QUIET)
+    return View(html, f"{summary}\n{np.array2string(vector, precision=3, threshold=8)}")
+
+
+def _cells(values: Any) -> str:
+    box = f"display:inline-block;width:{_CELL_PX}px;height:{_CELL_PX}px"
+    return "".join(
+        f"<i style='{box};background-color:rgba({_POSITIVE if value > 0 else _NEGATIVE},{min(abs(value), 1):.2f})'></i>"
+        for value in values
+    )
