@@ -21,6 +21,7 @@ from nbkit.magics.commands import COMPARE, GENERATE, MODEL, SCORE, UNLOAD
 from nbkit.magics.completion import add_completion
 from nbkit.magics.declaring import NotebookMagics, magic
 from nbkit.magics.embed import EMBED, EmbedMagics
+from nbkit.magics.imagine import imagine
 from nbkit.magics.infer import INFER, InferMagics
 from nbkit.magics.shelf import Shelf
 from nbkit.magics.watching import cell_output, watch
@@ -95,48 +96,15 @@ class NbkitMagics(NotebookMagics):
     def generate(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = GENERATE.parse(line)
-            prompt, hints = filled_prompt(body := self.cells.body(cell), options, self._shell.user_ns)
-            images, occluding = take_images(options, self._shell.user_ns), options.pop("occlusion", False)
-            form, by, profile, variable = self._showing(options)
-            exploring, chat = options.pop("explore", False), self._chat(options.pop("chat", None))
-            usual = self._defaults(raw=options.get("raw", False))
-            defaults = GenerationConfig(**{k: usual[k] for k in usual if not ("choices" in options and "penalty" in k)})
-            build(GenerationConfig, defaults, options)  # so that a bad value is refused before any download
-            sees = bool(images) or not isinstance(prompt, str) or has_images(chat or [])
-            if occluding and not sees:
-                raise InputError("--occlusion maps an image, and this cell has none. Add --image.")
-            model = self._model(names, output, hints, sees=sees)
-            if exploring or occluding:
-                model._engine_runner()  # refused now, not after the answer
-            turn = None
-            if chat is not None:
-                content = model._reader().content("The prompt", [*model._reader().images(images), *_listed(prompt)])
-                identity = self.cells.identity(prompt if isinstance(prompt, str) else body)
-                turn, images = chat._turn(identity, content, options.pop("system", None)), []
-            if turn and turn.asked[0]["role"] == "system":
-                defaults = replace(defaults, system=None)
-            job = model._start_generating(
-                turn.asked if turn else prompt, options, defaults, images=images, preferred=True
-            )
-
-            def keep() -> None:
-                generation = job.result()
-                if turn:
-                    turn.answer(generation)
-                view = generation_view(generation, by=by, form=form, hints=hints)
-                self._keep(generation, ("_gen", variable), view, output, profile)
-                whole = generation.stop_reason not in (StopReason.USER, StopReason.ERROR)
-                if form == "code" and whole and (code := code_in(generation.answer)):
-                    self._shell.set_next_input(visible(code), replace=False)
-
-            watch(job, output, SCALES[by] if form == "heatmap" else None, hints, keep)
-            if occluding:
-                map_output = LiveOutput()
-                self._bind(occlusion := occlude(model._engine_runner(), job.result(), 4, 0, map_output), "_occlusion")
-                map_output.finish(occlusion_view(occlusion))
-            if exploring:
-                self._shell.user_ns["_explorer"] = explorer = explore(model, job.result())
-                explorer.show()
+            body = self.cells.body(cell)
+            if "checkpoint" in options and "over" not in options:
+                raise InputError("--checkpoint keeps the rows of a table. Add --over FRAME.")
+            if "imagine" in options or "imagine_with" in options:
+                self._imagine(names, body, options, output)
+            elif "over" in options:
+                self._over(names, body, options, output)
+            else:
+                self._answer(names, body, options, output)
 
     @magic(COMPARE)
     def compare(self, line: str, cell: str) -> None:
@@ -176,6 +144,66 @@ class NbkitMagics(NotebookMagics):
                 self._keep(scores, ("_scores", variable), scores_view(scores, by, hints), output, profile)
 
             watch(job, output, None, hints, keep)
+
+    def _answer(self, names: list[str], body: str, options: dict[str, Any], output: LiveOutput) -> None:
+        prompt, hints = filled_prompt(body, options, self._shell.user_ns)
+        images, occluding = take_images(options, self._shell.user_ns), options.pop("occlusion", False)
+        form, by, profile, variable = self._showing(options)
+        exploring, chat = options.pop("explore", False), self._chat(options.pop("chat", None))
+        defaults = self._preferred(options)
+        build(GenerationConfig, defaults, options)  # so that a bad value is refused before any download
+        sees = bool(images) or not isinstance(prompt, str) or has_images(chat or [])
+        if occluding and not sees:
+            raise InputError("--occlusion maps an image, and this cell has none. Add --image.")
+        model = self._model(names, output, hints, sees=sees)
+        if exploring or occluding:
+            model._engine_runner()  # refused now, not after the answer
+        turn = None
+        if chat is not None:
+            content = model._reader().content("The prompt", [*model._reader().images(images), *_listed(prompt)])
+            identity = self.cells.identity(prompt if isinstance(prompt, str) else body)
+            turn, images = chat._turn(identity, content, options.pop("system", None)), []
+        if turn and turn.asked[0]["role"] == "system":
+            defaults = replace(defaults, system=None)
+        job = model._start_generating(turn.asked if turn else prompt, options, defaults, images=images, preferred=True)
+
+        def keep() -> None:
+            generation = job.result()
+            if turn:
+                turn.answer(generation)
+            view = generation_view(generation, by=by, form=form, hints=hints)
+            self._keep(generation, ("_gen", variable), view, output, profile)
+            whole = generation.stop_reason not in (StopReason.USER, StopReason.ERROR)
+            if form == "code" and whole and (code := code_in(generation.answer)):
+                self._shell.set_next_input(visible(code), replace=False)
+
+        watch(job, output, SCALES[by] if form == "heatmap" else None, hints, keep)
+        if occluding:
+            map_output = LiveOutput()
+            self._bind(occlusion := occlude(model._engine_runner(), job.result(), 4, 0, map_output), "_occlusion")
+            map_output.finish(occlusion_view(occlusion))
+        if exploring:
+            self._shell.user_ns["_explorer"] = explorer = explore(model, job.result())
+            explorer.show()
+
+    def _over(self, names: list[str], body: str, options: dict[str, Any], output: LiveOutput) -> None:
+        from nbkit.magics.over import over
+
+        hints: list[str] = []
+        model = self._model(names, output, hints, sees="images" in options)
+        over(model, body, options, self._preferred(options), output, hints, self._shell.user_ns)
+
+    def _imagine(self, names: list[str], body: str, options: dict[str, Any], output: LiveOutput) -> None:
+        prompt, hints = filled_prompt(body, options, self._shell.user_ns)
+        options["images"] = take_images(options, self._shell.user_ns)
+        if not options["images"] and isinstance(prompt, str):
+            raise InputError("--imagine needs a picture to ask about. Add one with --image.")
+        imagine(self._model(names, output, hints, sees=True), prompt, options, output, hints, self._shell.user_ns)
+
+    def _preferred(self, options: dict[str, Any]) -> GenerationConfig:
+        """The `%config` defaults that suit a cell with these options."""
+        usual = self._defaults(raw=options.get("raw", False))
+        return GenerationConfig(**{k: usual[k] for k in usual if not ("choices" in options and "penalty" in k)})
 
     def _chat(self, name: str | None) -> Chat | None:
         if name is None:

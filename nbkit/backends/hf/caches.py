@@ -37,7 +37,7 @@ class Batch:
         self._caches = list(caches.values())
         lengths = [cache.get_seq_length() for cache in self._caches]
         self._padding = [max(lengths) - length for length in lengths]
-        self.cache = DynamicCache()
+        self.cache: Any = DynamicCache()
         for index, layers in enumerate(zip(*(cache.layers for cache in self._caches), strict=True)):
             self.cache.update(self._stacked(layers, "keys"), self._stacked(layers, "values"), index)
 
