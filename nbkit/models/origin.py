@@ -44,6 +44,10 @@ class Origin:
             self.source = f"{self._path}{self._variant}"
         self._stamps = self._stamp()
 
+    @property
+    def on_disk(self) -> bool:
+        return self._path is not None
+
     def changed(self) -> bool:
         """Whether its files are no longer those that were loaded."""
         return self._stamp() != self._stamps

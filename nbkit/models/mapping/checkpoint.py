@@ -1,0 +1,109 @@
+"""Finished rows on disk: a header line, then a line of JSON a row. The file is only ever added to."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import filelock
+
+from nbkit.core.errors import InputError
+from nbkit.core.files import user_path
+from nbkit.results.rows import Row
+from nbkit.results.storage import check_version
+
+_FORMAT, _VERSION = "nbkit.map", 1
+_HEADER = json.dumps({"format": _FORMAT, "version": _VERSION}).encode() + b"\n"
+_LONGEST_HEADER = 4096
+_SYNC_S = 1.0
+
+
+class Checkpoint:
+    """An open file's rows, by key. `damaged` counts the whole lines that could not be read."""
+
+    def __init__(self, file: io.FileIO, name: str) -> None:
+        self.rows: dict[str, Row] = {}
+        self.damaged = 0
+        self._file, self._name = file, name
+        self._synced = time.monotonic()
+        self._torn = False
+        with Path(file.name).open("rb") as lines:
+            if _HEADER.startswith(header := lines.readline(_LONGEST_HEADER)) and header != _HEADER:
+                file.truncate(0)  # new, or killed before its first line was whole
+                self._write(_HEADER)
+                return
+            self._check(header)
+            self._read(lines, header)
+
+    def add(self, key: str, row: Row) -> None:
+        """When this returns, the row outlives the process."""
+        with _file_errors(self._name):
+            self._write(json.dumps({"key": key, **row.to_json()}, allow_nan=False).encode() + b"\n")
+            if time.monotonic() - self._synced >= _SYNC_S:
+                self.sync()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    def _write(self, line: bytes) -> None:
+        rest, self._torn = b"\n" + line if self._torn else line, True
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._torn = False
+
+    def _check(self, header: bytes) -> None:
+        try:
+            found = json.loads(header.decode("utf-8-sig"))
+        except (ValueError, RecursionError):
+            found = None
+        if not isinstance(found, dict) or found.get("format") != _FORMAT:
+            raise InputError(f"{self._name} is not a checkpoint of nbkit's, and was left as it is. Name a new file.")
+        check_version(found.get("version"), _VERSION, self._name)
+
+    def _read(self, lines: io.BufferedReader, line: bytes) -> None:
+        for line in lines:
+            try:
+                data = json.loads(line)
+                self.rows[data["key"]] = Row.from_json(data)
+            except (ValueError, LookupError, TypeError, RecursionError):
+                if not line.endswith(b"\n"):  # a kill in the middle of a write
+                    self._file.truncate(lines.tell() - len(line))
+                    return
+                self.damaged += bool(line.strip())
+        self._torn = not line.endswith(b"\n")
+
+
+@contextmanager
+def open_checkpoint(given: str | os.PathLike[str]) -> Iterator[Checkpoint]:
+    """One run at a time has the file. The lock goes with the process, however that ends."""
+    path, name = user_path(given), str(given)
+    with ExitStack() as stack:
+        with _file_errors(name):
+            if path.exists() and not path.is_file():
+                raise InputError(f"The checkpoint {name!r} is not a file. Name one, such as rows.jsonl.")
+            path = path.resolve()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"Another run is using the checkpoint {name}. Wait, or name another file.") from None
+            checkpoint = Checkpoint(stack.enter_context(io.FileIO(path, "a")), name)
+        try:
+            yield checkpoint
+        finally:
+            with _file_errors(name):
+                checkpoint.sync()
+
+
+@contextmanager
+def _file_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write the checkpoint {name}: {error.strerror}. Choose another path.") from None

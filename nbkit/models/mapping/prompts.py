@@ -1,0 +1,215 @@
+"""The prompt of each row of a frame."""
+
+from __future__ import annotations
+
+import io
+import mimetypes
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from nbkit.core import checks, media, placeholders
+from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.images import is_image, open_image
+from nbkit.core.parts import MAX_MEDIA, PartReader
+from nbkit.core.placeholders import Placeholder
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from PIL.Image import Image
+
+
+class ImageFile(NamedTuple):
+    """A picture that has been read but not decoded, so it is cheap to identify and to send."""
+
+    name: str
+    data: bytes
+
+    def opened(self, max_pixels: int | None = None) -> Image:
+        try:
+            return open_image(self.data, max_pixels=max_pixels)
+        except InputError as error:
+            raise InputError(str(error).replace("the image", self.name, 1)) from None
+
+
+Parts: TypeAlias = "list[str | ImageFile | Image]"
+
+
+class _Slot(NamedTuple):
+    """The place of a column in the template."""
+
+    placeholder: Placeholder
+    cells: Any
+    pictures: bool
+    """Whatever it holds is an image, even a string."""
+
+
+class RowPrompts:
+    """A template bound to a frame. What is wrong for every row is refused here, and what is wrong for one by `parts`.
+
+    `images` are columns, or images for every row. A name that is no column is looked for in `variables`, if given.
+    """
+
+    def __init__(
+        self,
+        frame: pd.DataFrame,
+        template: str,
+        reader: PartReader,
+        *,
+        images: Any = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        frame = _as_frame(frame)
+        if not checks.text("The template", template).strip():
+            raise InputError("The template is empty. Write a prompt, with {{column}} where each row's value goes.")
+        self.index = frame.index
+        self._reader = reader
+        self._names = [str(column) for column in frame.columns]
+        self._frame = frame
+        listed = [] if images is None else list(images) if isinstance(images, (list, tuple)) else [images]
+        named = [str(each) for each in listed if self._is_column(each)]
+        body = [self._bound(piece, named, variables) for piece in placeholders.split(template, self._names)]
+        placed = {piece.placeholder.name for piece in body if isinstance(piece, _Slot)}
+        self._pieces: list[Parts | _Slot] = []
+        for each in listed:
+            if not self._is_column(each):
+                self._pieces.append(self._shared_images(each))
+            elif str(each) not in placed:
+                self._pieces.append(self._slot(Placeholder(str(each), str(each), ""), pictures=True))
+        self._pieces += body
+        self._slots = [piece for piece in self._pieces if isinstance(piece, _Slot)]
+        if any(slot.pictures or _holds_pictures(_first(slot.cells)) for slot in self._slots):
+            reader.require("image")
+        self.hints = self._hints(template)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def parts(self, position: int) -> Parts:
+        """One row's text and images, in order, with no two texts side by side."""
+        parts: Parts = []
+        for piece in self._pieces:
+            for part in self._filled(piece, position) if isinstance(piece, _Slot) else piece:
+                if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                    parts[-1] += part
+                else:
+                    parts.append(part)
+        return parts
+
+    def own_parts(self, position: int) -> Parts:
+        """What one row puts into the template."""
+        return [part for slot in self._slots for part in self._filled(slot, position)]
+
+    def _is_column(self, name: object) -> bool:
+        return isinstance(name, (str, int)) and str(name) in self._names
+
+    def _bound(self, piece: str | Placeholder, images: list[str], variables: Mapping[str, Any] | None) -> Parts | _Slot:
+        if isinstance(piece, str):
+            return [piece]
+        if piece.name in self._names:
+            return self._slot(piece, pictures=piece.name in images)
+        if variables is None or piece.name not in variables:
+            raise self._no_column(piece.text, piece.name, "column" if variables is None else "column or variable")
+        return self._text_or_images(piece.value(variables))
+
+    def _slot(self, placeholder: Placeholder, *, pictures: bool) -> _Slot:
+        if self._names.count(placeholder.name) > 1:
+            raise InputError(f"The frame has several columns called {placeholder.name}. Rename or drop all but one.")
+        return _Slot(placeholder, self._frame.iloc[:, self._names.index(placeholder.name)].array, pictures)
+
+    def _shared_images(self, source: Any) -> Parts:
+        if isinstance(source, str) and not media.is_url(source) and not set(source) & set("./\\"):
+            raise self._no_column(f"The image {source}", source, "column")
+        if hasattr(source, "iloc"):
+            raise InputError("images takes the name of a column, not the column itself. Pass its name.")
+        return [part["image"] for part in self._new_reader().images(source)]
+
+    def _no_column(self, typed: str, name: str, kind: str) -> InputError:
+        columns = ", ".join(self._names[:20]) + (", …" if len(self._names) > 20 else "")
+        return InputError(f"{typed} names no {kind}.{did_you_mean(name, self._names)} The columns are: {columns}.")
+
+    def _filled(self, slot: _Slot, position: int) -> Parts:
+        name, value = slot.placeholder.name, slot.cells[position]
+        if _is_missing(value) or _is_missing(value := slot.placeholder.value({name: value})):
+            raise InputError(f"{name}{slot.placeholder.steps} is missing in this row. Fill it in, or drop the row.")
+        if not slot.pictures and not _holds_pictures(value):
+            return list(placeholders.as_parts([value]))
+        if len(sources := _listed(value)) > MAX_MEDIA:
+            raise InputError(f"The limit is {MAX_MEDIA} images in one prompt, and {name} has more. Send fewer.")
+        return [part for source in sources for part in self._read(source, name)]
+
+    def _text_or_images(self, value: object) -> Parts:
+        parts = placeholders.as_parts([value])
+        return [part if isinstance(part, str) else self._new_reader().images(part)[0]["image"] for part in parts]
+
+    def _read(self, source: Any, column: str) -> Parts:
+        if _is_dataset_image(source):
+            source = source["bytes"] or source["path"]
+        if not media.is_encoded(source) or _kind_by_name(source) == "video":
+            return [part["image"] for part in self._new_reader().images([source])]
+        return [ImageFile(media.name_of(source, f"picture in {column}"), media.read_media(source, "image"))]
+
+    def _new_reader(self) -> PartReader:
+        return PartReader(self._reader.require, self._reader.max_pixels)
+
+    def _hints(self, template: str) -> list[str]:
+        if hint := placeholders.hint(template, dict.fromkeys(self._names)):
+            return [hint.replace("the variable", "the column").replace("a variable", "a column")]
+        if not self._slots:
+            return ["The template names no column, so every row has the same prompt. Write one as {{column}}."]
+        for slot in self._slots:
+            if not slot.pictures and isinstance(first := _first(slot.cells), str) and _kind_by_name(first) == "image":
+                name = slot.placeholder.name
+                return [
+                    f'{slot.placeholder.text} was sent as text. To send its images, add --image {name} (images="{name}").'
+                ]
+        return []
+
+
+def _as_frame(frame: Any) -> pd.DataFrame:
+    import pandas as pd
+
+    if isinstance(frame, pd.Series) and frame.name is not None:
+        return frame.to_frame()
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"The frame must be a pandas DataFrame, not a {type(frame).__name__}. Convert it first.")
+    return frame
+
+
+def _is_missing(value: Any) -> bool:
+    import pandas as pd
+
+    return pd.api.types.is_scalar(value) and bool(pd.isna(value))
+
+
+def _first(cells: Any) -> object:
+    return next((cell for cell in cells if not _is_missing(cell)), None)
+
+
+def _listed(value: Any) -> list[Any]:
+    """Parquet gives a list back as an array of objects."""
+    several = isinstance(value, (list, tuple)) or (getattr(value, "ndim", 0) == 1 and value.dtype == object)
+    return list(value) if several else [value]
+
+
+def _holds_pictures(value: object) -> bool:
+    """A string never does: text from a table must not make nbkit open a file or an address."""
+    sources = _listed(value)
+    return bool(sources) and all(
+        is_image(each)
+        or _is_dataset_image(each)
+        or isinstance(each, (bytes, io.BytesIO))
+        or (isinstance(each, os.PathLike) and _kind_by_name(each) in ("image", "video"))
+        for each in sources
+    )
+
+
+def _is_dataset_image(value: object) -> bool:
+    """How Hugging Face data sets keep a picture in a table."""
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"}
+
+
+def _kind_by_name(source: object) -> str:
+    name = media.name_of(source, "").lower()
+    kind = "image/" if name.endswith((".webp", ".avif")) else mimetypes.guess_type("a" + name[-8:])[0]
+    return (kind or "").partition("/")[0]
