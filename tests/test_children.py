@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+from PIL import Image
 
 import nbkit
 from nbkit import ModelConfig, NbkitError
@@ -60,6 +61,18 @@ class TestGemmaCpp:
             assert (good.result().stop_reason, good.result().profile.generated_tokens) == ("length", None)
             with pytest.raises(NbkitError, match="9000 tokens"):
                 list(bad)
+
+    def test_an_image_reaches_weights_that_see_and_no_later_prompt(self, gemma_weights, tmp_path):
+        (seeing := tmp_path / "pali.sbs").write_bytes(b"SBS\n")
+        image = Image.new("RGB", (30, 10), (1, 2, 3))
+        with nbkit.load(seeing, task="vlm") as vlm:
+            answer = vlm.generate("caption", images=image)
+            assert (answer.text, answer.stop_reason) == ("caption (10, 30, 3) [1.0, 2.0, 3.0]", "eos")
+            assert vlm.generate("short").text == "The sky"
+            with pytest.raises(NbkitError, match="one image"):
+                vlm.generate("caption", images=[image, image])
+        with nbkit.load(gemma_weights) as llm, pytest.raises(NbkitError, match="no image with these weights"):
+            llm.generate("caption", images=image)
 
     def test_closing_ends_the_child(self, gemma_weights):
         before = set(psutil.Process().children())

@@ -15,7 +15,7 @@ from nbkit.core.tokens import StopReason
 from nbkit.decoding.transcript import Step
 
 API_VERSION = 1
-OPTIONS = frozenset(field.name for field in fields(GenerationConfig)) - {"max_tokens", "stop", "detail"}
+OPTIONS = frozenset(field.name for field in fields(GenerationConfig)) - {"max_tokens", "stop", "detail", "draft"}
 """What a backend may or may not honour. nbkit itself sees to `max_tokens` and to stop strings."""
 
 _DEFAULT = GenerationConfig()
@@ -114,7 +114,7 @@ class Backend(ABC):
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
         """Refuse what the caller `asked` for and cannot have, and leave out such defaults."""
-        unknown = OPTIONS - self.capabilities.options
+        unknown = (OPTIONS - self.capabilities.options) | {"draft"}
         for name in sorted(unknown.intersection(asked)):
             if getattr(config, name) != _LEFT_OUT[name]:
                 raise InputError(

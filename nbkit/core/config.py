@@ -76,6 +76,7 @@ class GenerationConfig(SamplerConfig):
     schema: Any = field(default=None, hash=False)
     grammar: str | os.PathLike[str] | None = None
     detail: str = "auto"
+    draft: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +85,7 @@ class GenerationConfig(SamplerConfig):
         self._check_if_set("stop", _stops)
         self._check_if_set("system", checks.text)
         self._check("raw", checks.flag)
+        self._check("draft", checks.flag)
         self._check_if_set("think", checks.flag)
         self._check("top_logprobs", checks.whole, 0, MAX_TOP_LOGPROBS)
         if self.accept is not None and not callable(self.accept):

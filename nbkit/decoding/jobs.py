@@ -35,6 +35,8 @@ class Job:
         self.peak_memory_bytes: int | None = None
         self.admitted = False
         """It is running, not waiting for its turn."""
+        self.drafted = 0
+        """Tokens whose logits came with those of an earlier one."""
         self.rows: list[Any] = []
         """Whole rows of logits, for the few jobs that ask for them."""
         self._transcript = transcript
@@ -185,7 +187,7 @@ class GenerationJob(Job):
                 audio=list(self.audio),
                 end_token=self._end_token,
                 choice_probs=self.choice_probs,
-                notes=tuple(self.notes),
+                notes=(*self.notes, *([f"Drafting spared {self.drafted:,} steps."] if self.drafted > 1 else [])),
             )
 
     def _tick(self) -> float:

@@ -59,7 +59,10 @@ class DecodeLoop:
             if sequence.wanted_rewind is not None:
                 self._rewind(sequence, sequence.wanted_rewind)
         self._make_room()
-        if decoding := [sequence for sequence in self._live() if sequence.fed >= sequence.n_prefill]:
+        decoding = [sequence for sequence in self._live() if sequence.fed >= sequence.n_prefill]
+        if len(decoding) == 1 and (guess := self._guess(decoding[0])):
+            self._decode_with(guess, decoding[0])
+        elif decoding:
             self._decode(decoding)
         spent = 0
         while spent < _CHUNKS_A_STEP * self._engine.chunk and (reading := self._next_to_prefill()):
@@ -187,6 +190,33 @@ class DecodeLoop:
         feeds = [Feed(self._running[sequence].number, sequence.ids[-1:], 1) for sequence in sequences]
         for sequence, rows in zip(sequences, self._feed(sequences, feeds) or [], strict=False):
             self._deliver(sequence, rows)
+
+    def _guess(self, sequence: TokenSequence) -> list[int]:
+        if sequence.drafter is None:
+            return []
+        room = min(self._engine.pool - self.held(), self._engine.n_ctx - sequence.fed, self._engine.chunk)
+        return sequence.drafter.guess(sequence.ids, room - 1)
+
+    def _decode_with(self, guess: list[int], sequence: TokenSequence) -> None:
+        """Tokens are drawn as ever. For as long as they are the ones guessed, the next row is already there."""
+        start, job, slot, drafter = sequence.fed, sequence.job, self._running[sequence], sequence.drafter
+        rows = self._feed([sequence], [Feed(slot.number, [sequence.ids[-1], *guess], len(guess) + 1)])
+        if rows is None or drafter is None:
+            return
+        for right, logits in enumerate(rows[0]):
+            sequence.fed = start + right + 1
+            job.drafted += bool(right)
+            self._deliver(sequence, [logits])
+            if job.done or sequence.ids[-1:] != guess[right : right + 1]:
+                break
+        drafter.learn(right)
+        if job.done:
+            return
+        keep = sequence.fed
+        self._rewind(sequence, keep)
+        if sequence.fed < keep:
+            job.notes.append("Drafting was switched off, since this model's cache cannot take back a wrong guess.")
+            sequence.drafter, sequence.n_prefill, sequence.first_row = None, keep + 1, keep
 
     def _feed(self, sequences: list[TokenSequence], feeds: list[Feed]) -> list[Sequence[Array]] | None:
         try:

@@ -13,6 +13,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array, ArrayOps
 from nbkit.decoding.distribution import Measurement
+from nbkit.decoding.drafting import Drafter
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.media import tile_at
@@ -38,6 +39,7 @@ class TokenSequence(ABC):
         self.resumes = False
         """It carries on from whatever the engine holds, not only from whole prefill chunks."""
         self.wanted_rewind: int | None = None
+        self.drafter: Drafter | None = None
 
     def go_back(self, keep: int, then: Sequence[int]) -> None:
         """Forget all but `keep` ids, and read these next, with logits after each."""
@@ -83,6 +85,7 @@ class Generating(TokenSequence):
         self._n_ctx = n_ctx
         self._constraint = constraint
         self._forced = deque(forced)
+        self.drafter = Drafter() if job.config.draft else None
         self._sampler = Sampler(job.config, ops, (int(token) for token in ids if token < vocabulary.size))
         self._endings = {
             **dict.fromkeys(job.config.stop_ids, StopReason.STOP_SEQUENCE),
@@ -102,7 +105,7 @@ class Generating(TokenSequence):
             choice = self._sampler.pick(self._adjusted(logits))
         measurement = Measurement(self._ops, logits, choice, config.top_logprobs)
         at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
-        if queue and not (given or at_limit or full or constraint or config.accept):
+        if queue and not (given or at_limit or full or constraint or config.accept or self.drafter):
             queue(choice)
         step = measurement.step(self._vocabulary)
         token = step.id or 0

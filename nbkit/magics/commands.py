@@ -84,6 +84,7 @@ GENERATE = Command(
         Option(("--frequency-penalty",), "The same, for each time they were generated.", "X", float),
         Option(("--seed",), "Repeat a run. Without it, a seed is drawn and shown.", "N", int),
         Option(("--stop",), r"Stop at this text; repeatable; \n is a newline.", "TEXT", _unescaped, repeats=True),
+        Option(("--draft",), "Guess tokens from earlier text: faster when the answer repeats the prompt."),
         *_PROMPTING,
         *_SEEING,
         Option(("--occlusion",), "Add a map of where in the first image the answer came from."),

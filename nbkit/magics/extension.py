@@ -62,6 +62,7 @@ class NbkitMagics(NotebookMagics):
     frequency_penalty = _default(Float, "--frequency-penalty")
     seed = _default(Int, "--seed")
     system = _default(Unicode, "--system")
+    draft = _default(Bool, "--draft")
     top_logprobs = _default(Int, "--top-logprobs")
 
     @magic(MODEL)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from IPython import get_ipython
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError, NbkitError
+from nbkit.core.parts import text_of
 from nbkit.decoding.jobs import GenerationJob
 from nbkit.models.base import open_models
 from nbkit.models.chat import Chat
@@ -20,8 +22,10 @@ from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
 from nbkit.results.views import markup
 from nbkit.results.views.live import FRAME_S
+from nbkit.results.views.pictures import thumbnail
 from nbkit.results.views.scales import SCALES
 from nbkit.results.views.streaming import StreamingView, progress_view
+from nbkit.widgets.attaching import Attached
 from nbkit.widgets.cell_source import cell_source
 
 _DEFAULT = GenerationConfig()
@@ -64,13 +68,15 @@ class Playground(ui.VBox):  # type: ignore[misc]
         self._send = ui.Button(description="Send", button_style="primary", **small)
         self._stop = ui.Button(description="Stop", disabled=True, **small)
         self._clear = ui.Button(description="Clear", **small)
+        self._attached = Attached(lambda: self._picker.value._max_pixels)
+        self._files: list[str] = []
         self._send.on_click(self._on_send)
         self._stop.on_click(lambda _: self._job and self._job.cancel())
         self._clear.on_click(self._on_clear)
         self._picker.observe(self._offer_what_it_honours, "value")
         self._offer_what_it_honours()
         controls = ui.Box([*self._sliders.values(), self._seed], layout={"flex_flow": "row wrap"})
-        entry = ui.HBox([self._message, self._send, self._stop, self._clear])
+        entry = ui.HBox([self._message, self._attached.button, self._send, self._stop, self._clear])
         # Of a fixed height, so that Stop holds still; reversed, so that it keeps to its end.
         pane = {
             "height": "340px",
@@ -81,13 +87,14 @@ class Playground(ui.VBox):  # type: ignore[misc]
         }
         transcript = ui.Box([self._live, self._history], layout={**pane, "border": f"1px solid {markup.RULE}"})
         self._live.layout.flex = self._history.layout.flex = "none"
-        parts = [ui.HBox([self._picker]), ui.HBox([self._system]), controls, transcript, entry]
+        parts = [ui.HBox([self._picker]), ui.HBox([self._system]), controls, transcript, self._attached.row, entry]
         super().__init__([*parts, self._profile, self._copy], layout={"max_width": "900px"})
 
     def _offer_what_it_honours(self, _: object = None) -> None:
         if llm := self._picker.value:
             for name, control in {**self._sliders, "seed": self._seed, "system": self._system}.items():
                 control.disabled = name != "max_tokens" and name not in llm.capabilities.options
+            self._attached.button.layout.display = "none" if llm.capabilities.images is False else None
 
     def _options(self) -> dict[str, Any]:
         options = {name: round(slider.value, 4) for name, slider in self._sliders.items() if not slider.disabled}
@@ -99,24 +106,30 @@ class Playground(ui.VBox):  # type: ignore[misc]
 
     def _on_send(self, _: object) -> None:
         llm, text = self._picker.value, self._message.value
-        if self._job or not text.strip():
+        images, names = self._attached.images, self._attached.names
+        if self._job or not (text.strip() or images):
             return
-        messages, options = [*self.chat, {"role": "user", "content": text}], self._options()
+        options = self._options()
         try:
+            content = llm._reader().content("The message", [*images, text])
+            messages = [*self.chat, {"role": "user", "content": content}]
             # One message goes as text, which a base model can take too.
-            self._job = llm._start_generating(messages if self.chat else text, options)
+            self._job = llm._start_generating(messages if self.chat or images else text, options)
         except NbkitError as error:
             self._live.value = markup.notes([str(error)])
             self._refresh_models()
             return
         self._set_busy(True)
         self._message.value = ""
-        threading.Thread(
-            target=self._follow, args=(llm, messages, options), name="nbkit-playground", daemon=True
-        ).start()
+        self._attached.hold([], [])
+        following = (llm, messages, options, images, names)
+        threading.Thread(target=self._follow, args=following, name="nbkit-playground", daemon=True).start()
 
-    def _follow(self, llm: LLM, messages: list[dict[str, Any]], options: dict[str, Any]) -> None:
-        job, asked = self._job, _bubble(messages[-1]["content"])
+    def _follow(
+        self, llm: LLM, messages: list[dict[str, Any]], options: dict[str, Any], images: list[Any], names: list[str]
+    ) -> None:
+        job, text = self._job, text_of(messages[-1]["content"])
+        asked = _bubble(text, images)
         assert job is not None
         view = StreamingView(job.model, SCALES["probability"])
         while not job.wait(FRAME_S):
@@ -125,12 +138,14 @@ class Playground(ui.VBox):  # type: ignore[misc]
         if result.tokens:
             self.generations.append(result)
             self.chat += [messages[-1], {"role": "assistant", "content": result.answer}]
-            self._history.value += asked + result.heatmap().html
+            self._history.value += asked + replace(result, images=[]).heatmap().html
+            self._files += names
             self._profile.value = result.profile._repr_mimebundle_()["text/html"]
             seeded = options if result.seed is None else {**options, "seed": result.seed}
-            self._copy.text = cell_source(_variable_of(llm), llm.info, messages, seeded)
+            self._copy.text = cell_source(_variable_of(llm), llm.info, messages, seeded, self._files)
         else:
-            self._message.value = self._message.value or messages[-1]["content"]
+            self._message.value = self._message.value or text
+            self._attached.hold([*images, *self._attached.images], [*names, *self._attached.names])
         self._live.value = markup.notes([str(job.error)] if job.error else [])
         self._job = None
         self._refresh_models()
@@ -139,6 +154,7 @@ class Playground(ui.VBox):  # type: ignore[misc]
     def _on_clear(self, _: object) -> None:
         self.chat.clear()
         self.generations.clear()
+        self._files.clear()
         self._history.value = self._live.value = self._profile.value = self._copy.text = ""
         self._refresh_models()
 
@@ -169,6 +185,7 @@ def _variable_of(llm: LLM) -> str | None:
     return next((name for name, value in variables.items() if value is llm and not name.startswith("_")), None)
 
 
-def _bubble(text: str) -> str:
+def _bubble(text: str, images: list[Any]) -> str:
     style = f"{markup.SANS};font-size:13px;line-height:1.5;margin:10px 0 4px;padding:6px 12px;border-radius:8px"
-    return markup.block(markup.escape(text), f"{style};background-color:{markup.WASH}")
+    pictures = "".join(f"{thumbnail(image, 96)} " for image in images)
+    return markup.block(pictures + markup.escape(text), f"{style};background-color:{markup.WASH}")

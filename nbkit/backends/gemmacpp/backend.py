@@ -1,10 +1,11 @@
 """The `gemma_cpp` backend. Written from gemma.cpp's source of October 2025, and not yet run against it.
 
-Its module streams only greedy answers, and samples only whole batches.
+Its module streams only greedy answers to text, and samples only whole batches.
 """
 
 from __future__ import annotations
 
+import base64
 import importlib.util
 import math
 import threading
@@ -23,6 +24,7 @@ from nbkit.core import machine
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, LoadError, NbkitError
 from nbkit.core.identity import ModelInfo
+from nbkit.core.parts import Part, text_of
 from nbkit.core.progress import Progress, report
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.transcript import Step
@@ -36,7 +38,9 @@ class _Waiting:
 
 
 class GemmaCpp(Backend):
-    capabilities = Capabilities(logprobs=True, token_ids=True, options=frozenset({"temperature", "top_k", "accept"}))
+    capabilities = Capabilities(
+        logprobs=True, token_ids=True, images=None, options=frozenset({"temperature", "top_k", "accept"})
+    )
     concurrency = 16  # so that sampled requests can gather into a batch
 
     def __init__(self, source: Source, config: ModelConfig) -> None:
@@ -74,6 +78,9 @@ class GemmaCpp(Backend):
         if len(request.messages) != 1 or request.messages[0]["role"] != "user":
             raise self.cannot("take more than one user message")
         prompt = request.messages[0]["content"]
+        if not isinstance(prompt, str):
+            yield from self._about_image(prompt, request)
+            return
         yield Report(prompt=f"<start_of_turn>user\n{prompt}<end_of_turn>\n<start_of_turn>model\n")
         yield from self._sampled(prompt, request) if _samples(request.config) else self._greedy(prompt, request.config)
 
@@ -112,6 +119,26 @@ class GemmaCpp(Backend):
         if wanted:
             limit = StopReason.LENGTH if count >= config.max_tokens else StopReason.CONTEXT
             yield Report(stop_reason=StopReason.EOS if end else limit, end_token=end)
+
+    def _about_image(self, parts: list[Part], request: Request) -> Iterator[Step | Report]:
+        config, images = request.config, [part["image"] for part in parts if part["type"] == "image"]
+        if len(images) > 1 or _samples(config) or config.accept or config.stop_ids:
+            raise InputError("gemma.cpp takes one image, greedily, without accept or stop ids. Leave the rest out.")
+        picture = {"size": images[0].size, "pixels": base64.b64encode(images[0].tobytes()).decode()}
+        with self._turn:
+            working = [True]
+            try:
+                self._process.send({"prompt": text_of(parts), "max_tokens": config.max_tokens, **picture})
+                request.when_done(lambda: self._process.reset() if working else None)  # nothing else stops it
+                reply = self._process.receive()
+            finally:
+                working.clear()
+                self._process.reset()  # or the image would be part of every later prompt
+        if "refused" in reply:
+            raise InputError(f"gemma.cpp takes no image with these weights ({reply['refused']}). Load ones that see.")
+        yield Report(note="gemma.cpp answers about an image at once, with no tokens or probabilities.", chunked=True)
+        yield Step(piece=reply["text"].encode())
+        yield Report(stop_reason=StopReason.EOS if reply["ended"] else StopReason.LENGTH)
 
     def _sampled(self, prompt: str, request: Request) -> Iterator[Step | Report]:
         """Whoever gets the turn takes along every waiting request that has the same settings."""

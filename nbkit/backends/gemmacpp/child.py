@@ -5,6 +5,7 @@ gemma.cpp aborts on any error, keeps each call's settings for the next, and prin
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import sys
@@ -74,6 +75,18 @@ def sample(model: Any, prompts: list[str], max_tokens: int, temperature: float, 
     send(texts=[text.partition(_END_OF_TURN)[0] for text in texts], ended=[_END_OF_TURN in text for text in texts])
 
 
+def look(model: Any, prompt: str, max_tokens: int, size: list[int], pixels: str) -> None:
+    import numpy as np
+
+    try:
+        model.set_image(np.frombuffer(base64.b64decode(pixels), np.uint8).reshape(*size[::-1], 3).astype(np.float32))
+    except ValueError as error:
+        send(refused=str(error))
+        return
+    text, ids = model.generate_with_image(prompt, max_generated_tokens=max_tokens, temperature=1.0)
+    send(text=text.partition(_END_OF_TURN)[0], ended=_END_OF_TURN in text or len(ids) < max_tokens)
+
+
 def main() -> None:
     try:
         from gemma import GemmaModel
@@ -86,6 +99,8 @@ def main() -> None:
         order = receive()
         if "prompts" in order:
             sample(model, **order)
+        elif "pixels" in order:
+            look(model, **order)
         else:
             stream(model, allowed, **order)
 

@@ -1,4 +1,4 @@
-"""The key-value caches of transformers: cutting one, and joining several into a padded batch."""
+"""The key-value caches of transformers: giving one room to grow, and joining several into a padded batch."""
 
 from __future__ import annotations
 
@@ -8,11 +8,51 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+_SPARE = 64  # tokens of room, or an eighth of the length if that is more
+
+
+class RoomyLayer(DynamicLayer):
+    """Writes new tokens into spare room. transformers' own layer copies all that it holds at every step."""
+
+    _room: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.keys is not None
+        assert self.values is not None
+        room, start = self._room, self.keys.shape[-2]
+        count = key_states.shape[-2]
+        if room is None or start + count > room[0].shape[-2] or room[0].data_ptr() != self.keys.data_ptr():
+            room = self._room = _with_room(self.keys, count), _with_room(self.values, count)
+        room[0].narrow(-2, start, count).copy_(key_states)
+        room[1].narrow(-2, start, count).copy_(value_states)
+        self.keys, self.values = room[0].narrow(-2, 0, start + count), room[1].narrow(-2, 0, start + count)
+        return self.keys, self.values
+
+
+def _with_room(held: torch.Tensor, count: int) -> torch.Tensor:
+    *outer, length, width = held.shape
+    larger = held.new_empty((*outer, length + count + max(_SPARE, length // 8), width))
+    larger.narrow(-2, 0, length).copy_(held)
+    return larger
+
+
+def roomy(cache: Any) -> Any:
+    """The cache, once a first call has filled it."""
+    for layer in getattr(cache, "layers", ()):
+        if type(layer) is DynamicLayer and layer.get_seq_length():
+            layer.__class__ = RoomyLayer
+    return cache
+
+
+def _give_up_room(layer: Any) -> None:
+    vars(layer).pop("_room", None)
 
 
 def is_attention_only(cache: Any) -> bool:
     kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
-    return kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+    return kinds <= {"RoomyLayer", "DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
 def is_whole(cache: Any, length: int) -> bool:
@@ -23,7 +63,9 @@ def is_whole(cache: Any, length: int) -> bool:
 
 
 def sharing(cache: Any) -> Any:
-    """Another cache over the same tensors. That is safe, since a dynamic layer never writes into them."""
+    """Another cache over the same tensors. Neither writes into them again."""
+    for layer in cache.layers:
+        _give_up_room(layer)
     twin = copy.copy(cache)
     twin.layers = [copy.copy(layer) for layer in cache.layers]
     return twin
@@ -40,6 +82,7 @@ class Batch:
         self.cache: Any = DynamicCache()
         for index, layers in enumerate(zip(*(cache.layers for cache in self._caches), strict=True)):
             self.cache.update(self._stacked(layers, "keys"), self._stacked(layers, "values"), index)
+        roomy(self.cache)
 
     def mask(self, device: torch.device) -> torch.Tensor:
         """For one more token each."""
@@ -55,10 +98,12 @@ class Batch:
                 if layer.is_sliding:
                     layer.cumulative_length = layer.keys.shape[-2]
             joined.keys = joined.values = None
+            _give_up_room(joined)
 
     def _stacked(self, layers: tuple[Any, ...], name: str) -> torch.Tensor:
         pairs = zip(layers, self._padding, strict=True)
         stacked = torch.cat([torch.nn.functional.pad(getattr(layer, name), (0, 0, n, 0)) for layer, n in pairs])
         for layer in layers:
             setattr(layer, name, None)
+            _give_up_room(layer)
         return stacked

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbkit.backends.hf.caches import Batch, is_attention_only, is_whole, sharing
+from nbkit.backends.hf.caches import Batch, is_attention_only, is_whole, roomy, sharing
 from nbkit.backends.hf.loading import token_bytes, trained_context
 from nbkit.backends.hf.media import TileInputs
 from nbkit.backends.hf.ops import TorchOps
@@ -197,7 +197,8 @@ class TransformersEngine:
             options["position_ids"] = self._position_ids([number], len(feed.tokens))
         threads = self._decode_threads if len(feed.tokens) == 1 else self._prefill_threads
         output = self._run([list(map(int, feed.tokens))], max(feed.rows, 1), threads, **options)
-        self._caches[number] = output[self._cache_argument]
+        cache = output[self._cache_argument]
+        self._caches[number] = cache if cache is options[self._cache_argument] else roomy(cache)
         ledger.advance(number, len(feed.tokens), tile)
         return self._rows(output.logits[0, -feed.rows :]) if feed.rows else []
 

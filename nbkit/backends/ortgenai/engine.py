@@ -96,7 +96,7 @@ class OnnxEngine:
             return [generator.get_logits()[0, -1] for _ in range(feed.rows)]
         logits = generator.get_output("logits")[0]
         if len(logits) < len(feed.tokens):
-            raise InputError("This ONNX model gives logits for its last token only, so it cannot score a text.")
+            raise InputError("This ONNX model gives logits for its last token only, so it can neither score nor draft.")
         return list(logits[-feed.rows :].astype(np.float32, copy=False))
 
 

@@ -27,7 +27,8 @@ class GemmaModel:
         self.log = Path(weights_path).with_suffix(".log")
         if Path(weights_path).read_bytes() != b"SBS\n":
             abort("Invalid BlobStore magic")
-        self.top_k, self.accept = 1, None
+        self.top_k, self.accept, self.image = 1, None, None
+        self.sees = "pali" in Path(weights_path).name
 
     def generate_ex(
         self, prompt, stream, max_generated_tokens=1024, temperature=0.9, seed=0, accept=None, skip_prompt=False
@@ -47,6 +48,15 @@ class GemmaModel:
             self.detokenize([token for token, _ in self._tokens(p, max_generated_tokens, temperature)]) for p in inputs
         ]
 
+    def set_image(self, image):
+        if not self.sees:
+            raise ValueError("Not a PaliGemma model.")
+        self.image = image
+
+    def generate_with_image(self, prompt, max_generated_tokens=1024, temperature=0.9, seed=0, accept=None):
+        text = f"{prompt} {self.image.shape} {self.image[0, -1].tolist()}"
+        return text, [128 + byte for byte in text.encode()]
+
     def detokenize(self, token_ids):
         named = {END_OF_TURN: b"<end_of_turn>", **dict(enumerate(WORDS, 384))}
         return b"".join(bytes([t - 128]) if 128 <= t < 384 else named.get(t, b"") for t in token_ids).decode(
@@ -54,6 +64,8 @@ class GemmaModel:
         )
 
     def _tokens(self, prompt, count, temperature):
+        if self.image is not None:
+            abort("the last image is still in the prompt")
         if len(prompt.split()) >= SEQ_LEN:
             abort(f"max_prompt_size = {len(prompt.split())}, increase --seq_len to at least that.")
         cycle = list(range(384, 384 + len(WORDS))) if prompt.isascii() else [128 + byte for byte in prompt.encode()]
