@@ -13,12 +13,17 @@ from nbkit.results.views.live import in_kernel
 
 @contextmanager
 def keeping_partial(kind: Any, result: Callable[[StopReason], object]) -> Iterator[None]:
-    """On an interrupt or an error, put the result so far in `kind.last`, show it unless a magic will, and raise."""
+    """On an interrupt or an error, put the result so far in `kind.last`, show it unless a magic will, and raise.
+
+    A result of `None` means that the work had not begun.
+    """
     try:
         yield
     except BaseException as error:
         interrupted = isinstance(error, KeyboardInterrupt)
-        kind.last = result(StopReason.USER if interrupted else StopReason.ERROR)
+        if (partial := result(StopReason.USER if interrupted else StopReason.ERROR)) is None:
+            raise
+        kind.last = partial
         if interrupted and in_kernel() and progress.listener() is None:
             from IPython.display import display
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,19 +17,22 @@ References: TypeAlias = Answer | Iterable[Answer]
 
 def texts(prediction: object, references: object) -> tuple[str, list[str]]:
     """Both as stripped text. Missing references, such as the NaN that pads a row, are left out."""
+    accepted = [as_text("A reference", each) for each in listed(references)]
+    return as_text("The prediction", prediction), accepted
+
+
+def listed(references: Any) -> list[Any]:
     several = isinstance(references, Iterable) and not isinstance(references, (str, bytes, Mapping))
-    listed = list(references) if several else [references]  # type: ignore[call-overload]
-    accepted = [_text("A reference", each) for each in listed if not _missing(each)]
-    if not accepted:
+    if not (accepted := [each for each in (references if several else [references]) if not is_missing(each)]):
         raise InputError("There is no reference to score against. Give at least one accepted answer.")
-    return _text("The prediction", prediction), accepted
+    return accepted
 
 
-def _missing(value: object) -> bool:
+def is_missing(value: object) -> bool:
     return value is None or type(value).__name__ == "NAType" or (isinstance(value, numbers.Real) and value != value)
 
 
-def _text(name: str, value: object) -> str:
+def as_text(name: str, value: object) -> str:
     if isinstance(value, (float, np.floating)):  # a column of whole numbers turns to floats once one is missing
         return np.format_float_positional(value, trim="-")
     if isinstance(value, (numbers.Number, np.bool_)):

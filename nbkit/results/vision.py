@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, overload

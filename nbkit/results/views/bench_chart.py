@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.results.views import markup
 from nbkit.results.views.bench_table import MEASURES, Measure
+from nbkit.results.views.figures import INK
 from nbkit.results.views.markup import RULE, SMALL, block, escape, visible
 from nbkit.results.views.timeline import PLOTLY
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 # Okabe and Ito's colour-blind-safe set, with grey in place of black. Further models repeat it with a pattern.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999"]
 _PATTERNS = ["", "/", ".", "x"]
-_INK = "#848b94"
 
 
 def bench_bundle(benchmark: Benchmark) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _figure(rows: list[BenchRow], names: list[str], measures: list[Measure]) -> 
         "margin": {"l": 40, "r": 10, "t": 48, "b": 44},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
-        "font": {"color": _INK, "size": 12, "family": "system-ui, sans-serif"},
+        "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
         "grid": {"rows": 1, "columns": len(measures), "pattern": "independent", "xgap": 0.25},
         "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
         "showlegend": True,
@@ -91,7 +91,7 @@ def _trace(rows: list[BenchRow], index: int, measure: Measure) -> dict[str, Any]
         "error_y": {
             "array": [(q3 - median) / scale if q3 and median else None for median, _, q3 in spreads],
             "arrayminus": [(median - q1) / scale if q1 and median else None for median, q1, _ in spreads],
-            "color": _INK,
+            "color": INK,
             "thickness": 1.2,
             "width": 3,
         },

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nbkit.core.machine import size_text
 from nbkit.results.views import markup
 from nbkit.results.views.cards import footer
+from nbkit.results.views.figures import quiet
 from nbkit.results.views.markup import SMALL, View, block, counted, escape, visible
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ MEASURES = [
 
 def bench_view(benchmark: Benchmark) -> View:
     heads = ["model", "engine", "prompt", *(measure.title for measure in MEASURES)]
-    html, text = [[_quiet(head) for head in heads]], [heads]
+    html, text = [[quiet(head) for head in heads]], [heads]
     for index, row in enumerate(benchmark.rows):
         engine, length = row.model.engine if row.model else "–", f"{row.prompt_tokens:,}"
         repeated = index and benchmark.rows[index - 1].name == row.name
@@ -69,10 +70,6 @@ def bench_view(benchmark: Benchmark) -> View:
     return View(markup.card(*parts), visible("\n\n".join([*benchmark.notes, markup.aligned(text), *failures, lines])))
 
 
-def _quiet(text: str) -> str:
-    return f"<span style='opacity:.72'>{text}</span>"
-
-
 def _cell(benchmark: Benchmark, row: BenchRow, measure: Measure) -> str:
     """The best at its prompt length is in bold."""
     rivals = (other._spread(measure.key).median for other in benchmark.rows if other.prompt_tokens == row.prompt_tokens)
@@ -80,7 +77,7 @@ def _cell(benchmark: Benchmark, row: BenchRow, measure: Measure) -> str:
     value, spread = measure.cell(row)
     if len(known) > 1 and row._spread(measure.key).median == measure.best(known):
         value = f"<b>{value}</b>"
-    return f"<span style='white-space:nowrap'>{value} {_quiet(spread)}</span>"
+    return f"<span style='white-space:nowrap'>{value} {quiet(spread)}</span>"
 
 
 def _failures(benchmark: Benchmark) -> list[str]:

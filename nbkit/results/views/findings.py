@@ -80,7 +80,9 @@ def _selectable(result: CVResult, scale: float) -> str:
     ems = sum(1 if unicodedata.east_asian_width(character) in "WF" else 0.6 for character in text)
     size = min(0.8 * height, width / ems)
     place = f"position:absolute;left:{x:.0f}px;top:{y:.0f}px;width:{width:.0f}px;height:{height:.0f}px"
-    letters = f"font-size:{size:.1f}px;line-height:{height:.0f}px;letter-spacing:{(width - size * ems) / len(text):.2f}px"
+    letters = (
+        f"font-size:{size:.1f}px;line-height:{height:.0f}px;letter-spacing:{(width - size * ems) / len(text):.2f}px"
+    )
     title = text if result.confidence is None else f"{text}\n{share_text(result.confidence)}"
     style = f"{place};{MONO};{letters};white-space:pre;overflow:hidden;color:transparent"
     return f"<span title={attribute(title)} style='{style}'>{escape(text)}\n</span>"
@@ -138,7 +140,9 @@ def _embedding(results: CVResults) -> View | None:
         return None
     shown = vector[:_MOST_CELLS]
     reach = float(np.percentile(abs(shown), 98)) or 1.0
-    grid = "\n".join(_cells(shown[start : start + _CELLS_A_ROW] / reach) for start in range(0, len(shown), _CELLS_A_ROW))
+    grid = "\n".join(
+        _cells(shown[start : start + _CELLS_A_ROW] / reach) for start in range(0, len(shown), _CELLS_A_ROW)
+    )
     summary = f"{counted(len(vector), 'dimension')}, length {np.linalg.norm(vector):.3g}"
     summary += f"; the first {len(shown):,} are shown" if len(shown) < len(vector) else ""
     legend = f"{-reach:.2g} {_cells(np.linspace(-1, 1, 9))} {reach:.2g}"

@@ -10,7 +10,8 @@ from nbkit.core.tokens import StopReason
 from nbkit.results.perplexity import PASSAGE_TOKENS, exp
 from nbkit.results.views import heatmap, markup
 from nbkit.results.views.cards import footer, footer_line
-from nbkit.results.views.markup import BLUE, MONO, QUIET, RULE, SANS, SMALL, View, block, counted, escape, visible
+from nbkit.results.views.figures import ORANGE, heading, headline, swatch
+from nbkit.results.views.markup import BLUE, MONO, QUIET, RULE, View, block, counted, escape, visible
 from nbkit.results.views.scales import Scale
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 _PASSAGES = 5
 _MOST_COLUMNS = 96
 _LEAD_CHARS = 40
-_ORANGE = "#f57314"
 _KEPT = "The figures are for the tokens scored until then, and are kept in nbkit.Perplexity.last."
 _ENDINGS = {StopReason.USER: f"Interrupted. {_KEPT}", StopReason.ERROR: f"Failed. {_KEPT}"}
 # In these passages nearly every token is below 1%, where the usual scale ends.
@@ -52,9 +52,9 @@ def perplexity_view(result: Perplexity) -> View:
         profile.total_time_s is not None and markup.seconds(profile.total_time_s),
     ]
     line = footer_line(result.model, facts)
-    parts = [heatmap.stylesheet(), markup.notes(remarks), _headline(figures), _strip(result, spans)]
+    parts = [heatmap.stylesheet(), markup.notes(remarks), headline(figures), _strip(result, spans)]
     if spans:
-        parts += [_title("Most surprising passages"), _passages(result, spans), heatmap.legend([], _SURPRISE)]
+        parts += [heading("Most surprising passages"), _passages(result, spans), heatmap.legend([], _SURPRISE)]
     passages = [
         f"{exp(loss):>10,.1f}  at {start:,}: " + "".join(t.text for t in result._tokens(start, end)).replace("\n", "↵")
         for start, end, loss in spans
@@ -67,18 +67,6 @@ def _shown(value: float | None, form: str) -> str:
     return "–" if value is None else format(value, form)
 
 
-def _title(text: str) -> str:
-    return block(text, f"{SMALL};font-weight:600;margin-top:14px;margin-bottom:4px")
-
-
-def _headline(figures: dict[str, str]) -> str:
-    figure = (
-        "<span style='display:inline-block;margin-right:36px'>"
-        f"<span style='font-size:24px;font-weight:600'>{{1}}</span>\n<span style='{QUIET}'>{{0}}</span></span>"
-    )
-    return block("".join(itertools.starmap(figure.format, figures.items())), f"{SANS};line-height:1.25")
-
-
 def _strip(result: Perplexity, spans: list[tuple[int, int, float]]) -> str:
     """The mean loss of equal stretches, as columns. Those where a listed passage starts stand out."""
     total = result.total_tokens
@@ -89,17 +77,16 @@ def _strip(result: Perplexity, spans: list[tuple[int, int, float]]) -> str:
     tallest = max((loss for loss in losses if loss and loss < math.inf), default=1.0)
     columns = ""
     for (start, end), loss in zip(stretches, losses, strict=True):
-        colour = RULE if loss is None else _ORANGE if any(start <= span[0] < end for span in spans) else BLUE
+        colour = RULE if loss is None else ORANGE if any(start <= span[0] < end for span in spans) else BLUE
         detail = "not scored" if loss is None else f"perplexity {exp(loss):,.1f}"
         columns += (
             f"<span title='tokens {start:,} to {end - 1:,}: {detail}' style='display:inline-block;"
             f"width:{85 / count - 0.001:.3f}%;margin-right:{15 / count:.3f}%;"
             f"height:{max(1, 56 * min(1, (loss or 0) / tallest)):.0f}px;background-color:{colour}'></span>"
         )
-    swatch = f"<span style='display:inline-block;width:8px;height:8px;background-color:{_ORANGE}'></span>"
-    key = f"from the first token to the last, on a scale of 0 to {tallest:.1f} nats    {swatch} holds a passage below"
+    key = f"first token to last, on a scale of 0 to {tallest:.1f} nats    {swatch(ORANGE)} holds a passage below"
     chart = f"<div style='line-height:0;white-space:nowrap'>{columns}</div>"
-    return _title("Loss along the text") + chart + block(key, f"{QUIET};font-size:11px;margin-top:3px")
+    return heading("Loss along the text") + chart + block(key, f"{QUIET};font-size:11px;margin-top:3px")
 
 
 def _passages(result: Perplexity, spans: list[tuple[int, int, float]]) -> str:

@@ -1,0 +1,96 @@
+"""From a model's answers to scores, with every row that has none accounted for."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nbkit import metrics
+from nbkit.core.errors import InputError
+from nbkit.metrics._letters import letter
+from nbkit.metrics._values import as_text, listed
+from nbkit.results.rows import NOT_DONE
+from nbkit.results.views.markup import counted
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Metric = Callable[[Any, Any], float]
+_WRITTEN_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
+
+
+class Key(NamedTuple):
+    """A row's accepted answers, or why it cannot be scored."""
+
+    references: list[Any]
+    error: str | None = None
+
+
+def key_of(cell: object, metric: Metric) -> Key:
+    """Strings and numbers become text. Anything else is left for a metric of the caller's."""
+    try:
+        plain = (str, numbers.Number, np.bool_)
+        references = [as_text("A reference", each) if isinstance(each, plain) else each for each in listed(cell)]
+        if getattr(metric, "__module__", None) == metrics.__name__:
+            metric("", references)
+    except InputError as error:
+        return Key([], str(error))
+    return Key(references)
+
+
+def graded(answers: pd.DataFrame, keys: Sequence[Key], metric: Metric) -> tuple[pd.DataFrame, Exception | None]:
+    """`answers` with `references` and `score`; and what the metric first raised, if it did."""
+    import pandas as pd
+
+    scores, errors, raised = [], [], None
+    for output, failure, key in zip(answers["output"], answers["error"], keys, strict=True):
+        score, error = math.nan, key.error or (failure if isinstance(failure, str) else None)
+        if error is None:
+            try:
+                score = _checked(metric(output, list(key.references)))
+            except Exception as problem:
+                error, raised = f"The metric failed ({type(problem).__name__}: {problem})", raised or problem
+        elif not key.error and error != NOT_DONE:
+            score = 0.0
+        scores.append(score)
+        errors.append(error)
+    rows = answers.assign(error=pd.Series(errors, dtype=object).array).astype({"error": object})
+    rows.insert(1, "references", pd.Series([key.references for key in keys], dtype=object).to_numpy())
+    rows.insert(2, "score", scores)
+    return rows, raised
+
+
+def unparsed(rows: pd.DataFrame) -> int:
+    return sum(letter(output) is None for output in rows["output"][rows["error"].isna().to_numpy()])
+
+
+def accounts(rows: pd.DataFrame) -> list[str]:
+    """What a reader must know to trust the score."""
+    wrong = (rows["error"].notna() & (rows["error"] != NOT_DONE)).to_numpy()
+    scored, fine = rows["score"].notna().to_numpy(), rows["error"].isna().to_numpy()
+    notes = []
+    if failed := int((wrong & scored).sum()):
+        rest = f" The others alone score {rows['score'][fine].mean():.1%}." if fine.any() else ""
+        notes.append(f"{counted(failed, 'row')} failed and scored 0.{rest}")
+    if (left_out := wrong & ~scored).any():
+        cause = rows["error"][left_out].iloc[0]
+        notes.append(f"Left out {counted(int(left_out.sum()), 'row')} that could not be scored. The first: {cause}")
+    if cut := int(rows["stop_reason"][fine].isin(["length", "context"]).sum()):
+        notes.append(f"{counted(cut, 'answer')} ran out of tokens before the end.")
+    if any(len(each) == 1 and _WRITTEN_LIST.fullmatch(str(each[0])) for each in rows["references"]):
+        notes.append(
+            "Some references are lists written as text, and count as one answer. Use ast.literal_eval on them."
+        )
+    return notes
+
+
+def _checked(score: object) -> float:
+    if not isinstance(score, (numbers.Real, np.bool_)) or not -1e-9 <= float(score) <= 1 + 1e-9:
+        raise InputError(f"it must give a number from 0 to 1, not {reprlib.repr(score)}")
+    return min(1.0, max(0.0, float(score)))

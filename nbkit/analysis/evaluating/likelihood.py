@@ -1,0 +1,88 @@
+"""Answering multiple-choice rows with the letter that the model finds likeliest. Nothing is generated."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbkit.core.config import GenerationConfig
+from nbkit.core.errors import InputError, NbkitError
+from nbkit.core.tokens import StopReason
+from nbkit.decoding.jobs import ScoringJob
+from nbkit.decoding.worker import POLL_S
+from nbkit.models.llm import LLM
+from nbkit.models.mapping.answering import Record, Tasks
+from nbkit.models.mapping.prompts import ImageFile
+from nbkit.results.rows import Row
+from nbkit.results.scores import Scores
+
+_WINDOW = 8
+
+
+class LetterScorer:
+    """An executor for `Mapper`. Rows overlap, so that they share the prefill of their examples.
+
+    Scoring the first letter usually gives the others among its alternatives, so a row takes one pass.
+    """
+
+    def __init__(self, llm: LLM, config: GenerationConfig, letters: Sequence[Sequence[str]]) -> None:
+        self._llm, self._config, self._letters = llm, config, letters
+        self._lead = " " if config.raw else ""
+        self._jobs: set[ScoringJob] = set()
+
+    def run(self, tasks: Tasks, record: Record, tick: Callable[[], None]) -> None:
+        waiting: deque[tuple[int, list[Any], ScoringJob]] = deque()
+
+        def settle(keep: int) -> None:
+            while waiting and (len(waiting) > keep or waiting[0][2].done):
+                position, prompt, job = waiting.popleft()
+                try:
+                    record(position, self._row(self._letters[position], prompt, job, tick))
+                except NbkitError as error:
+                    self._llm._open_runner()  # a closed model is not the row's fault
+                    record(position, Row.failed(error))
+
+        try:
+            for position, parts in tasks:
+                try:
+                    prompt = [p.opened(self._llm._max_pixels) if isinstance(p, ImageFile) else p for p in parts]
+                    waiting.append((position, prompt, self._start(prompt, self._letters[position][0])))
+                except NbkitError as error:
+                    self._llm._open_runner()
+                    record(position, Row.failed(error))
+                settle(_WINDOW)
+            settle(0)
+        finally:
+            for job in self._jobs:
+                job.cancel()
+
+    def _start(self, prompt: list[Any], letter: str) -> ScoringJob:
+        self._jobs.add(job := self._llm._start_scoring(self._lead + letter, prompt, self._config, False))
+        return job
+
+    def _scores(self, job: ScoringJob, tick: Callable[[], None]) -> Scores:
+        while not job.wait(POLL_S):
+            tick()
+        self._jobs.discard(job)
+        if job.stop_reason is not StopReason.COMPLETED:
+            raise job.error or InputError("The model was closed while it was scoring. Load it again.")
+        return job.result()
+
+    def _row(self, letters: Sequence[str], prompt: list[Any], job: ScoringJob, tick: Callable[[], None]) -> Row:
+        first = self._scores(job, tick)
+        known = {self._lead + letters[0]: first.logprob}
+        if len(first.tokens) == 1 and not first.tokens[0].straddles:
+            known = {**{other.text: other.logprob for other in reversed(first.tokens[0].top)}, **known}
+        rest = {self._lead + each: self._start(prompt, each) for each in letters if self._lead + each not in known}
+        known |= {text: self._scores(other, tick).logprob for text, other in rest.items()}
+        logprobs = np.array([known[self._lead + letter] for letter in letters], dtype=float)
+        if not logprobs.max() > -math.inf:
+            raise InputError("The model gave no usable probability for the letters. Try another backend or dtype.")
+        probs = dict(zip(letters, np.exp(logprobs - np.logaddexp.reduce(logprobs)).tolist(), strict=True))
+        best = max(probs, key=probs.__getitem__)
+        done = StopReason.COMPLETED.value
+        return Row(output=best, stop_reason=done, confidence=probs[best], generated_tokens=0, choice_probs=probs)
