@@ -194,7 +194,7 @@ def test_examples_are_of_the_subject_and_never_the_question_itself():
         HEADING.format("biology") + f"{LISTED[2]} D\n\n{LISTED[1]}",
         HEADING.format("biology") + f"{LISTED[1]} A\n\n{LISTED[2]}",
     ]
-    assert result.notes == ("Some rows have only 0 examples.",)
+    assert result.notes == ("Some rows have 0 of the 2 examples asked for.",)
     assert prompts_read(PLAIN[2:], examples=PLAIN)[0] == [f"{LISTED[0]} B\n\n{LISTED[1]} A\n\n{LISTED[2]}"]
 
 
@@ -204,9 +204,10 @@ def test_a_bad_question_spoils_only_its_row():
     result = nbkit.evaluate(flat(n_ctx=64).llm(), frame.assign(answer=[0, 0, 0, 7, 0, 0, 1]), "{{question}}")
     rows = result.to_frame()
     assert list(rows.score) == pytest.approx([1, math.nan, math.nan, math.nan, 0, 0, 0], nan_ok=True)
-    causes = ["option is missing", "list of 2 to 26", "index from 0 to 2", "question is missing", "context of 64"]
+    causes = ["option is missing", "list of 2 to 26", "index from 0 to 2", "question is missing", "holds 64"]
     assert [cause in error for cause, error in zip(causes, rows.error[1:6], strict=True)] == [True] * 5
     assert (rows.p_B[6], math.isnan(rows.p_C[6]), result.errors) == (0.5, True, 5)
+    assert "The rows have from 2 to 3 options." in result.notes
 
 
 def test_a_checkpoint_spares_the_questions_that_were_scored(tmp_path):
@@ -327,7 +328,7 @@ def test_pictures_get_thumbnails_and_an_unreadable_one_an_error(tmp_path):
         (PLAIN, {"answers": PLAIN.answer}, "called this Series"),
         (PLAIN, {"metric": "exact"}, "no metric called exact"),
         (PLAIN, {"options": "choice"}, "Did you mean choices"),
-        (PLAIN, {"options": "choices", "metric": "anls"}, "options names the columns"),
+        (PLAIN, {"options": "choices", "metric": "anls"}, "options is for multiple-choice"),
         (PLAIN, {"max_tokens": 5}, "takes no max_tokens"),
         (PLAIN, {"shots": -1}, "shots must be"),
         (PLAIN, {"examples": PLAIN.drop(columns="answer")}, "examples must have one column called answer"),

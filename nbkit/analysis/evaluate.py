@@ -130,7 +130,7 @@ def _option_columns(
         return columns, True
     if options is not None and (not columns or metric is not metrics.multiple_choice):
         raise InputError(
-            'options names the columns of a multiple-choice set. Pass metric="multiple_choice" with it, or leave it out.'
+            'options is for multiple-choice sets. Pass metric="multiple_choice" with it, or leave it out.'
         )
     return (columns if metric is metrics.multiple_choice else []), False
 

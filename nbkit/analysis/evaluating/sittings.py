@@ -81,8 +81,11 @@ class Weighing:
         self._questions = questions
         shots = examples.shots if examples else 0
         self.method = f"log-likelihood, {shots}-shot" + ("" if framing["raw"] else ", in the chat template")
-        short = examples and examples.fewest < shots
-        self.notes = [f"Some rows have only {counted(examples.fewest, 'example')}."] if examples and short else []
+        self.notes = []
+        if examples and examples.fewest < shots:
+            self.notes.append(f"Some rows have {examples.fewest} of the {counted(shots, 'example')} asked for.")
+        if len(counts := {len(question.options) for question in questions if not question.error}) > 1:
+            self.notes.append(f"The rows have from {min(counts)} to {max(counts)} options.")
 
     def run(self) -> None:
         mapper = self._mapper

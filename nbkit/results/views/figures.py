@@ -15,7 +15,8 @@ def headline(figures: Mapping[str, str]) -> str:
     """Large values, each over its name."""
     spans = (
         "<span style='display:inline-block;margin-right:36px'>"
-        f"<span style='font-size:24px;font-weight:600'>{value}</span>\n<span style='{QUIET}'>{escape(name)}</span></span>"
+        f"<span style='font-size:24px;font-weight:600'>{value}</span>\n"
+        f"<span style='{QUIET}'>{escape(name)}</span></span>"
         for name, value in figures.items()
     )
     return block("".join(spans), f"{SANS};line-height:1.25")
