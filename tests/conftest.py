@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 import torch
@@ -12,6 +14,10 @@ from tests.support.reference import SMOL
 pytest.register_assert_rewrite("nbkit.conformance")
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # closing a model collects garbage, which is slow with all of torch to look through
 
 
 @pytest.fixture(scope="session")

@@ -145,7 +145,7 @@ def test_one_failure_in_a_batch_fails_only_that_answer():
     llm = engine.llm()
     answers = llm.generate_batch(["a", "!", "b"], max_tokens=4)
     assert [answer.stop_reason for answer in answers] == ["length", "error", "length"]
-    assert "NaN" in answers[1].notes[0]
+    assert "NaN" in answers[1].notes[-1]
     assert llm.generate_batch([]) == []
     with pytest.raises(NbkitError, match="list of prompts"):
         llm.generate_batch("abc")

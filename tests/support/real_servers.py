@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import nbkit
 from tests.support.kernel import ROOT
 from tests.support.reference import SMOL
+from tests.support.seeing import SMOLVLM
 from tests.support.servers import free_port, serving
 
 N_CTX = 512
@@ -26,11 +27,21 @@ def program(name):
     return path
 
 
-@contextmanager
 def llama_server(folder):
+    return _llama_server(folder, "-m", nbkit.convert(SMOL, "llama_cpp", "f32"), "--alias", "smol", "-c", N_CTX)
+
+
+def seeing_llama_server(folder):
+    model = nbkit.convert(SMOLVLM, "llama_cpp")
+    (projector,) = model.parent.glob("*SmolVLM*mmproj-f16*.gguf")
+    return _llama_server(folder, "-m", model, "--mmproj", projector, "-c", 2048)
+
+
+@contextmanager
+def _llama_server(folder, *model):
     port = free_port()
-    command = [program("llama-server"), "-m", nbkit.convert(SMOL, "llama_cpp", "f32"), "--alias", "smol"]
-    command += ["--host", "127.0.0.1", "--port", port, "-c", N_CTX, "-np", 1, "--metrics", "-fa", "off"]
+    command = [program("llama-server"), *model]
+    command += ["--host", "127.0.0.1", "--port", port, "-np", 1, "--metrics", "-fa", "off"]
     with serving(command, f"http://127.0.0.1:{port}/health", folder / "log"):
         yield f"http://127.0.0.1:{port}"
 
