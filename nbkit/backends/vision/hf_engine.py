@@ -134,5 +134,7 @@ class TransformersVision:
 
 def _finite(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.isfinite().all():
-        raise EngineError("The model gave numbers that are not finite. Load it with dtype float32, or check its weights.")
+        raise EngineError(
+            "The model gave numbers that are not finite. Load it with dtype float32, or check its weights."
+        )
     return tensor

@@ -6,8 +6,8 @@ import importlib.util
 from collections.abc import Collection
 
 from nbkit.backends import registry
-from nbkit.backends.local import dtype_for
 from nbkit.backends.owner import Owner
+from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
 from nbkit.backends.vision.custom import CustomEngine, InPlace
 from nbkit.backends.vision.ocr import OcrEngine
