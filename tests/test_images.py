@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler
 import av
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
@@ -131,12 +130,16 @@ class TestSources:
             PIXELS.transpose(2, 0, 1),
             PIXELS[None],
             np.dstack([PIXELS, np.full((10, 30), 255, np.uint8)]),
-            torch.tensor(PIXELS / 255, requires_grad=True).permute(2, 0, 1)[None],
         ],
         ids=lambda array: f"{array.dtype}{tuple(array.shape)}",
     )
     def test_arrays(self, array):
         assert np.array_equal(pixels(array), PIXELS)
+
+    def test_a_tensor(self):
+        import torch
+
+        assert np.array_equal(pixels(torch.tensor(PIXELS / 255, requires_grad=True).permute(2, 0, 1)[None]), PIXELS)
 
     def test_grey_arrays(self):
         grey = PIXELS[..., :1]
@@ -354,14 +357,16 @@ class TestVideo:
     def test_oblong_pixels_become_square(self, tmp_path):
         assert open_video(film(aspect=Fraction(3, 2))(tmp_path), frames=1)[0].size == (96, 48)
 
-    @pytest.mark.parametrize("write", [film(count=200), film(count=200, movflags="faststart"), film("matroska", count=200)])
+    @pytest.mark.parametrize(
+        "write", [film(count=200), film(count=200, movflags="faststart"), film("matroska", count=200)]
+    )
     def test_half_a_download_is_refused(self, write, tmp_path):
         data = write(tmp_path).read_bytes()
         with pytest.raises(NbkitError, match=r"Cannot decode|cut short"):
             open_video(data[: len(data) * 2 // 3])
 
     def test_what_is_no_video(self, tmp_path):
-        (playlist := tmp_path / "list.ffconcat").write_text(f"ffconcat version 1.0\nfile a.mp4\n")
+        (playlist := tmp_path / "list.ffconcat").write_text("ffconcat version 1.0\nfile a.mp4\n")
         film()(tmp_path).rename(tmp_path / "a.mp4")
         with av.open(str(sound := tmp_path / "sound.mp4"), "w") as file:
             stream, silence = file.add_stream("aac", rate=8000), av.AudioFrame("s16", "mono", 1024)

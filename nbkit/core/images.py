@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
+import math
 import struct
 import warnings
 from collections.abc import Sequence
@@ -22,9 +23,14 @@ if TYPE_CHECKING:
 MAX_PIXELS = 100_000_000
 # Not every format of Pillow's: some hand the file to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000", "ICO", "QOI")
+_TURNS = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 _CHANNELS = (1, 3, 4)
 _SMALLEST_ARRAY_SIDE = 8
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, RuntimeError, struct.error)
 
 
 def open_image(source: Any, *, max_pixels: int | None = None) -> Image:
@@ -32,12 +38,11 @@ def open_image(source: Any, *, max_pixels: int | None = None) -> Image:
 
     `source` is a path, a URL, bytes, an open file, a PIL image, an array or a matplotlib figure.
     """
-    limit = MAX_PIXELS if max_pixels is None else checks.whole("max_pixels", max_pixels, 1)
-    name = media.name_of(source, "image")
+    limit, name = pixel_limit(max_pixels), media.name_of(source, "image")
     if _is_from(source, "PIL", "Image"):
         image = source
     elif _is_from(source, "matplotlib", "Figure", "Axes"):
-        image = _from_figure(source.figure, limit)
+        image = _from_figure(source.figure.figure, limit)  # an Axes may be in a subfigure
     elif media.is_encoded(source):
         image = _from_bytes(media.read_media(source, "image"), name, limit)
     elif hasattr(source, "__array__"):
@@ -75,6 +80,10 @@ def encoded(image: Image, kind: str = "PNG", **options: Any) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
+def pixel_limit(max_pixels: int | None) -> int:
+    return MAX_PIXELS if max_pixels is None else checks.whole("max_pixels", max_pixels, 1)
+
+
 def check_size(size: Sequence[int], limit: int, name: str) -> None:
     width, height = size
     if not width or not height:
@@ -82,7 +91,7 @@ def check_size(size: Sequence[int], limit: int, name: str) -> None:
     if width * height > limit:
         raise InputError(
             f"The limit is {limit:,} pixels, and {name} has {width:,} × {height:,}. "
-            "Scale it down, or load the model with a larger max_image_pixels."
+            "Scale it down, or raise max_pixels (a model's max_image_pixels)."
         )
 
 
@@ -116,6 +125,8 @@ def _cure(data: bytes) -> str:
         return "It is a video: nbkit.open_video gives its frames"
     if data.startswith(b"version https://git-lfs"):
         return "It is a Git LFS pointer: run `git lfs pull`"
+    if data.startswith(b"%PDF"):
+        return "It is a PDF: export a page as PNG"
     if data.lstrip().startswith(b"<"):
         return "It is a web page or an SVG: pass a PNG or a JPEG"
     return "Pass a whole PNG, JPEG, WebP, GIF, BMP or TIFF file"
@@ -172,6 +183,8 @@ def _eight_bits(array: Any) -> Any:
     if kind not in "biuf":
         raise InputError(f"An array of {array.dtype} is not a picture. Pass uint8 values, or floats from 0 to 1.")
     low, high = float(array.min()), float(array.max())
+    if not math.isfinite(low + high):
+        raise InputError("This picture has values that are not finite. Replace them, as with numpy.nan_to_num.")
     if kind == "b" or (kind == "f" and low > -1e-3 and high < 1 + 1e-3):
         return np.rint(array.astype(np.float32).clip(0, 1) * 255).astype(np.uint8)
     if kind != "f" and low >= 0 and high != 1 and high <= 255:
@@ -183,11 +196,12 @@ def _eight_bits(array: Any) -> Any:
 
 
 def _upright_rgb(image: Image) -> Image:
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 
     image.load()
-    with suppress(*_DAMAGE):  # broken EXIF on a whole picture
-        image = ImageOps.exif_transpose(image)
+    # Pillow's exif_transpose also rewrites the other tags, and gives up if one of them is faulty.
+    with suppress(KeyError, *_DAMAGE):
+        image = image.transpose(Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]])
     if image.mode.startswith(("I", "F")):
         array = np.asarray(image)
         sixteen_bits = image.mode == "I" and array.min() >= 0 and 255 < array.max() < 2**16

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbkit.core import checks, images, media
+from nbkit.core import checks, images, machine, media
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.files import user_path
 
@@ -17,11 +18,16 @@ FRAMES = 8
 MAX_FRAMES = 256
 # Not playlists, which make FFmpeg open other files and addresses.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,gif,mpeg,mpegts,ogg,flv"
+# Seeking is exact only in these, and only these state their length reliably.
+_INDEXED = ("mov", "matroska")
 
 
 def open_video(source: Any, *, frames: int = FRAMES, max_pixels: int | None = None) -> list[Image]:
-    """The upright frame at the middle of each of `frames` equal stretches; all of them, if the video has fewer."""
-    count = checks.whole("frames", frames, 1, MAX_FRAMES)
+    """The upright frame at the middle of each of `frames` equal stretches; all of them, if the video has fewer.
+
+    `source` is a path, a URL, bytes or an open file.
+    """
+    count, limit = checks.whole("frames", frames, 1, MAX_FRAMES), images.pixel_limit(max_pixels)
     if not media.is_encoded(source):
         checks.refuse("A video", "a path, a URL or bytes", source)
     try:
@@ -29,14 +35,15 @@ def open_video(source: Any, *, frames: int = FRAMES, max_pixels: int | None = No
     except ImportError:
         raise NbkitError("Video needs PyAV. Run: %pip install av") from None
     name = media.name_of(source, "video")
-    file = str(user_path(source).absolute()) if is_file(source) else io.BytesIO(media.read_media(source, "video"))
+    on_disk = isinstance(source, (str, os.PathLike)) and os.path.isfile(user_path(source))  # noqa: PTH113
+    data = None if on_disk else media.read_media(source, "video")
+
+    def opened() -> Any:
+        file = str(user_path(source).absolute()) if data is None else io.BytesIO(data)
+        return av.open(file, mode="r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
+
     try:
-        with av.open(file, mode="r", options={"format_whitelist": _CONTAINERS}) as container:
-            if not container.streams.video:
-                raise InputError(f"There are no pictures in {name}. Pass a video.")
-            stream = container.streams.video[0]
-            images.check_size((stream.width, stream.height), max_pixels or images.MAX_PIXELS, name)
-            sampled = _sampled(container, stream, count)
+        sampled = _sampled(opened, count, limit, name)
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"Cannot decode {name} ({error.strerror}). Pass a whole MP4, WebM or AVI file.") from None
     if not sampled:
@@ -44,17 +51,76 @@ def open_video(source: Any, *, frames: int = FRAMES, max_pixels: int | None = No
     return sampled
 
 
-def is_file(source: Any) -> bool:
-    return isinstance(source, (str, os.PathLike)) and os.path.isfile(user_path(source))  # noqa: PTH113
+def _sampled(opened: Callable[[], Any], count: int, limit: int, name: str) -> list[Image]:
+    with opened() as container:
+        stream = next((stream for stream in container.streams.video if stream.codec_context), None)
+        if stream is None:
+            raise InputError(f"There are no pictures in {name} that can be decoded. Pass a video.")
+        images.check_size((stream.width, stream.height), limit, name)
+        times, length_s = _timeline(container, stream)
+        _require_room(min(count, len(times)), stream, name)
+        index, aspect = stream.index, stream.sample_aspect_ratio or 1
+        if container.format.name.startswith(_INDEXED):
+            stated_s = (container.duration or 0) / 1e6
+            if length_s < 0.95 * stated_s - 1:
+                raise InputError(
+                    f"Only {length_s:.0f} s of {stated_s:.0f} s are in {name}: it is cut short. Copy it again."
+                )
+            if found := _by_seeking(container, stream, [times[place] for place in _spread(len(times), count)]):
+                return [_upright(frame, aspect, limit, name) for frame in found]
+    found, total = _in_order(opened, index, _spread(len(times), count))
+    if total != len(times):  # a packet is not always a frame
+        found, _ = _in_order(opened, index, _spread(total, count))
+    return [_upright(frame, aspect, limit, name) for frame in found]
 
 
-def _sampled(container: Any, stream: Any, count: int) -> list[Image]:
-    times = sorted(packet.pts for packet in container.demux(stream) if packet.pts is not None and not packet.is_discard)
-    wanted = sorted({times[(2 * index + 1) * len(times) // (2 * count)] for index in range(count)} if times else ())
+def _timeline(container: Any, stream: Any) -> tuple[list[int], float]:
+    """The time of each frame, and the second at which the last of any stream ends. Nothing is decoded."""
+    times, length_s = [], 0.0
+    for packet in container.demux():
+        if packet.size and not packet.is_discard:
+            length_s = max(length_s, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
+            if packet.stream.index == stream.index:
+                times.append(packet.pts or 0)
+    return sorted(times), length_s
+
+
+def _spread(total: int, count: int) -> list[int]:
+    return sorted({(2 * index + 1) * total // (2 * count) for index in range(count)}) if total else []
+
+
+def _by_seeking(container: Any, stream: Any, times: list[int]) -> list[Any] | None:
     frames = []
-    for time in wanted:
+    for time in times:
         container.seek(time, stream=stream)
         frame = next((frame for frame in container.decode(stream) if frame.pts is None or frame.pts >= time), None)
-        if frame is not None:
-            frames.append(frame.to_image().rotate(frame.rotation, expand=True))
+        if frame is None or frame.pts != time:
+            return None
+        frames.append(frame)
     return frames
+
+
+def _in_order(opened: Callable[[], Any], index: int, places: list[int]) -> tuple[list[Any], int]:
+    """The frames at these places, and how many there are in all."""
+    frames, total = [], 0
+    with opened() as container:
+        for total, frame in enumerate(container.decode(container.streams[index]), 1):
+            if total - 1 in places:
+                frames.append(frame)
+    return frames, total
+
+
+def _upright(frame: Any, aspect: Any, limit: int, name: str) -> Image:
+    width = round(frame.width * aspect)
+    images.check_size((width, frame.height), limit, name)
+    image: Image = frame.to_image(width=width, height=frame.height)
+    return image.rotate(frame.rotation, expand=True)
+
+
+def _require_room(count: int, stream: Any, name: str) -> None:
+    needed = 7 * count * stream.width * stream.height  # bytes a pixel, as decoded and as a picture
+    if needed > (free := machine.available_memory()):
+        raise InputError(
+            f"{count} frames of {name} need {machine.size_text(needed)}, and {machine.size_text(free)} is free. "
+            "Ask for fewer frames."
+        )

@@ -103,10 +103,12 @@ def _number(value: Any) -> Any:
 def _array(name: str, value: Any) -> Any:
     if hasattr(value, "detach"):  # a tensor, perhaps on a GPU or in bfloat16
         value = value.detach().cpu().float().numpy()
-    with suppress(ValueError):
-        if (array := np.asarray(value)).dtype.kind in "biuf" and np.isfinite(array).all():
-            return array
-    checks.refuse(name, "an array of finite numbers", value)
+    array = None
+    with suppress(ValueError):  # ragged
+        array = np.asarray(value)
+    if array is None or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        checks.refuse(name, "an array of finite numbers", value)
+    return array
 
 
 def _box(value: Any) -> BoundingBox:

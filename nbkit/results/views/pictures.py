@@ -26,6 +26,7 @@ def data_url(image: Image, side: int) -> str:
     from PIL.Image import Resampling
 
     small = image.resize(fitted(image.size, side), Resampling.LANCZOS, reducing_gap=3)
+    small.info = {}
     if small.getcolors(_FEW_COLOURS):
         return f"data:image/png;base64,{encoded(small)}"
     return f"data:image/jpeg;base64,{encoded(small, 'JPEG', quality=82)}"

@@ -1,0 +1,68 @@
+"""Tiny vision models with random weights, each with its image processor."""
+
+import torch
+import transformers as hf
+
+LABELS = {"id2label": dict(enumerate(["sky", "road", "tree", "car"]))}
+_SQUARE = {"height": 64, "width": 64}
+_SHORT_SIDE = {"shortest_edge": 64, "longest_edge": 96}
+_VIT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32, "image_size": 64}
+_LAYERS = {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 8, **LABELS}
+
+
+def _backbone():
+    stages = {"hidden_sizes": [16] * 4, "depths": [1] * 4, "out_indices": [1, 2, 3, 4]}
+    return hf.ResNetConfig(embedding_size=16, layer_type="basic", **stages)
+
+
+def _detr(kind):
+    config = hf.DetrConfig(backbone_config=_backbone(), d_model=128, encoder_ffn_dim=32, decoder_ffn_dim=32, **_LAYERS)
+    return kind(config), hf.DetrImageProcessorPil(size=_SHORT_SIDE)
+
+
+def _mask2former():
+    sizes = dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim"], 32)
+    config = hf.Mask2FormerConfig(backbone_config=_backbone(), dim_feedforward=32, **sizes, **_LAYERS)
+    return hf.Mask2FormerForUniversalSegmentation(config), hf.Mask2FormerImageProcessorPil(size=_SQUARE)
+
+
+def _segformer():
+    sizes = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 16}
+    config = hf.SegformerConfig(**sizes, **LABELS)
+    return hf.SegformerForSemanticSegmentation(config), hf.SegformerImageProcessorPil(size=_SQUARE)
+
+
+def _clip():
+    config = hf.CLIPConfig(text_config={**_VIT, "vocab_size": 9}, vision_config=_VIT, projection_dim=12)
+    return hf.CLIPModel(config), hf.CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=_SQUARE)
+
+
+def _vit(**settings):
+    config = hf.ViTConfig(**_VIT, **{**LABELS, **settings})
+    return hf.ViTForImageClassification(config), hf.ViTImageProcessorPil(size=_SQUARE)
+
+
+_MAKERS = {
+    "detr": lambda: _detr(hf.DetrForObjectDetection),
+    "detr-panoptic": lambda: _detr(hf.DetrForSegmentation),
+    "mask2former": _mask2former,
+    "segformer": _segformer,
+    "clip": _clip,
+    "vit": _vit,
+}
+
+
+def made(family, **settings):
+    """Its weights are wider than those that training starts from, with which every pixel would look alike."""
+    torch.manual_seed(0)
+    model, processor = _MAKERS[family](**settings)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=3 if "quer" in name and "proj" not in name else weight[0].numel() ** -0.5)
+    return model.eval(), processor
+
+
+def saved(family, folder, **settings):
+    for part in made(family, **settings):
+        part.save_pretrained(folder)
+    return str(folder)
