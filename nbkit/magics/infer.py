@@ -36,7 +36,7 @@ INFER = Command(
     """,
     [
         Option(("-o", "--output"), "Store the CVResults in this variable.", "NAME", variable_name),
-        Option(("--task",), f"{', '.join(_TASKS)}.", "TASK", task_named),
+        Option(("--task",), f"{', '.join(_TASKS)}.", "TASK", task_named, choices=_TASKS),
         Option(("--top-k",), f"Keep the K surest results (classify {TOP_LABELS}).", "K", int),
         Option(("--threshold",), f"The least confidence that is kept ({_USUAL_THRESHOLDS}).", "P", float),
         Option(("--segmentation",), f"{', '.join(SEGMENTATIONS)}.", "KIND", choices=SEGMENTATIONS),
@@ -90,6 +90,8 @@ class InferMagics(NotebookMagics):
 
     def _named(self, name: str, task: str | None) -> CVModel:
         value = self._shell.user_ns.get(name)
+        if value is None and name in _TASKS and not os.path.isdir(name):  # noqa: PTH112
+            raise InputError(f"{name} is a task, not a model. Write --task {name}.")
         if callable(value) and not hasattr(value, "config"):
             model = load(value)  # anew each time, since the function may have been edited
         elif task is None or isinstance(value, Model):

@@ -2,12 +2,15 @@
 
 import torch
 import transformers as hf
+from PIL import Image
+
+from tests.support.photos import COFFEE
 
 LABELS = {"id2label": dict(enumerate(["sky", "road", "tree", "car"]))}
 _SQUARE = {"height": 64, "width": 64}
 _SHORT_SIDE = {"shortest_edge": 64, "longest_edge": 96}
 _VIT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32, "image_size": 64}
-_LAYERS = {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 8, **LABELS}
+_LAYERS = {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 3, **LABELS}
 
 
 def _backbone():
@@ -33,7 +36,7 @@ def _segformer():
 
 
 def _clip():
-    config = hf.CLIPConfig(text_config={**_VIT, "vocab_size": 9}, vision_config=_VIT, projection_dim=12)
+    config = hf.CLIPConfig(text_config={**_VIT, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 1}, vision_config=_VIT, projection_dim=12)
     return hf.CLIPModel(config), hf.CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=_SQUARE)
 
 
@@ -59,7 +62,22 @@ def made(family, **settings):
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
             torch.nn.init.normal_(weight, std=3 if "quer" in name and "proj" not in name else weight[0].numel() ** -0.5)
-    return model.eval(), processor
+    model.eval()
+    if family == "detr-panoptic":  # only the last channels tell its queries apart
+        model.mask_head.conv1.conv.weight.data[:, -8:] *= 100
+    for name, layer in model.named_modules():
+        if name.endswith(("mask_projection", "mask_head.output_conv")):
+            _centre(layer, model, processor)
+    return model, processor
+
+
+@torch.no_grad()
+def _centre(layer, model, processor):
+    """So that a mask covers some of a photograph, not all or none."""
+    means = []
+    with layer.register_forward_hook(lambda _, __, output: means.append(output.mean((0, 2, 3)))):
+        model(**processor(images=Image.open(COFFEE), return_tensors="pt"))
+    layer.bias -= means[0]
 
 
 def saved(family, folder, **settings):

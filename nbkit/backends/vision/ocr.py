@@ -109,7 +109,12 @@ def _reader(rapidocr: Any, settings: dict[str, Any], characters: list[str] | Non
 
 
 def _characters(path: str | os.PathLike[str] | None) -> list[str] | None:
-    return None if path is None else read_text(path, "dictionary").removesuffix("\n").split("\n")
+    """Blank lines at the end are an editor's. One that holds a space is a character."""
+    if path is None:
+        return None
+    if not (text := read_text(path, "dictionary").rstrip("\n")):
+        raise LoadError(f"There are no characters in {path}. Put one on each line.")
+    return text.split("\n")
 
 
 def _file(name: str, given: object) -> Path:
