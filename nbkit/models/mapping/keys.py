@@ -29,7 +29,7 @@ class RowKeys:
         if config.accept is not None:
             raise InputError("A checkpoint cannot tell whether accept has changed. Leave one of them out.")
         settings = [[name, getattr(config, name)] for name in sorted(_ALWAYS | changed_options(config))]
-        self._run = _digest([_model(llm), settings])
+        self._run = _digest([model_digest(llm), settings])
         self._seen: Counter[str] = Counter()
 
     def next(self, parts: Parts) -> str:
@@ -39,12 +39,12 @@ class RowKeys:
         return f"{digest}-{self._seen[digest]}"
 
 
-def _model(llm: LLM) -> list[object]:
+def model_digest(llm: LLM) -> str:
     info, origin = llm.info, llm._origin
     weights = [*origin.fingerprint(), origin.config.model] if origin else None
     # Weights on disk are known by their content, wherever they have been moved.
     name = None if origin and origin.on_disk else info.source
-    return [name, info.backend, info.precision, info.revision, info.n_ctx, weights]
+    return _digest([name, info.backend, info.precision, info.revision, info.n_ctx, weights])
 
 
 def _part(part: Any) -> object:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from nbkit.models.llm import LLM
+    from nbkit.models.mapping.cluster import RayExecutor
 
 _LATEST = 5
 
@@ -40,15 +41,16 @@ class Mapper:
         *,
         images: Any = None,
         variables: Mapping[str, Any] | None = None,
+        literal: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         self.llm, self.settings = llm, settings
-        asked = set(settings.options)
+        self.asked = set(settings.options)
         config = build(GenerationConfig, settings.base, settings.options)
         if settings.base is not None and not settings.preferred:
-            asked |= changed_options(settings.base)
-        self.config = llm._open_runner().settle(config, asked)
-        self.prompts = RowPrompts(frame, template, llm._reader(), images=images, variables=variables)
+            self.asked |= changed_options(settings.base)
+        self.config = llm._open_runner().settle(config, self.asked)
+        self.prompts = RowPrompts(frame, template, llm._reader(), images=images, variables=variables, literal=literal)
         if checkpoint is not None and not isinstance(checkpoint, (str, os.PathLike)):
             checks.refuse("checkpoint", "the path of a file", checkpoint)
         self.checkpoint = checkpoint
@@ -56,6 +58,8 @@ class Mapper:
         self.rows: list[Row | None] = [None] * len(self.prompts)
         self.done = self.failed = self.resumed = self.tokens = 0
         self.latest: deque[int] = deque(maxlen=_LATEST)
+        self.stage = ""
+        """What is going on, if no row can finish yet."""
         self.ending: StopReason | None = None
         self._saved: Checkpoint | None = None
         self._keys: dict[int, str] = {}
@@ -64,7 +68,7 @@ class Mapper:
         self._answering_since: float | None = None
         self._ended: float | None = None
 
-    def run(self, tick: Callable[[], None] = lambda: None, executor: Any = None) -> pd.DataFrame:
+    def run(self, tick: Callable[[], None] = lambda: None, cluster: RayExecutor | None = None) -> pd.DataFrame:
         """Answer every row. `tick` is called often. However it ends, the result is left in `llm.last_map`."""
         with ExitStack() as stack:
             keys = None
@@ -74,10 +78,10 @@ class Mapper:
                 if damaged := self._saved.damaged:
                     self.notes.append(f"Skipped {counted(damaged, 'damaged line')} of the checkpoint.")
             try:
-                if executor is None:
+                if cluster is None:
                     Answering(self.llm, self.settings, self._record, tick).run(self._tasks(keys, tick))
                 else:
-                    executor.run(self._tasks(keys, tick), self._record, tick)
+                    cluster.run(self._tasks(keys, tick), self._record, tick, self._enter)
                 self.ending = StopReason.COMPLETED
             except BaseException as error:
                 self.ending = StopReason.USER if isinstance(error, KeyboardInterrupt) else StopReason.ERROR
@@ -90,11 +94,20 @@ class Mapper:
     def elapsed_s(self) -> float:
         return (self._ended or time.monotonic()) - self._began
 
-    def left_s(self) -> float | None:
-        """At the pace of the rows that the model has answered in this run."""
+    def rows_per_s(self) -> float | None:
+        """Of the rows that the model has answered in this run."""
         if not self._answered or self._answering_since is None:
             return None
-        return (len(self.rows) - self.done) * (time.monotonic() - self._answering_since) / self._answered
+        return self._answered / max((self._ended or time.monotonic()) - self._answering_since, 1e-3)
+
+    def left_s(self) -> float | None:
+        pace = self.rows_per_s()
+        return pace and (len(self.rows) - self.done) / pace
+
+    def _enter(self, stage: str) -> None:
+        if self.stage and not stage:  # a cluster's start says nothing of its pace, and nor do its first rows
+            self._answering_since, self._answered = time.monotonic(), 0
+        self.stage = stage
 
     def _tasks(self, keys: RowKeys | None, tick: Callable[[], None]) -> Iterator[tuple[int, Parts]]:
         """The rows that are left for the model."""

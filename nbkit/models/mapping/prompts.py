@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import mimetypes
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from nbkit.core import checks, media, placeholders
@@ -58,8 +60,9 @@ class RowPrompts:
         *,
         images: Any = None,
         variables: Mapping[str, Any] | None = None,
+        literal: bool = False,
     ) -> None:
-        frame = _as_frame(frame)
+        frame = as_frame(frame)
         if not checks.text("The template", template).strip():
             raise InputError("The template is empty. Write a prompt, with {{column}} where each row's value goes.")
         self.index = frame.index
@@ -68,7 +71,8 @@ class RowPrompts:
         self._frame = frame
         listed = [] if images is None else list(images) if isinstance(images, (list, tuple)) else [images]
         named = [str(each) for each in listed if self._is_column(each)]
-        body = [self._bound(piece, named, variables) for piece in placeholders.split(template, self._names)]
+        pieces = [template] if literal else placeholders.split(template, self._names)
+        body = [self._bound(piece, named, variables) for piece in pieces]
         placed = {piece.placeholder.name for piece in body if isinstance(piece, _Slot)}
         self._pieces: list[Parts | _Slot] = []
         for each in listed:
@@ -80,7 +84,7 @@ class RowPrompts:
         self._slots = [piece for piece in self._pieces if isinstance(piece, _Slot)]
         if any(slot.pictures or _holds_pictures(_first(slot.cells)) for slot in self._slots):
             reader.require("image")
-        self.hints = self._hints(template)
+        self.hints = self._hints("" if literal else template)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -99,6 +103,21 @@ class RowPrompts:
     def own_parts(self, position: int) -> Parts:
         """What one row puts into the template."""
         return [part for slot in self._slots for part in self._filled(slot, position)]
+
+    def texts(self, position: int) -> list[str]:
+        """The same for display: an image is its name, if it has one. It reads no file, and never fails."""
+        texts = []
+        for slot in self._slots:
+            with suppress(InputError):
+                value = self._value(slot, position)
+                if not slot.pictures and not _holds_pictures(value):
+                    texts += placeholders.as_parts([value])
+                elif isinstance(value, (str, os.PathLike)):
+                    texts.append(re.split(r"[/\\]", media.name_of(value, "image"))[-1])
+        return texts
+
+    def first_image(self, position: int) -> ImageFile | Image | None:
+        return next((part for part in self.own_parts(position) if not isinstance(part, str)), None)
 
     def _is_column(self, name: object) -> bool:
         return isinstance(name, (str, int)) and str(name) in self._names
@@ -128,10 +147,14 @@ class RowPrompts:
         columns = ", ".join(self._names[:20]) + (", …" if len(self._names) > 20 else "")
         return InputError(f"{typed} names no {kind}.{did_you_mean(name, self._names)} The columns are: {columns}.")
 
-    def _filled(self, slot: _Slot, position: int) -> Parts:
+    def _value(self, slot: _Slot, position: int) -> Any:
         name, value = slot.placeholder.name, slot.cells[position]
         if _is_missing(value) or _is_missing(value := slot.placeholder.value({name: value})):
             raise InputError(f"{name}{slot.placeholder.steps} is missing in this row. Fill it in, or drop the row.")
+        return value
+
+    def _filled(self, slot: _Slot, position: int) -> Parts:
+        name, value = slot.placeholder.name, self._value(slot, position)
         if not slot.pictures and not _holds_pictures(value):
             return list(placeholders.as_parts([value]))
         if len(sources := _listed(value)) > MAX_MEDIA:
@@ -160,13 +183,11 @@ class RowPrompts:
         for slot in self._slots:
             if not slot.pictures and isinstance(first := _first(slot.cells), str) and _kind_by_name(first) == "image":
                 name = slot.placeholder.name
-                return [
-                    f'{slot.placeholder.text} was sent as text. To send its images, add --image {name} (images="{name}").'
-                ]
+                return [f'{name} was sent as text. To send its images, add images="{name}" (--image {name}).']
         return []
 
 
-def _as_frame(frame: Any) -> pd.DataFrame:
+def as_frame(frame: Any) -> pd.DataFrame:
     import pandas as pd
 
     if isinstance(frame, pd.Series) and frame.name is not None:

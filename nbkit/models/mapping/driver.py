@@ -1,0 +1,137 @@
+"""`executor="ray"`, from Ray's side: the driver process, and the workers that hold the model."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from nbkit.core import machine
+from nbkit.core.errors import EngineError, LoadError, NbkitError, detached
+from nbkit.models.loading import load
+from nbkit.models.mapping.answering import Answering
+from nbkit.models.mapping.cluster import Plan
+from nbkit.models.mapping.keys import model_digest
+from nbkit.results.rows import Row
+
+_BATCH = 16
+_LOCAL_WORKERS = 2
+_RETRIES = 3
+_STORE_BYTES = 256 << 20  # the rest of the rows spill to disk
+
+
+class Worker:
+    """Loads the model once, and answers a batch a call. An error is returned, since Ray would wrap a raised one."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._settings = plan.settings
+        self._error: NbkitError | None = None
+        try:
+            self._llm = load(plan.source, config=plan.config)
+            if model_digest(self._llm) != plan.digest:
+                raise LoadError(
+                    f"It got {self._llm.info}, which differs from the model here. Load it with dtype or quant, and "
+                    "give every node the same files."
+                )
+        except NbkitError as error:
+            self._error = LoadError(f"A Ray worker could not load the model. {error}")
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        if self._error:
+            return _table(self._error)
+        rows: dict[int, Row] = {}
+        try:
+            for tasks in _contents(batch):
+                Answering(self._llm, self._settings, rows.__setitem__).run(tasks)
+        except NbkitError as error:
+            return _table(error)
+        return _table(list(rows.items()))
+
+
+def serve(
+    request: tuple[Plan, Path, int], send: Callable[[object], None], on_orphaned: list[Callable[[], None]]
+) -> None:
+    """Sends the stage as text, lists of finished rows, or an error."""
+    plan, folder, count = request
+    on_orphaned.append(lambda: shutil.rmtree(folder, ignore_errors=True))
+    try:
+        _join(plan, folder)
+        for message in _answers(plan, folder, count):
+            send(message)
+    except Exception as error:
+        send(detached(error, EngineError, "Ray failed", "Check the cluster and its memory, and run it again."))
+    if plan.address:
+        ray.shutdown()
+
+
+def _join(plan: Plan, folder: Path) -> None:
+    if plan.address:
+        ray.init(plan.address, runtime_env=plan.runtime_env, log_to_driver=False)
+        return
+    ray.init(
+        "local",
+        num_cpus=max(machine.cpu_count(), plan.workers or 1),
+        resources={"TPU": 0},  # on finding one, Ray would ask a metadata service about it
+        object_store_memory=_STORE_BYTES,
+        include_dashboard=False,
+        runtime_env=plan.runtime_env,
+        log_to_driver=False,
+        _temp_dir=str(folder),
+    )
+
+
+def _answers(plan: Plan, folder: Path, count: int) -> Iterator[object]:
+    workers, cpus = _shares(plan)
+    workers = min(workers, count)
+    size = min(max(_BATCH, plan.config.n_seq_max or 0), math.ceil(count / workers))
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    with (folder / "rows").open("rb") as file:
+        sizes = [min(size, count - start) for start in range(0, count, size)]
+        blocks = [ray.put(_table([pickle.load(file) for _ in range(each)])) for each in sizes]
+    yield f"loading the model on {workers} worker{'s' * (workers > 1)}"
+    if plan.config.backend in ("transformers", "llama_cpp") and plan.config.n_threads is None:
+        plan = replace(plan, config=replace(plan.config, n_threads=cpus))
+    answered = ray.data.from_arrow_refs(blocks).map_batches(
+        Worker,
+        fn_constructor_args=(plan,),
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(size=workers),
+        num_cpus=cpus,
+        num_gpus=(plan.config.tensor_parallel_size or 1) if plan.on_gpu else 0,
+        max_restarts=_RETRIES,
+        max_task_retries=_RETRIES,
+    )
+    for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        yield from _contents(batch)
+
+
+def _shares(plan: Plan) -> tuple[int, int]:
+    """How many workers there are, and the cores of each: as many as lets all of them fit on the nodes."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    cores = [int(node["CPU"]) for node in nodes if node.get("GPU") or not plan.on_gpu]
+    if plan.on_gpu:
+        usual = int(sum(node.get("GPU", 0) for node in nodes)) // (plan.config.tensor_parallel_size or 1)
+    else:
+        usual = len(nodes) if plan.address else min(_LOCAL_WORKERS, sum(cores))
+    workers = plan.workers or max(1, usual)
+    free = int(ray.available_resources().get("CPU", 0))
+    fitting = (share for share in range(free // workers, 1, -1) if sum(each // share for each in cores) >= workers)
+    return workers, min(next(fitting, 1), 512)
+
+
+def _table(value: object) -> pa.Table:
+    return pa.table({"pickled": pa.array([pickle.dumps(value)], pa.large_binary())})
+
+
+def _contents(table: pa.Table) -> Iterator[Any]:
+    return map(pickle.loads, table["pickled"].to_pylist())
