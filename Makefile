@@ -26,8 +26,8 @@ test-all: test test-vllm
 test-vllm: setup .venv/vllm/.done
 	$(BIN)/pytest -m vllm
 
-bench: setup
-	$(BIN)/python -m benchmarks.decode
+bench: setup .venv/guidance/.done
+	$(BIN)/python -m benchmarks $(ONLY)
 
 screenshot: setup browser
 	$(BIN)/python -m docs.screenshot
@@ -51,6 +51,11 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 # DETR needs timm, which needs torchvision and a newer torch. The other tests run without them, as a plain install does.
 .venv/timm/.done: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-compile --target $(@D) torch==2.14.1 torchvision==0.29.1 timm
+	touch $@
+
+# A peer for the benchmarks. It pins an older llguidance than nbkit's.
+.venv/guidance/.done: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) guidance==0.3.1 guidance-stitch==0.1.5 llguidance==1.5.0
 	touch $@
 
 .venv/vllm/.done: | $(BIN)/python

@@ -1,53 +1,130 @@
-"""`%%generate` on llama.cpp, with top-5 logprobs and live display, beside a bare greedy `llama_decode` loop.
+"""`%%generate`, with the default sampler, top-5 logprobs, entropy and live display, beside its peers.
 
-They take turns, on the same file, prompt and threads. Each has a real kernel of its own, because OpenMP stops
-spinning, and slows down, in a process that has more worker threads than cores.
+Each side has a real kernel of its own, because OpenMP stops spinning, and slows down, in a process that has more
+worker threads than cores.
 """
 
 from __future__ import annotations
 
-import argparse
-import platform
-import statistics
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
 
-from tests.support.kernel import Kernel
+import nbkit
+from benchmarks.harness import STORY, Row, Side, cell_speed, exactly, notebook, ratio
+from tests.support.kernel import ROOT, Kernel
 from tests.support.reference import SMOL
 
-PROMPT = "Tell me a long story about a lighthouse keeper."
-TARGET = 0.85
+_PASSAGE = (
+    "The keeper of the north light rose at five, as he had for nineteen years, and climbed the ninety steps with a "
+    "can of oil in each hand. He trimmed the wick, wiped the salt from the lenses and wound the clock that turned "
+    "them. From the gallery he could see the ferry leaving harbour, two trawlers coming home, and a bank of fog lying"
+    " far out like a second shore. He wrote the wind and the glass in his book, then went down to feed the hens. At "
+    "noon the supply boat brought flour, candles, a parcel of newspapers and one letter, which he put on the mantel "
+    "unopened. All afternoon he painted the railings, since the inspector was due before winter and liked to run a "
+    "glove along them. When the fog came in at last he started the horn, and the gulls left the rocks together. He "
+    "lit the lamp early. Supper was bread, cheese and half an onion, eaten standing by the window while the beam went"
+    " round. Only after midnight, when the air had cleared and the stars were out over the water, did he sit down by "
+    "the stove and read what his daughter had to say. She had passed her examination, she wrote, and would be a pilot"
+    " on the river by spring. He read it twice, added a line to the book under the weather, and went up once more to "
+    "look at the flame. It was burning as it should, tall and steady, and far to the south another light answered it."
+)
 
 
-def spread(values: list[float], digits: int) -> str:
-    low, middle, high = statistics.quantiles(values, n=4)
-    return f"{middle:.{digits}f} (quartiles {low:.{digits}f} to {high:.{digits}f})"
+@contextmanager
+def _peer(ours: Kernel, making: str, count: int, overlay: str | None = None) -> Iterator[Side]:
+    """It is given the prompt that nbkit's side last had."""
+    env = {"PYTHONPATH": os.pathsep.join([str(ROOT / ".venv" / overlay), str(ROOT)])} if overlay else None
+    with Kernel(env=env) as kernel:
+        kernel.check(f"from benchmarks import peers\ndecode = peers.{making}")
+
+        def run() -> float:
+            kernel.check(f"times = decode({ours.value('_gen.prompt_ids')}, {count})")
+            return float(kernel.value("peers.speed(times)"))
+
+        yield run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=15)
-    args = parser.parse_args()
-    cell = f"%%generate --seed 0 --min-tokens {args.tokens} -n {args.tokens}\n{PROMPT}"
-    with Kernel() as kernel, Kernel() as other:
-        kernel.check(f"%load_ext nbkit\n%model {SMOL} --backend llama_cpp --device cpu --n-ctx 2048")
-        other.check("import nbkit, llama_cpp\nfrom benchmarks.bare import BareLoop")
-        other.check(f"bare = BareLoop(nbkit.convert({SMOL!r}, 'llama_cpp'), n_ctx=2048)")
-
-        def ours() -> float:
-            assert len(kernel.check(cell).frames) > 3, "the answer did not stream"
-            return float(kernel.value("_gen.profile.decoding_speed"))
-
-        def bare() -> float:
-            return float(other.value(f"bare.speed({kernel.value('_gen.prompt_ids')}, {args.tokens})"))
-
-        ours(), bare()
-        rounds = [(ours(), bare()) if turn % 2 else (bare(), ours())[::-1] for turn in range(args.rounds)]
-        version, threads = other.value("(llama_cpp.__version__, bare.threads)")
-    print(f"{platform.machine()}, {threads} threads, llama-cpp-python {version}, {SMOL} Q8_0")
-    print(f"%%generate, tokens/s: {spread([pair[0] for pair in rounds], 0)}")
-    print(f"bare loop, tokens/s:  {spread([pair[1] for pair in rounds], 0)}")
-    print(f"ratio, target {TARGET}:   {spread([a / b for a, b in rounds], 2)}")
+def _against_llama_peers(source: str, label: str, with_guidance: bool) -> Iterator[Row]:
+    path = str(nbkit.convert(source, "llama_cpp", "q8_0"))
+    peers = [
+        ("bare", "a bare `llama_decode` loop", ">= 0.93", 256, 15, None),
+        ("completion", "`create_completion(logprobs=5)`", ">= 6", 48, 3, None),
+        *[("guidance", "guidance with its token monitor", ">= 1.15", 128, 7, "guidance")] * with_guidance,
+    ]
+    with notebook(f'"{path}" --n-ctx 2048') as kernel:
+        for name, words, target, count, rounds, overlay in peers:
+            with _peer(kernel, f"{name}({path!r})", count, overlay) as theirs:
+                yield ratio(f"{label}, against {words}", target, cell_speed(kernel, exactly(count)), theirs, rounds)
 
 
-if __name__ == "__main__":
-    main()
+def llama_cpp() -> Iterator[Row]:
+    return _against_llama_peers(SMOL, "llama.cpp Q8_0", True)
+
+
+def wide_vocabulary() -> Iterator[Row]:
+    """The same model, with random rows for the entries that it lacks."""
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, NBKIT_CACHE_DIR=folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL)
+        model.resize_token_embeddings(150_000, mean_resizing=False)
+        for part in (model, transformers.AutoTokenizer.from_pretrained(SMOL)):
+            part.save_pretrained(f"{folder}/wide")
+        yield from _against_llama_peers(f"{folder}/wide", "The same with 150,000 entries", False)
+
+
+def transformers() -> Iterator[Row]:
+    for dtype in ("float32", "bfloat16"):
+        with (
+            notebook(f"{SMOL} --dtype {dtype}") as kernel,
+            _peer(kernel, f"transformers({SMOL!r}, {dtype!r})", 48) as theirs,
+        ):
+            yield ratio(
+                f"transformers {dtype}, against `generate`", ">= 1.1", cell_speed(kernel, exactly(48)), theirs, 7
+            )
+
+
+def onnx() -> Iterator[Row]:
+    folder = str(nbkit.convert(SMOL, "onnx", "fp32"))
+    with notebook(f'"{folder}" --n-ctx 2048') as kernel, _peer(kernel, f"onnx({folder!r})", 64) as theirs:
+        yield ratio("ONNX fp32, against its own loop", ">= 0.93", cell_speed(kernel, exactly(64)), theirs, 7)
+
+
+def mlx() -> Iterator[Row]:
+    with notebook(f"{SMOL} --backend mlx --dtype float32") as kernel, _peer(kernel, f"mlx({SMOL!r})", 16) as theirs:
+        yield ratio("MLX float32, against `generate_step`", ">= 0.93", cell_speed(kernel, exactly(16)), theirs, 5)
+
+
+def schema() -> Iterator[Row]:
+    fields = {
+        "name": {"type": "string"},
+        "age": {"type": "integer", "minimum": 1, "maximum": 99},
+        "story": {"type": "string"},
+    }
+    keeper = {"type": "object", "properties": fields, "required": list(fields)}
+    with notebook(f"{SMOL} --backend llama_cpp --n-ctx 2048") as kernel:
+        kernel.check(f"keepers = {json.dumps({'type': 'array', 'items': keeper, 'minItems': 30})}")
+        prompt = "List some lighthouse keepers as JSON, each with a name, an age and a story."
+        held, free = (cell_speed(kernel, f"{exactly(128)} {flag}", prompt) for flag in ("--schema keepers", ""))
+        yield ratio("llama.cpp under a JSON schema, against none", ">= 0.9", held, free, 9)
+
+
+def drafting() -> Iterator[Row]:
+    """A small model does not rewrite on request, so the prompt shows it how, and opens the answer."""
+    example = "Text: A cat sat by the keeper.\nWith keeper changed to warden: A cat sat by the warden.\n\n"
+    rewriting = f"{example}Text: {_PASSAGE}\nWith keeper changed to warden: The warden of"
+    cases = [
+        ("Rewriting 300 tokens on transformers, `--draft` against none", ">= 2", f"--raw {exactly(300)}", rewriting, 3),
+        ("The same for a new story, where guesses fail", ">= 0.97", exactly(128), STORY, 5),
+    ]
+    with notebook(f"{SMOL} --dtype float32") as kernel:
+        kernel.check("%%generate -n 8\nWarm up.")
+        for name, target, options, prompt, rounds in cases:
+            on, off = (cell_speed(kernel, f"{options} {flag}", prompt) for flag in ("--draft -o drafted", ""))
+            row = ratio(name, target, on, off, rounds, warm=True)
+            yield replace(row, detail=" ".join([f"{row.detail}.", *kernel.value("drafted.notes")]))

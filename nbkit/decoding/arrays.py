@@ -9,7 +9,8 @@ import numpy as np
 
 Array: TypeAlias = Any
 """One row of an engine's own array type: it has arithmetic, indexing, `max`, `sum` and `tolist`."""
-
+Top: TypeAlias = tuple[Array, Array]
+"""The largest values of a row, largest first, and their ids."""
 
 # exp(-80) is nothing beside 1 in float32. The floor keeps out slow denormals, and 0 × -inf.
 _FLOOR = -80.0
@@ -32,39 +33,37 @@ class ArrayOps(Protocol):
     def put(self, row: Array, ids: Array, values: Array | float) -> Array:
         """A copy of `row` with `values` at `ids`."""
 
-    def top(self, row: Array, k: int) -> tuple[Array, Array]:
-        """The `k` largest values, largest first, and their ids."""
+    def top(self, row: Array, k: int) -> Top: ...
 
     def begin(self, *arrays: Array) -> None:
         """Start computing these without waiting for them. Only a lazy library has anything to do."""
         return
 
-    def totals(self, row: Array, value: Array) -> tuple[Array, ...]:
-        """The peak; the sums of exp(d) and d exp(d), where d = row - peak; and how many exceed `value`."""
-        peak = row.max()
-        shifted = self.at_least(row - peak, _FLOOR)
+    def totals(self, row: Array, value: Array, top: Top) -> tuple[Array, ...]:
+        """The sums of exp(d) and d exp(d), where d = row - its peak; and how many exceed `value`."""
+        shifted = self.at_least(row - top[0][0], _FLOOR)
         weights = self.exp(shifted)
-        return peak, weights.sum(), (weights * shifted).sum(), (row > value).sum()
+        return weights.sum(), (weights * shifted).sum(), (row > value).sum()
 
 
 class NumpyOps(ArrayOps):
     def __init__(self) -> None:
         self._scratch = np.empty((2, 0), dtype=np.float32)
 
-    def totals(self, row: Array, value: Array) -> tuple[Array, ...]:
+    def totals(self, row: Array, value: Array, top: Top) -> tuple[Array, ...]:
         """In place, since making arrays the size of a vocabulary costs more than the arithmetic."""
         if self._scratch.shape[1] != len(row):
             self._scratch = np.empty((2, len(row)), dtype=np.float32)
-        shifted, weights = self._scratch
-        peak = row.max()
-        np.subtract(row, peak, out=shifted)
+        (shifted, weights), leading = self._scratch, top[0]
+        np.subtract(row, leading[0], out=shifted)
         if not shifted.min() > _FLOOR:
             np.maximum(shifted, _FLOOR, out=shifted)
         total = np.exp(shifted, out=weights).sum()
-        return peak, total, np.multiply(weights, shifted, out=weights).sum(), np.int64(np.count_nonzero(row > value))
+        likelier = np.count_nonzero((leading if value >= leading[-1] else row) > value)
+        return total, np.multiply(weights, shifted, out=weights).sum(), np.int64(likelier)
 
     def array(self, values: Sequence[float] | Sequence[int], *, integer: bool = False) -> Array:
-        return np.array(values, dtype=np.int64 if integer else np.float32)
+        return np.asarray(values, dtype=np.int64 if integer else np.float32)
 
     def to_numpy(self, row: Array) -> Array:
         return row.copy()
@@ -86,14 +85,23 @@ class NumpyOps(ArrayOps):
         changed[ids] = values
         return changed
 
-    def top(self, row: Array, k: int) -> tuple[Array, Array]:
+    def top(self, row: Array, k: int) -> Top:
         # Split the row into at least k groups. The k-th largest of their maxima is a floor for the top k,
         # and few values pass it, so only those are sorted.
         groups = max(1024, 4 * k)
-        if len(row) >= 2 * groups:
-            maxima = row[: len(row) // groups * groups].reshape(-1, groups).max(axis=0)
-            ids = np.flatnonzero(~(row < np.sort(maxima)[-k]))  # NaN passes too, so there are always k
-        else:
-            ids = np.arange(len(row))
-        ids = ids[np.argsort(-row[ids], kind="stable")[:k]]
+        if len(row) < 2 * groups:
+            ids = (-row).argsort(kind="stable")[:k]
+            return row[ids], ids
+        whole = len(row) // groups * groups
+        maxima = row[:whole].reshape(-1, groups).max(axis=0)
+        np.maximum(maxima[: len(row) - whole], row[whole:], out=maxima[: len(row) - whole])
+        maxima.sort()
+        if maxima[-1] != maxima[-1]:  # NaN, which is put first so that it is noticed
+            ids = np.argsort(~np.isnan(row), kind="stable")[:k]
+            return row[ids], ids
+        passing = row >= maxima[-k]
+        if maxima[-k] == -np.inf:  # under a mask, where a few of the impossible will do
+            passing[2 * k :] = row[2 * k :] > -np.inf
+        ids = passing.nonzero()[0]
+        ids = ids[(-row[ids]).argsort(kind="stable")[:k]]
         return row[ids], ids

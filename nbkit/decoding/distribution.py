@@ -6,7 +6,7 @@ import math
 
 from nbkit.core.errors import EngineError
 from nbkit.core.tokens import Alternative
-from nbkit.decoding.arrays import Array, ArrayOps
+from nbkit.decoding.arrays import Array, ArrayOps, Top
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.transcript import Step
 
@@ -14,16 +14,18 @@ from nbkit.decoding.transcript import Step
 class Measurement:
     """Made on the logits' device. Nothing crosses to the host before `step`."""
 
-    def __init__(self, ops: ArrayOps, logits: Array, token: Array | int, n_top: int) -> None:
+    def __init__(self, ops: ArrayOps, logits: Array, token: Array | int, n_top: int, top: Top | None = None) -> None:
+        """`top` holds at least `n_top` of the largest logits, if the sampler has found them already."""
         logit = logits[token]
+        top = top or ops.top(logits, min(max(n_top, 1), len(logits)))
         self._token = token
-        self._scalars = (logit, *ops.totals(logits, logit))
-        self._top = ops.top(logits, min(n_top, len(logits))) if n_top else ()
+        self._scalars = (logit, top[0][0], *ops.totals(logits, logit, top))
+        self._top = (top[0][:n_top], top[1][:n_top]) if n_top else ()
         ops.begin(*self._scalars, *self._top)
 
     def step(self, vocabulary: Vocabulary) -> Step:
         logit, peak, total, weighted, likelier = (scalar.item() for scalar in self._scalars)
-        if not math.isfinite(peak):
+        if not math.isfinite(peak + total):
             raise EngineError("The model's logits are NaN or infinite. Load it in float32, or check its weights.")
         log_total = math.log(total)
         top = [

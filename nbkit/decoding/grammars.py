@@ -25,6 +25,7 @@ from nbkit.decoding.engine import Vocabulary
 # JSON on one line with fixed spacing, so that a model cannot pad for ever.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
+_BIASES = np.array([[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)], np.float32)
 _MAX_NESTING = 200
 _SURELY_SAFE_CHARS = 4000
 _PROBE = """
@@ -77,13 +78,13 @@ class Constraint:
     def bias(self) -> Array:
         """0 for the tokens that may come next, and -inf for the rest."""
         self._fixed = self._matcher.compute_ff_bytes()
-        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8), bitorder="little")
+        mask = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0][:300]
             raise EngineError(f"The constraint cannot go on ({reason}). Make it simpler.")
-        allowed = bits[: self._tokenizer.vocab_size].view(bool)
-        self._only = int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
-        return np.where(allowed, np.float32(0), np.float32(-math.inf))
+        bias = _BIASES.take(mask, axis=0).reshape(-1)[: self._tokenizer.vocab_size]
+        self._only = int(bias.argmax()) if np.count_nonzero(mask) == 1 and int(mask.max()).bit_count() == 1 else None
+        return bias
 
     def forces(self, token: int, piece: bytes) -> bool:
         """Whether, at the last `bias`, the grammar left the model no say in this text."""

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterable
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.decoding.arrays import Array, ArrayOps
+from nbkit.decoding.arrays import Array, ArrayOps, Top
 
 # Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-6
+_FEW_BANNED = 8
 NO_TOKEN_LEFT = "No token is left to pick: accept, min_tokens and the constraint rule out all of them. Allow more."
 
 
@@ -25,6 +26,19 @@ class Sampler:
         self._random = random.Random(config.seed)
         self._seen = set(prompt_ids)
         self._generated: Counter[int] = Counter()
+        self._greedy = (config.temperature is not None and config.temperature < _GREEDY_BELOW) or config.top_p == 0
+        penalises = config.repetition_penalty != 1 or config.presence_penalty or config.frequency_penalty
+        self._width = None if penalises or config.accept else 1 if self._greedy else config.top_k
+
+    def draw(self, logits: Array, banned: Collection[int], bias: Array | None) -> tuple[Array, Top | None]:
+        """The next token. Where only the largest raw logits can be drawn, those are found once, and returned too."""
+        if not self._width or bias is not None or len(banned) > _FEW_BANNED:
+            return self.pick(self.adjusted(logits, banned, bias)), None
+        width = min(max(self._width + len(banned), self._config.top_logprobs), len(logits))
+        values, ids = top = self._ops.top(logits, width)
+        for token in banned:
+            values = self._ops.where(ids == token, -math.inf, values)
+        return ids[self.pick(values)], top
 
     def adjusted(self, logits: Array, banned: Collection[int] = (), bias: Array | None = None) -> Array:
         """The logits after penalties and masks."""
@@ -51,9 +65,8 @@ class Sampler:
 
     def candidates(self, logits: Array) -> tuple[Array | None, Array]:
         """The ids in the draw (`None` for all, in order) and their unnormalised weights."""
-        config, ops = self._config, self._ops
+        config, ops, greedy = self._config, self._ops, self._greedy
         temperature = 1.0 if config.temperature is None else config.temperature
-        greedy = temperature < _GREEDY_BELOW or config.top_p == 0
         k = 1 if greedy else min(config.top_k or len(logits), len(logits))
         nucleus = config.top_p is not None and 0 < config.top_p < 1
         ids = None

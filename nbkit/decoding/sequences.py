@@ -100,10 +100,10 @@ class Generating(TokenSequence):
         job, config, constraint = self._job, self._job.config, self._constraint
         if given := bool(self._forced):
             self._sampler.pass_over()
-            choice = self._forced.popleft()
+            choice, top = self._forced.popleft(), None
         else:
-            choice = self._sampler.pick(self._adjusted(logits))
-        measurement = Measurement(self._ops, logits, choice, config.top_logprobs)
+            choice, top = self._sampler.draw(logits, self._banned(), constraint and constraint.bias())
+        measurement = Measurement(self._ops, logits, choice, config.top_logprobs, top)
         at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
         if queue and not (given or at_limit or full or constraint or config.accept or self.drafter):
             queue(choice)
@@ -124,9 +124,6 @@ class Generating(TokenSequence):
     def _banned(self) -> Collection[int]:
         return self._endings if self._job.count < self._job.config.min_tokens else ()
 
-    def _adjusted(self, logits: Array) -> Array:
-        return self._sampler.adjusted(logits, self._banned(), self._constraint and self._constraint.bias())
-
     def _record(self, token: int, *, given: bool = True) -> None:
         self._sampler.record(token)
         if self._constraint and not self._constraint.advance(token):
@@ -141,7 +138,8 @@ class Peeking(Generating):
     """Stops before the first draw, and keeps the whole row: raw, and after penalties and masks."""
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        self.job.rows += [self._ops.to_numpy(row) for row in (logits, self._adjusted(logits))]
+        adjusted = self._sampler.adjusted(logits, self._banned(), self._constraint and self._constraint.bias())
+        self.job.rows += [self._ops.to_numpy(row) for row in (logits, adjusted)]
         self.job.finish(StopReason.COMPLETED)
 
 

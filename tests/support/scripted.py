@@ -101,10 +101,10 @@ def saying(*pieces, chat_template=None, repeat=False, **options):
     return ScriptedEngine(vocabulary, logits, **options)
 
 
-def with_logits(row, **options):
+def with_logits(row, size=257, **options):
     """An engine whose first ids always have these logits; the rest are impossible."""
-    vocabulary = ByteVocabulary()
-    full = np.full(vocabulary.size, -np.inf)
+    vocabulary = ByteVocabulary([b"?"] * (size - 257))
+    full = np.full(vocabulary.size, -np.inf, dtype=np.float32)
     full[: len(row)] = row
     return ScriptedEngine(vocabulary, lambda *_: full, **options)
 

@@ -1,0 +1,28 @@
+"""Run the benchmarks, or those that are named, and print a row of a table for each measure."""
+
+from __future__ import annotations
+
+import argparse
+
+from benchmarks import decode, footprint, reuse
+from nbkit.analysis.benching.environment import hardware, versions
+
+MEASURES = {
+    measure.__name__: measure
+    for measure in [
+        *[decode.llama_cpp, decode.wide_vocabulary, decode.transformers, decode.onnx, decode.mlx],
+        *[decode.schema, decode.drafting, reuse.edited_prompt, reuse.second_question, reuse.batch],
+        *[footprint.scoring_memory, footprint.loading, footprint.long_answer, footprint.saved_output],
+    ]
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MEASURES))
+names = parser.parse_args().names
+if unknown := set(names) - set(MEASURES):
+    parser.error(f"There is no benchmark {min(unknown)}. Choose from {', '.join(MEASURES)}.")
+print(hardware(), versions(["transformers", "llama_cpp", "mlx", "onnx"]), sep="\n", end="\n\n")
+print("| Measure | Median | Quartiles | Target | | Sides |\n" + "|---" * 6 + "|")
+for name in names or MEASURES:
+    for row in MEASURES[name]():
+        print(row, flush=True)

@@ -1,0 +1,65 @@
+"""Taking turns between two sides, and reporting the result with its spread."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tests.support.kernel import Kernel
+
+STORY = "Tell me a long story about a lighthouse keeper."
+Side = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Row:
+    """`target` is like ">= 0.93"."""
+
+    name: str
+    values: list[float]
+    target: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        middle, (sign, bound) = statistics.median(self.values), self.target.split()
+        met = middle >= float(bound) if sign == ">=" else middle <= float(bound)
+        low, _, high = statistics.quantiles(self.values, method="inclusive") if self.values[1:] else [middle] * 3
+        spread = f"{low:.3g} to {high:.3g}, n={len(self.values)}" if self.values[1:] else "once"
+        cells = [self.name, f"{middle:.3g}", spread, self.target, "met" if met else "MISSED", self.detail]
+        return f"| {' | '.join(cells)} |"
+
+
+def ratio(
+    name: str, target: str, ours: Side, theirs: Side, rounds: int, unit: str = "tokens/s", warm: bool = False
+) -> Row:
+    """After a warm-up, each round runs both sides, and the side that goes first alternates."""
+    if not warm:
+        ours(), theirs()
+    pairs = [(ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1] for turn in range(rounds)]
+    one, other = (statistics.median(side) for side in zip(*pairs, strict=True))
+    return Row(name, [a / b for a, b in pairs], target, f"{one:.3g} against {other:.3g} {unit}")
+
+
+@contextmanager
+def notebook(model: str) -> Iterator[Kernel]:
+    """A kernel in which `%model` has loaded this line, as `llm`."""
+    with Kernel() as kernel:
+        kernel.check(f"%load_ext nbkit\n%model {model} --device cpu --as llm")
+        yield kernel
+
+
+def cell_speed(kernel: Kernel, options: str, prompt: str = STORY) -> Side:
+    """The decoding speed of a real `%%generate` cell, with its live display."""
+
+    def run() -> float:
+        if len(kernel.check(f"%%generate {options}\n{prompt}").frames) < 3:
+            raise RuntimeError("The answer did not stream.")
+        return float(kernel.value("_gen.profile.decoding_speed"))
+
+    return run
+
+
+def exactly(count: int) -> str:
+    return f"--seed 0 --min-tokens {count} -n {count}"
