@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from nbkit.backends.children import Child
 from nbkit.decoding.worker import POLL_S
 
@@ -23,7 +25,7 @@ _MARK = "nbkit:"
 class Channel:
     """Calls `module.serve(request, send, on_orphaned)` in a child, which is killed when the block is left.
 
-    If this process dies first, the child calls what `serve` has added to `on_orphaned`, and ends.
+    If this process dies first, the child kills its own children, calls what `serve` has added to `on_orphaned`, and ends.
     """
 
     def __init__(self, module: str, request: object, env: Mapping[str, str] | None = None) -> None:
@@ -79,6 +81,9 @@ def _serve(module: str) -> None:
 
     def exit_with_parent() -> None:
         os.read(0, 1)
+        for descendant in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
         for clean_up in on_orphaned:
             clean_up()
         os._exit(1)

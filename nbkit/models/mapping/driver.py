@@ -94,13 +94,11 @@ def _answers(plan: Plan, folder: Path, count: int) -> Iterator[object]:
     size = min(max(_BATCH, plan.config.n_seq_max or 0), math.ceil(count / workers))
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    with (folder / "rows").open("rb") as file:
-        sizes = [min(size, count - start) for start in range(0, count, size)]
-        blocks = [ray.put(_table([pickle.load(file) for _ in range(each)])) for each in sizes]
+    rows = ray.data.from_blocks(_blocks(folder, count, size))
     yield f"loading the model on {workers} worker{'s' * (workers > 1)}"
     if plan.config.backend in ("transformers", "llama_cpp") and plan.config.n_threads is None:
         plan = replace(plan, config=replace(plan.config, n_threads=cpus))
-    answered = ray.data.from_arrow_refs(blocks).map_batches(
+    answered = rows.map_batches(
         Worker,
         fn_constructor_args=(plan,),
         batch_size=None,
@@ -113,6 +111,16 @@ def _answers(plan: Plan, folder: Path, count: int) -> Iterator[object]:
     )
     for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         yield from _contents(batch)
+
+
+def _blocks(folder: Path, count: int, size: int) -> list[pa.Table]:
+    """A block a batch. They are mapped from a file, so that a frame's images are never all in memory."""
+    path = str(folder / "batches.arrow")
+    with (folder / "rows").open("rb") as file, pa.ipc.new_stream(path, _table(None).schema) as writer:
+        for start in range(0, count, size):
+            writer.write_table(_table([pickle.load(file) for _ in range(min(size, count - start))]))
+    (folder / "rows").unlink()
+    return [pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(pa.memory_map(path))]
 
 
 def _shares(plan: Plan) -> tuple[int, int]:

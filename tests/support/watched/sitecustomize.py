@@ -1,0 +1,28 @@
+"""On the path of Ray's processes in the tests. It refuses and logs any address but loopback, and logs who has an engine."""
+
+import os
+import sys
+
+_LOOPBACK = (None, "", "127.0.0.1", "::1", "localhost")
+
+
+def _log(line):
+    with open(os.environ["NBKIT_TEST_LOG"], "a") as log:  # noqa: PTH123
+        print(line, file=log)
+
+
+def _watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto"):
+        host = arguments[1][0] if isinstance(arguments[1], tuple) else None
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        if event == "ctypes.dlsym" and arguments[1] == "llama_model_load_from_file":
+            _log(f"engine {os.getpid()}")
+        return
+    if host not in _LOOPBACK:
+        _log(f"outside {host}")
+        raise OSError(f"{host} is not loopback")
+
+
+sys.addaudithook(_watch)

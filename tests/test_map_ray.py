@@ -1,0 +1,108 @@
+"""`executor="ray"` on real clusters, which stay on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+
+import nbkit
+from nbkit import NbkitError
+from nbkit.core import progress
+from nbkit.models.mapping.cluster import local_environment
+from tests.support.kernel import ROOT
+
+GREEDY = {"temperature": 0, "max_tokens": 40, "min_tokens": 40}
+FRAME = pd.DataFrame({"n": [None, *map(str, range(1, 320))]}, index=[0, 1] * 160)
+CLUSTER = """
+import sys, ray
+ray.init("local", num_cpus=2, resources={"TPU": 0}, object_store_memory=10**8, include_dashboard=False, _temp_dir=sys.argv[1])
+print(ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_gguf):
+    with nbkit.load(tiny_gguf, n_threads=1) as model:
+        yield model
+
+
+@pytest.fixture(autouse=True)
+def logged(tmp_path, monkeypatch):
+    """What the cluster's processes log of a kind. None of them may try an address other than loopback."""
+    (log := tmp_path / "log").touch()
+    monkeypatch.setenv("NBKIT_TEST_LOG", str(log))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.syspath_prepend(ROOT / "tests/support/watched")
+
+    def of_kind(kind):
+        return [line.split()[1] for line in log.read_text().splitlines() if line.startswith(kind)]
+
+    yield of_kind
+    assert of_kind("outside") == []
+
+
+def assert_same(result, expected):
+    pd.testing.assert_frame_equal(result, expected, rtol=1e-3)
+
+
+def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, tmp_path):
+    expected, path, others = llm.map(FRAME, "one {{n}}", **GREEDY), tmp_path / "rows", psutil.Process().children(True)
+    llm.map(FRAME[:10], "one {{n}}", checkpoint=path, **GREEDY)
+    killed, cluster, listening = [], [], set()
+
+    def kill_a_worker(state):
+        if state.done > 10 and not killed:
+            cluster.extend(set(psutil.Process().children(True)) - set(others))
+            listening.update(c.laddr.ip for each in cluster for c in each.net_connections() if c.status == "LISTEN")
+            killed.append(state.done)
+            os.kill(int(logged("engine")[0]), signal.SIGKILL)
+
+    before = llm.stats.finished
+    with progress.listening(kill_a_worker):
+        result = llm.map(FRAME, "one {{n}}", executor="ray", workers=2, checkpoint=path, **GREEDY)
+    assert_same(result, expected)
+    assert killed[0] < 100
+    assert len(logged("engine")) in (2, 3)  # the other worker may finish before the lost one is back
+    assert llm.stats.finished == before
+    assert len(path.read_text().splitlines()) == 1 + 319
+    assert listening
+    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    _, alive = psutil.wait_procs(cluster, timeout=2)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_given_cluster_is_used_and_left_running(llm, logged):
+    options = {"choices": ["one", "two"], "temperature": 0}
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        env = {**os.environ, **local_environment(Path(folder)), "PYTHONPATH": os.pathsep.join(sys.path)}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", CLUSTER, folder], env=env, **pipes) as head:
+            address = head.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            result = llm.map(FRAME[:40], "one {{n}}", executor="ray", address=address, **options)
+            (worker,) = logged("engine")
+            assert head.poll() is None
+    assert int(worker) != os.getpid()
+    assert_same(result, llm.map(FRAME[:40], "one {{n}}", **options))
+
+
+def test_no_cluster_starts_for_rows_that_are_done(llm, logged, tmp_path):
+    expected = llm.map(FRAME[:3], "{{n}}", checkpoint=tmp_path / "rows", max_tokens=2)
+    assert_same(llm.map(FRAME[:3], "{{n}}", checkpoint=tmp_path / "rows", max_tokens=2, executor="ray"), expected)
+    assert logged("engine") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"workers": 0}, "workers"), ({"accept": bool}, "accept"), ({"address": "ray://127.0.0.1:1"}, "Ray Client")],
+)
+def test_what_cannot_run_on_ray_is_refused(llm, options, message):
+    with pytest.raises(NbkitError, match=message):
+        llm.map(FRAME, "{{n}}", executor="ray", **options)
