@@ -21,7 +21,8 @@ GREEDY = {"temperature": 0, "max_tokens": 40, "min_tokens": 40}
 FRAME = pd.DataFrame({"n": [None, *map(str, range(1, 320))]}, index=[0, 1] * 160)
 CLUSTER = """
 import sys, ray
-ray.init("local", num_cpus=2, resources={"TPU": 0}, object_store_memory=10**8, include_dashboard=False, _temp_dir=sys.argv[1])
+sizes = {"num_cpus": 2, "resources": {"TPU": 0}, "object_store_memory": 10**8}
+ray.init("local", include_dashboard=False, _temp_dir=sys.argv[1], **sizes)
 print(ray.get_runtime_context().gcs_address, flush=True)
 sys.stdin.read()
 """

@@ -25,7 +25,7 @@ _MARK = "nbkit:"
 class Channel:
     """Calls `module.serve(request, send, on_orphaned)` in a child, which is killed when the block is left.
 
-    If this process dies first, the child kills its own children, calls what `serve` has added to `on_orphaned`, and ends.
+    If this process dies first, the child kills its own children, calls what is in `on_orphaned`, and ends.
     """
 
     def __init__(self, module: str, request: object, env: Mapping[str, str] | None = None) -> None:

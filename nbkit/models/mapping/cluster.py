@@ -12,20 +12,18 @@ import pickle
 import secrets
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbkit.backends.channel import Channel
 from nbkit.core import checks
-from nbkit.core.config import GenerationConfig, ModelConfig
+from nbkit.core.config import ModelConfig
 from nbkit.core.errors import EngineError, InputError, NbkitError
 from nbkit.models.mapping.answering import Record, Settings, Tasks
 from nbkit.models.mapping.keys import model_digest
-
-if TYPE_CHECKING:
-    from nbkit.models.llm import LLM
+from nbkit.models.mapping.mapper import Mapper
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_USAGE_DISABLED": "1"}
 # Without this, Ray finds its own address by opening a socket towards a public DNS server, and listens there.
@@ -53,9 +51,8 @@ class Plan:
 class RayExecutor:
     """Making one checks the arguments, and starts nothing."""
 
-    def __init__(
-        self, llm: LLM, config: GenerationConfig, asked: Collection[str], workers: int | None, address: str | None
-    ) -> None:
+    def __init__(self, mapper: Mapper, workers: int | None, address: str | None) -> None:
+        llm, config, self._stage = mapper.llm, mapper.config, mapper.enter
         if importlib.util.find_spec("ray") is None or importlib.util.find_spec("pyarrow") is None:
             raise NbkitError("executor='ray' needs Ray Data. Install it with: pip install 'nbkit-llm[ray]'")
         if (origin := llm._origin) is None or origin.source is None:
@@ -78,32 +75,30 @@ class RayExecutor:
             source=origin.source,
             config=pinned,
             digest=model_digest(llm),
-            settings=Settings({name: getattr(config, name) for name in asked}, config, preferred=True),
+            settings=Settings({name: getattr(config, name) for name in mapper.asked}, config, preferred=True),
             on_gpu=on_gpu,
             workers=workers,
             address=address,
             runtime_env=runtime_env,
         )
 
-    def run(self, tasks: Tasks, record: Record, tick: Callable[[], None], stage: Callable[[str], None]) -> None:
+    def run(self, tasks: Tasks, record: Record, tick: Callable[[], None]) -> None:
         # Ray keeps sockets in this folder, and a socket's path must be short.
         parent = (
             "/tmp" if sys.platform == "darwin" or (os.name == "posix" and len(tempfile.gettempdir()) > 20) else None
         )
         with tempfile.TemporaryDirectory(prefix="nbkit-", dir=parent, ignore_cleanup_errors=True) as folder:
-            stage("reading the rows")
+            self._stage("reading the rows")
             count = 0
             with Path(folder, "rows").open("wb") as file:
                 for task in tasks:
                     pickle.dump(task, file)
                     count += 1
             if count:
-                stage("starting Ray" if self._plan.address is None else "connecting to Ray")
-                self._drive(Path(folder), count, record, tick, stage)
+                self._stage("starting Ray" if self._plan.address is None else "connecting to Ray")
+                self._drive(Path(folder), count, record, tick)
 
-    def _drive(
-        self, folder: Path, count: int, record: Record, tick: Callable[[], None], stage: Callable[[str], None]
-    ) -> None:
+    def _drive(self, folder: Path, count: int, record: Record, tick: Callable[[], None]) -> None:
         address = self._plan.address
         if address is None:
             env = {**local_environment(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -114,12 +109,12 @@ class RayExecutor:
                 if isinstance(message, NbkitError):
                     raise message
                 if isinstance(message, str):
-                    stage(message)
+                    self._stage(message)
                     continue
                 for position, row in message:
                     record(position, row)
                 count -= len(message)
-                stage("")
+                self._stage("")
                 tick()
             if count > 0:
                 raise EngineError(f"Ray's driver ended early ({channel.cause()}). Check the cluster, and run it again.")

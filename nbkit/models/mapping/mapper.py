@@ -7,13 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, build, changed_options
 from nbkit.core.errors import NbkitError
 from nbkit.core.tokens import StopReason
-from nbkit.models.mapping.answering import Answering, Settings
+from nbkit.models.mapping.answering import Answering, Record, Settings, Tasks
 from nbkit.models.mapping.checkpoint import Checkpoint, open_checkpoint
 from nbkit.models.mapping.keys import RowKeys
 from nbkit.models.mapping.prompts import Parts, RowPrompts
@@ -24,9 +24,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from nbkit.models.llm import LLM
-    from nbkit.models.mapping.cluster import RayExecutor
 
 _LATEST = 5
+
+
+class Executor(Protocol):
+    """Another way to answer rows than by generating them in this process."""
+
+    def run(self, tasks: Tasks, record: Record, tick: Callable[[], None]) -> None: ...
 
 
 class Mapper:
@@ -68,7 +73,7 @@ class Mapper:
         self._answering_since: float | None = None
         self._ended: float | None = None
 
-    def run(self, tick: Callable[[], None] = lambda: None, cluster: RayExecutor | None = None) -> pd.DataFrame:
+    def run(self, tick: Callable[[], None] = lambda: None, executor: Executor | None = None) -> pd.DataFrame:
         """Answer every row. `tick` is called often. However it ends, the result is left in `llm.last_map`."""
         with ExitStack() as stack:
             keys = None
@@ -78,10 +83,10 @@ class Mapper:
                 if damaged := self._saved.damaged:
                     self.notes.append(f"Skipped {counted(damaged, 'damaged line')} of the checkpoint.")
             try:
-                if cluster is None:
+                if executor is None:
                     Answering(self.llm, self.settings, self._record, tick).run(self._tasks(keys, tick))
                 else:
-                    cluster.run(self._tasks(keys, tick), self._record, tick, self._enter)
+                    executor.run(self._tasks(keys, tick), self._record, tick)
                 self.ending = StopReason.COMPLETED
             except BaseException as error:
                 self.ending = StopReason.USER if isinstance(error, KeyboardInterrupt) else StopReason.ERROR
@@ -104,7 +109,7 @@ class Mapper:
         pace = self.rows_per_s()
         return pace and (len(self.rows) - self.done) / pace
 
-    def _enter(self, stage: str) -> None:
+    def enter(self, stage: str) -> None:
         if self.stage and not stage:  # a cluster's start says nothing of its pace, and nor do its first rows
             self._answering_since, self._answered = time.monotonic(), 0
         self.stage = stage

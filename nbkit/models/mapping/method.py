@@ -45,7 +45,7 @@ def map_frame(
     if executor is None and (workers is not None or address is not None):
         raise InputError("workers and address are for a cluster. Add executor='ray', or leave them out.")
     mapper = Mapper(self, frame, template, Settings(options, config), images=images, checkpoint=checkpoint)
-    cluster = RayExecutor(self, mapper.config, mapper.asked, workers, address) if executor else None
+    cluster = RayExecutor(mapper, workers, address) if executor else None
     if in_kernel() and progress.listener() is None:
         return _watched(mapper, cluster)
     with passing_progress():

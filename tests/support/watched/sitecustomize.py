@@ -1,4 +1,4 @@
-"""On the path of Ray's processes in the tests. It refuses and logs any address but loopback, and logs who has an engine."""
+"""For Ray's processes in the tests: refuses and logs any address but loopback, and logs who has an engine."""
 
 import os
 import sys
