@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.lab import Notebook, chromium, jupyter_lab
 from tests.support.reference import QUESTION, SMOL
+from tests.support.seeing import COLOUR, SMOLVLM
 
 CELLS = [
     f"%load_ext nbkit\nimport nbkit\n%model {SMOL} --as full",
@@ -16,6 +17,8 @@ CELLS = [
     f"%model {SMOL} --quant q8_0 --as q8\n%model {SMOL} --quant q4_k_m --as q4",
     f"%%compare full q8 q4 -n 40\n{QUESTION}",
     f"nbkit.explore(q8, q8.generate({QUESTION!r}, seed=3, max_tokens=40))",
+    "from tests.support.seeing import circle\npicture = circle('red', (270, 50, 470, 250))",
+    f"%%generate {SMOLVLM} --image picture --occlusion -t 0 -n 8\n{COLOUR}",
     "",
 ]
 
@@ -25,12 +28,13 @@ def save(notebook: Notebook, index: int, name: str) -> None:
 
 
 def draw(notebook: Notebook) -> None:
-    notebook.run(*range(5))
-    notebook.cell(5).click()
+    notebook.run(*range(7))
+    notebook.cell(7).click()
     notebook.output(1).locator(".main-svg").first.wait_for()
     notebook.output(1).locator("span[title]", has_text="process").first.hover()
     save(notebook, 1, "screenshot.png")
     save(notebook, 3, "compare.png")
+    save(notebook, 6, "occlusion.png")
     explorer = notebook.output(4)
     tokens, rows = explorer.locator(".nbkit-text span"), explorer.locator(".nbkit-rows:not(.nbkit-stale) button")
     for count, at in enumerate((4, 9), 2):
@@ -48,6 +52,6 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as folder,
         chromium() as browser,
         jupyter_lab(Path(folder), browser) as lab,
-        lab.notebook("nbkit.ipynb", CELLS, height=2300, scale=1.5) as opened,
+        lab.notebook("nbkit.ipynb", CELLS, height=3200, scale=1.5) as opened,
     ):
         draw(opened)

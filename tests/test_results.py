@@ -74,6 +74,13 @@ def test_odd_logprobs_are_strict_json_and_look_different(generation, tmp_path):
     assert html.count("solid #5a6eff' title='impossible") == 1
 
 
+def test_a_version_2_file_opens_with_its_media():
+    loaded = Generation.load(SAVED_V1.with_name("generation-v2.json"))
+    assert (loaded.text, loaded.config.detail, loaded.config.draft) == ("ok", "low", True)
+    assert [(image.size, image.getpixel((0, 0))) for image in loaded.images] == [((3, 2), (10, 20, 30))]
+    assert loaded.audio[0].samples.tolist() == pytest.approx([0.5] * 16, abs=1e-4)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_version_1_file_opens_whole(tmp_path, encoding):
     text = SAVED_V1.read_text(encoding="utf-8")

@@ -6,6 +6,7 @@ import transformers
 
 import nbkit
 from tests.support import real_servers, seeing
+from tests.support.http_stand_ins import Relay
 from tests.support.reference import ids_of, logprobs_of
 from tests.support.seeing import COLOUR, SMOLVLM, circle
 
@@ -38,9 +39,18 @@ def test_it_names_the_colour(backend, tolerance, expected):
 
 
 def test_llama_server_answers_and_scores(tmp_path):
-    with real_servers.seeing_llama_server(tmp_path) as url, nbkit.load(url) as vlm:
-        answer = vlm.generate(COLOUR, images=RED, **GREEDY)
-        scores = vlm.score(answer.text, prompt=COLOUR, images=RED)
+    with real_servers.seeing_llama_server(tmp_path) as url:
+        with nbkit.load(url) as vlm:
+            answer = vlm.generate(COLOUR, images=RED, **GREEDY)
+            scores = vlm.score(answer.text, prompt=COLOUR, images=RED)
+        with Relay(url).serving() as other, nbkit.load(other, task="vlm") as unknown:
+            assert "red" in unknown.generate(COLOUR, images=RED, **GREEDY).text.lower()
     assert isinstance(vlm, nbkit.VLM)
     assert ("red" in answer.text.lower(), answer.images, ids_of(scores)) == (True, [RED], ids_of(answer))
     assert logprobs_of(scores) == pytest.approx(logprobs_of(answer), abs=0.2)
+
+
+def test_servers_with_a_text_model_refuse_an_image(llama_server, ollama):
+    for url in (llama_server, ollama):
+        with nbkit.load(url) as llm, pytest.raises(nbkit.NbkitError, match="takes no images"):
+            llm.generate(COLOUR, images=RED)
