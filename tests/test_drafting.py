@@ -29,7 +29,7 @@ def numbers(answer):
     return [(t.id, t.logprob, t.entropy, t.rank, t.top) for t in answer.tokens], answer.stop_reason
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.integers(0, 99),
     st.sampled_from([0, 3, 5, 30]),

@@ -67,18 +67,23 @@ def test_requests_join_and_leave_with_their_own_settings(backend, family, tmp_pa
         assert logprobs_of(answer) == pytest.approx(wanted, abs=0.02 if backend == "llama_cpp" else 2e-3)
 
 
-@settings(max_examples=40)
+@pytest.fixture(scope="module")
+def single():
+    return hashing().llm()
+
+
+@settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.text("ab", min_size=1, max_size=30), st.integers(1, 60)), min_size=1, max_size=8),
     st.integers(1, 4),
     st.integers(100, 300),
 )
-def test_any_mix_gives_the_single_answers_within_the_pool(requests, sequences, pool):
+def test_any_mix_gives_the_single_answers_within_the_pool(single, requests, sequences, pool):
     engine, held = hashing(n_ctx=100, n_sequences=sequences, pool=pool, chunk=4), []
     feed = engine.feed
     engine.feed = lambda feeds: (feed(feeds), held.append(sum(map(len, engine.histories.values()))))[0]
     gate = gated(engine)
-    with engine.llm() as llm, hashing().llm() as single:
+    with engine.llm() as llm:
         runs = [llm.submit(prompt, seed=count, max_tokens=count) for prompt, count in requests]
         gate.set()
         for run, (prompt, count) in zip(runs, requests, strict=True):

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import nbkit
@@ -116,7 +117,7 @@ def test_an_occlusion_map_is_the_logprob_lost_under_each_cover(small):
     covered = np.array(RED)
     covered[:, 256:] = 128
     inputs = seeing.inputs_for(small[2], [nbkit.open_image(covered), "Colour?"], **UNTILED)
-    lost = answer.logprob - forced(small[1], inputs, ids_of(answer)).sum()
+    lost = sum(logprobs_of(answer)) - forced(small[1], inputs, ids_of(answer)).sum()
     assert result.drops[0, 1] == pytest.approx(lost, abs=5e-3)
     assert abs(lost) > 0.02
     assert result.to_frame()[["x", "width", "height"]].values.tolist() == [[0, 256, 384], [256, 256, 384]]
@@ -155,6 +156,10 @@ def test_a_model_in_memory_sees_through_its_processor(small):
 
 def check_family(family, backend, folder):
     model, processor = seeing.saved_model(family, folder)
+    if backend == "mlx":  # mlx-vlm knows only the names that the published checkpoints have
+        weights = safetensors.torch.load_file(path := folder / "model.safetensors")
+        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
+        safetensors.torch.save_file(renamed, path, {"format": "pt"})
     one, two = RED, BLUE.resize((200, 300))
     if "audio" in family:
         one, two = (np.sin(np.arange(length) / 5, dtype=np.float32) for length in (8000, 12000))

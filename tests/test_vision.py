@@ -87,7 +87,9 @@ class TestDetection:
     def test_detr_and_a_timm_classifier_agree_with_the_pipelines_on_a_sideways_photograph(self):
         assert (overlay := ROOT / ".venv/timm").is_dir(), "make .venv/timm/.done"
         env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(overlay), str(ROOT)])}
-        child = subprocess.run([sys.executable, "-m", "tests.support.with_timm"], env=env, capture_output=True, text=True)
+        child = subprocess.run(
+            [sys.executable, "-m", "tests.support.with_timm"], env=env, capture_output=True, text=True
+        )
         assert child.returncode == 0, child.stderr
         found = json.loads(child.stdout.splitlines()[-1])
         assert found.keys() == {"detect", "classify"}
@@ -189,7 +191,9 @@ class TestEmbedding:
         adopted, model, processor = in_memory("vit", task="embed-image")
         logits = model(**processor(images=Image.open(CAT), return_tensors="pt")).logits[0].tolist()
         for cv in (adopted, nbkit.load(vit, task="embed-image")):
-            assert model.classifier(torch.tensor(cv.infer(CAT)[0].embedding)).tolist() == pytest.approx(logits, abs=1e-5)
+            assert model.classifier(torch.tensor(cv.infer(CAT)[0].embedding)).tolist() == pytest.approx(
+                logits, abs=1e-5
+            )
 
 
 class TestRefusals:
@@ -325,7 +329,13 @@ class TestCustom:
         results = given(
             expected,
             {"label": np.str_("a"), **tensors, "bbox": torch.arange(1, 5), "mask": torch.ones(200, 400)},
-            {"label": "a", "class_id": np.int8(7), "score": np.float32(0.5), "box": corners, "mask": WHITE.convert("L")},
+            {
+                "label": "a",
+                "class_id": np.int8(7),
+                "score": np.float32(0.5),
+                "box": corners,
+                "mask": WHITE.convert("L"),
+            },
         )
         assert list(results) == [expected] * 3
         assert b"torch" not in pickle.dumps(results)
@@ -432,7 +442,9 @@ class TestInABrowser:
     @pytest.mark.parametrize("window", [1100, 380])
     def test_text_is_selected_by_dragging_over_the_picture(self, page, window):
         picture, inks = written(LINES)
-        lines = [CVResult(text=text, bbox=BoundingBox.from_corners(*ink)) for text, ink in zip(LINES, inks, strict=True)]
+        lines = [
+            CVResult(text=text, bbox=BoundingBox.from_corners(*ink)) for text, ink in zip(LINES, inks, strict=True)
+        ]
         page.set_viewport_size({"width": window, "height": 800})
         page.set_content(given(*lines, image=picture)._repr_mimebundle_()["text/html"])
         shown = page.locator("img").bounding_box()

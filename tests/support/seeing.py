@@ -75,9 +75,11 @@ def _idefics3(_):
     return config, transformers.Idefics3Processor.from_pretrained(SMOLVLM)
 
 
-def _tokenizer(folder, **special):
+def _tokenizer(folder, spaced=True, **special):
     tiny.sentencepiece_tokenizer(folder)
-    tokenizer = transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True, extra_special_tokens=special)
+    tokenizer = transformers.LlamaTokenizer.from_pretrained(
+        folder, add_bos_token=True, add_prefix_space=spaced, extra_special_tokens=special
+    )
     return tokenizer, {**_TEXT, "vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
 
@@ -101,7 +103,7 @@ def _llava(folder):
 
 
 def _gemma3(folder):
-    tokenizer, text = _tokenizer(folder, image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
+    tokenizer, text = _tokenizer(folder, spaced=False, image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
     config = transformers.Gemma3Config(
         text_config={**text, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]},
         vision_config={**_EYE, "image_size": 56, "patch_size": 14},

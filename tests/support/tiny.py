@@ -18,7 +18,7 @@ _SHAPE = {
     "initializer_range": 0.2,
 }
 FAMILIES = {
-    "llama": ("llama", _SHAPE),
+    "llama": ("llama", {**_SHAPE, "rope_theta": 500.0}),
     "sliding_window": ("mistral", {**_SHAPE, "sliding_window": 24}),
     "mixed_window": ("gemma2", {**_SHAPE, "sliding_window": 24, "head_dim": 32}),
     "recurrent": ("mamba", {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8, "initializer_range": 0.5}),

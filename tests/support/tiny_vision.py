@@ -36,7 +36,11 @@ def _segformer():
 
 
 def _clip():
-    config = hf.CLIPConfig(text_config={**_VIT, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 1}, vision_config=_VIT, projection_dim=12)
+    config = hf.CLIPConfig(
+        text_config={**_VIT, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 1},
+        vision_config=_VIT,
+        projection_dim=12,
+    )
     return hf.CLIPModel(config), hf.CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=_SQUARE)
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from nbkit.backends.weights import read_settings
 from nbkit.core.errors import LoadError
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.media import Tile
@@ -17,7 +21,8 @@ from nbkit.decoding.media import Tile
 class TextModel:
     def __init__(self, folder: Path, dtype: str | None, trust_remote_code: bool) -> None:
         try:
-            self.module = self._load(folder, trust_remote_code)
+            with _in_older_words(folder) as readable:
+                self.module = self._load(readable, trust_remote_code)
         except (ValueError, FileNotFoundError) as error:
             reason = str(error).partition("\n")[0][:200].rstrip(".:")
             raise LoadError(f"MLX cannot load this model ({reason}). Use the transformers backend.") from None
@@ -63,3 +68,23 @@ class SeeingModel(TextModel):
             if name.startswith("TRANSFORMERS_"):
                 del os.environ[name]
         return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+
+
+@contextmanager
+def _in_older_words(folder: Path) -> Iterator[Path]:
+    """transformers 5 saves `rope_parameters`. Many MLX models ignore those, and silently use a default base."""
+    settings, changed = read_settings(folder / "config.json"), False
+    for part in filter(None, (settings, settings.get("text_config"))):
+        if "rope_theta" in (rope := part.get("rope_parameters") or {}) and part.get("rope_theta") is None:
+            part["rope_theta"], changed = rope["rope_theta"], True
+            if rope.get("rope_type", "default") != "default" and not part.get("rope_scaling"):
+                part["rope_scaling"] = {"type": rope["rope_type"], **rope}
+    if not changed:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for entry in folder.iterdir():
+            if entry.name != "config.json":
+                Path(view, entry.name).symlink_to(entry.absolute())
+        Path(view, "config.json").write_text(json.dumps(settings))
+        yield Path(view)
