@@ -1,4 +1,4 @@
-"""`%bench`, and `perplexity`'s interrupt, in a real kernel."""
+"""`%bench`, and the interrupts of `perplexity` and `evaluate`, in a real kernel."""
 
 import pytest
 
@@ -52,3 +52,11 @@ def test_an_interrupted_perplexity_shows_its_figures_so_far(kernel):
 
 def test_a_mistake_is_one_line(kernel):
     assert "repeats must be a whole number" in kernel.run("%bench tiny -r 0").printed("stderr")
+
+
+def test_an_interrupted_evaluation_shows_its_rows_so_far(kernel):
+    kernel.check("import pandas as pd\nrows = pd.DataFrame({'q': ['x'] * 300, 'answer': 'y'})")
+    cell, _ = kernel.interrupt_when("nbkit.evaluate(slow, rows, '{{q}}', max_tokens=2)", lambda c: "left" in c.text)
+    assert cell.reply["ename"] == "KeyboardInterrupt"
+    assert f"{kernel.value('nbkit.Evaluation.last.scored_rows')} of 300 rows scored" in cell.text
+    assert (cell.text.count("Interrupted"), cell.of_type("comm_open")) == (1, [])

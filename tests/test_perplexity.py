@@ -223,7 +223,7 @@ def test_bad_input_is_named(text, options, message):
 
 def test_the_result_pickles_and_its_text_stays_text():
     for text in HOSTILE:
-        result = pickle.loads(pickle.dumps(nbkit.perplexity(fond_of_a(name=text + ".gguf"), "a" * 200 + text)))
+        result = pickle.loads(pickle.dumps(nbkit.perplexity(fond_of_a(name=text + ".gguf"), "a" * 130 + text)))
         bundle = result._repr_mimebundle_()
         page = Page(bundle["text/html"])
         assert page.tags <= {"div", "pre", "span", "i", "style"}

@@ -21,6 +21,7 @@ from nbkit.core.tokens import StopReason
 from nbkit.models.llm import LLM
 from nbkit.models.mapping.prompts import ImageFile, RowPrompts
 from nbkit.results.evaluation import SHOWN_ROWS, Evaluation, Glimpse
+from nbkit.results.views.live import passing_progress
 from nbkit.results.views.markup import counted
 from nbkit.results.views.pictures import thumbnail
 
@@ -97,7 +98,7 @@ def evaluate(
         shown = evaluation._order()[:SHOWN_ROWS]
         return replace(evaluation, _shown={at: _glimpse(llm, prompts, questions, at) for at in shown})
 
-    with keeping_partial(Evaluation, result):
+    with keeping_partial(Evaluation, result), passing_progress():
         sitting.run()
     Evaluation.last = whole = result(StopReason.COMPLETED)
     assert whole is not None
@@ -129,9 +130,7 @@ def _option_columns(
     if columns and not generated and metric in _FOR_OPTIONS:
         return columns, True
     if options is not None and (not columns or metric is not metrics.multiple_choice):
-        raise InputError(
-            'options is for multiple-choice sets. Pass metric="multiple_choice" with it, or leave it out.'
-        )
+        raise InputError('options is for multiple-choice sets. Pass metric="multiple_choice" with it, or leave it out.')
     return (columns if metric is metrics.multiple_choice else []), False
 
 
@@ -160,11 +159,9 @@ def _with_inputs(rows: pd.DataFrame, frame: pd.DataFrame, used: list[str]) -> pd
 
 def _glimpse(llm: LLM, prompts: RowPrompts, questions: Sequence[Question], at: int) -> Glimpse:
     """What cannot be read is left out: the row's error says why."""
-    parts, pictures = [], []
+    pictures = []
     with suppress(NbkitError):
-        parts = prompts.own_parts(at)
-        for part in [part for part in parts if not isinstance(part, str)][:_THUMBNAILS]:
+        for part in [part for part in prompts.own_parts(at) if not isinstance(part, str)][:_THUMBNAILS]:
             image = part.opened(llm._max_pixels) if isinstance(part, ImageFile) else part
             pictures.append(thumbnail(image, _THUMBNAIL_SIDE))
-    text = "\n".join(part for part in parts if isinstance(part, str))
-    return Glimpse(text, "".join(pictures), questions[at].options if questions else {})
+    return Glimpse("\n".join(prompts.texts(at)), "".join(pictures), questions[at].options if questions else {})

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 from nbkit.analysis.evaluating import exam
 from nbkit.analysis.evaluating.likelihood import LetterScorer
 from nbkit.analysis.evaluating.options import Question
-from nbkit.core import progress
 from nbkit.core.config import MAX_TOP_LOGPROBS
 from nbkit.core.errors import InputError
 from nbkit.models.llm import LLM
 from nbkit.models.mapping.answering import Settings
 from nbkit.models.mapping.mapper import Mapper
+from nbkit.models.mapping.method import _reporter
 from nbkit.models.mapping.prompts import RowPrompts
-from nbkit.results.views.live import passing_progress
 from nbkit.results.views.markup import counted
 
 if TYPE_CHECKING:
@@ -88,16 +87,8 @@ class Weighing:
             self.notes.append(f"The rows have from {min(counts)} to {max(counts)} options.")
 
     def run(self) -> None:
-        mapper = self._mapper
-
-        def report() -> None:
-            left = "" if (left_s := mapper.left_s()) is None else f" ({_duration(left_s)} left)"
-            progress.report(progress.Progress(f"Scoring {len(mapper.rows):,} questions{left}", mapper.done, total))
-
-        total = len(mapper.rows)
-        letters = [list(question.options) for question in self._questions]
-        with passing_progress():
-            mapper.run(report, LetterScorer(mapper.llm, mapper.config, letters))
+        mapper, letters = self._mapper, [list(question.options) for question in self._questions]
+        mapper.run(_reporter(mapper), LetterScorer(mapper.llm, mapper.config, letters))
 
     def answers(self) -> pd.DataFrame | None:
         if self._mapper.ending is None:
@@ -134,7 +125,3 @@ def _first_parts(prompts: RowPrompts) -> Sequence[object]:
         except InputError:
             continue
     return []
-
-
-def _duration(value_s: float) -> str:
-    return f"{value_s / 60:.0f} min" if value_s > 90 else f"{value_s:.0f} s"

@@ -36,7 +36,7 @@ def _seconds(value: float) -> str:
 
 
 def _speed(value: float) -> str:
-    return f"{value:,.0f} /s" if value >= 100 else f"{value:.1f} /s"
+    return f"{value:,.0f} tok/s" if value >= 100 else f"{value:.1f} tok/s"
 
 
 def _size(value: float) -> str:
@@ -52,7 +52,7 @@ MEASURES = [
 
 
 def bench_view(benchmark: Benchmark) -> View:
-    heads = ["model", "engine", "prompt", *(measure.title for measure in MEASURES)]
+    heads = ["model", "engine", "prompt tokens", *(measure.title for measure in MEASURES)]
     html, text = [[quiet(head) for head in heads]], [heads]
     for index, row in enumerate(benchmark.rows):
         engine, length = row.model.engine if row.model else "–", f"{row.prompt_tokens:,}"
@@ -89,12 +89,12 @@ def _failures(benchmark: Benchmark) -> list[str]:
 
 
 def _circumstances(benchmark: Benchmark) -> str:
-    hardware = benchmark.hardware
+    hardware, names = benchmark.hardware, {row.name for row in benchmark.rows}
     method = (
         f"median of {benchmark.repeats} runs ± half the interquartile range" if benchmark.repeats > 1 else "one run"
     )
     lines = [
-        [method, counted(benchmark.new_tokens, "new token"), "lengths and speeds in tokens"],
+        [method, counted(benchmark.new_tokens, "new token"), "the best in bold" if len(names) > 1 else ""],
         [hardware["cpu"], counted(hardware["cores"], "core"), size_text(hardware["memory_bytes"]), hardware["gpu"]],
         [hardware["system"], *(f"{package} {version}" for package, version in benchmark.versions.items())],
     ]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _HEIGHT = 72
-_GREY = "rgba(128,128,128,.4)"
+_GREY = "rgba(128,128,128,.55)"
 _NONE = "No answer has a confidence, so there is no calibration to show."
 
 
@@ -47,12 +47,12 @@ def columns(bins: pd.DataFrame) -> str:
     for each in records:
         both = _column(each["confidence"], _GREY) + _column(each["score"], BLUE) if each["rows"] else ""
         hover = f" title='{_detail(each)}'" if both else ""
-        label = f"{each['low']:.0%}+\n{each['rows']:,}" if both else f"{each['low']:.0%}+\n "
+        label = f"{each['low']:.0%}+\nn={each['rows']:,}" if both else f"{each['low']:.0%}+\n "
         pairs += cell.format(99.9 / len(records), "vertical-align:bottom", hover, both)
         labels += cell.format(99.9 / len(records), "white-space:pre;vertical-align:top", "", label)
     frame = f"border-top:1px dashed {RULE};border-bottom:1px solid {RULE};line-height:0;white-space:nowrap"
     strut = f"<span style='display:inline-block;height:{_HEIGHT}px;vertical-align:bottom'></span>"
-    key = f"{swatch(_GREY)} mean confidence   {swatch(BLUE)} mean score, up to 100%   with each bin's rows"
+    key = f"{swatch(_GREY)} mean confidence   {swatch(BLUE)} mean score   (0 to 100%, by bin of confidence)"
     return (
         f"<div style='max-width:520px'><div style='{frame}'>{strut}{pairs}</div>"
         f"{block(labels, f'{QUIET};font-size:11px;line-height:1.3;margin-top:2px')}</div>"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core.tokens import StopReason
@@ -55,7 +56,9 @@ def _share(value: float | None) -> str:
 
 def _table(rows: list[Any]) -> str:
     pictured = any(row["pictures"] for row in rows)
-    widths = [6, 11, 33, 24, 16, 10] if pictured else [6, 42, 24, 18, 10]
+    needs = [min(60, max(12, *(len(text(row)) for row in rows))) for text in (itemgetter("text"), _answer, _expected)]
+    room = 70 if pictured else 81
+    widths = [7, *([11] if pictured else []), *(room * need // sum(needs) for need in needs), 12]
 
     def line(row_label: str, picture: str, *rest: str) -> str:
         cells = [row_label, *([picture] if pictured else []), *rest]
@@ -84,7 +87,7 @@ def _cells(row: Any) -> list[str]:
     answer = _short(_answer(row), _ANSWER_CHARS)
     sure = _confidence(row)
     if not math.isnan(row["confidence"]):
-        sure = f"{escape(sure)}\n{markup.bar(row['confidence'], colour, width='56px')}"
+        sure = f"{markup.bar(row['confidence'], colour, width='40px')} {escape(sure)}"
     return [
         _short(row["text"], _PROMPT_CHARS),
         f"<b style='color:{colour}'>{_mark(row)}</b> {answer or quiet('empty')}",

@@ -93,7 +93,8 @@ def _passages(result: Perplexity, spans: list[tuple[int, int, float]]) -> str:
     rows = [[f"<span style='opacity:.72;white-space:nowrap'>{head}</span>" for head in ("perplexity", "at token", "")]]
     for start, end, loss in spans:
         offset = result._offsets[start]
-        lead = "…" * (offset > _LEAD_CHARS) + result.text[max(0, offset - _LEAD_CHARS) : offset]
+        lead = result.text[max(0, offset - _LEAD_CHARS) : offset]
+        lead = "…" + lead.split(" ", 1)[-1] if offset > _LEAD_CHARS else lead
         body = f"<span style='opacity:.55'>{escape(lead)}</span>"
         body += "".join(heatmap.span(token, _SURPRISE) for token in result._tokens(start, end))
         body = body.replace("\n", "↵")
