@@ -31,12 +31,12 @@ class Question(NamedTuple):
 
 def column(frame: pd.DataFrame, name: object, keyword: str, owner: str = "frame") -> list[Any]:
     """The cells of the one column with this name."""
-    names = list(frame.columns)
+    names: list[Any] = list(frame.columns)
     if not isinstance(name, (str, int)) or names.count(name) != 1:
         typed = name if isinstance(name, (str, int)) else f"this {type(name).__name__}"
         hint = did_you_mean(str(typed), (str(each) for each in names if each != typed))
         raise InputError(f"The {owner} must have one column called {typed}.{hint} Name the column with {keyword}=.")
-    return list(frame.iloc[:, names.index(name)])
+    return list(frame[name])
 
 
 def usual_columns(frame: pd.DataFrame, answers: object) -> list[Any]:

@@ -69,9 +69,10 @@ class Weighing:
             else None
             for at, (question, subject) in enumerate(zip(questions, exam.subjects(frame), strict=True))
         ]
+        around: dict[str, Any] = {_BEFORE: before, _AFTER: list(map(exam.listing, questions))}
         self._mapper = Mapper(
             llm,
-            frame.assign(**{_BEFORE: before, _AFTER: list(map(exam.listing, questions))}),
+            frame.assign(**around),
             f"{{{{{_BEFORE}}}}}{template}{{{{{_AFTER}}}}}",
             Settings(framing),
             images=settings.get("images"),
