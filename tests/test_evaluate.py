@@ -198,6 +198,11 @@ def test_examples_are_of_the_subject_and_never_the_question_itself():
     assert prompts_read(PLAIN[2:], examples=PLAIN)[0] == [f"{LISTED[0]} B\n\n{LISTED[1]} A\n\n{LISTED[2]}"]
 
 
+def test_letters_that_are_compared_with_indices_get_a_hint():
+    result = nbkit.evaluate(flat().llm(), PLAIN, "{{question}} {{choices}}", choices=["A", "B"])
+    assert (result.score, 'metric="multiple_choice"' in result.notes[0]) == (0, True)
+
+
 def test_a_bad_question_spoils_only_its_row():
     choices = [["x", "y"], ["x", None, "y"], "x or y", ["x", "y", "z"], ["x", "y"], ["x", "y" * 99], ["x", "y", None]]
     frame = pd.DataFrame({"question": ["q", "q", "q", "q", None, "q", "q"], "choices": choices})
@@ -329,6 +334,7 @@ def test_pictures_get_thumbnails_and_an_unreadable_one_an_error(tmp_path):
         (PLAIN, {"metric": "exact"}, "no metric called exact"),
         (PLAIN, {"options": "choice"}, "Did you mean choices"),
         (PLAIN, {"options": "choices", "metric": "anls"}, "options is for multiple-choice"),
+        (PLAIN, {"choices": "choices"}, "with options="),
         (PLAIN, {"max_tokens": 5}, "takes no max_tokens"),
         (PLAIN, {"shots": -1}, "shots must be"),
         (PLAIN, {"examples": PLAIN.drop(columns="answer")}, "examples must have one column called answer"),

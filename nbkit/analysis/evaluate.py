@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _SHOTS, _MOST_SHOTS = 5, 1000
 _THUMBNAILS, _THUMBNAIL_SIDE = 2, 80
+_AS_TEXT = 'The answers were compared as text. To compare option letters, pass metric="multiple_choice".'
 _FOR_OPTIONS = (metrics.exact_match, metrics.multiple_choice)
 
 
@@ -85,6 +86,7 @@ def evaluate(
         unparsed = grading.unparsed(rows) if function is metrics.multiple_choice and not weighed else None
         notes = [*prompts.hints, *sitting.notes, *grading.accounts(rows)]
         notes += [f"{counted(unparsed, 'answer')} named no option and scored 0."] if unparsed else []
+        notes += [_AS_TEXT] if function is metrics.exact_match and usual_columns(frame, answers) else []
         evaluation = Evaluation(
             metric="accuracy" if weighed else getattr(function, "__name__", "score").replace("<lambda>", "score"),
             model=llm.info,
@@ -122,6 +124,8 @@ def _option_columns(
     frame: pd.DataFrame, used: list[str], answers: str, options: Any, metric: grading.Metric, settings: dict[str, Any]
 ) -> tuple[list[Any], bool]:
     """The columns of a multiple-choice set, and whether it is scored by log-likelihood."""
+    if isinstance(settings.get("choices"), str):
+        raise InputError("choices lists the answers that every row may get. Name a column of options with options=.")
     if options is None:
         columns = usual_columns(frame, answers)
     else:
