@@ -211,7 +211,7 @@ def test_a_bad_question_spoils_only_its_row():
     assert list(rows.score) == pytest.approx([1, math.nan, math.nan, math.nan, 0, 0, 0], nan_ok=True)
     causes = ["option is missing", "list of 2 to 26", "index from 0 to 2", "question is missing", "holds 64"]
     assert [cause in error for cause, error in zip(causes, rows.error[1:6], strict=True)] == [True] * 5
-    assert (rows.p_B[6], math.isnan(rows.p_C[6]), result.errors) == (0.5, True, 5)
+    assert (rows.p_B[6], math.isnan(rows.p_C[6]), result.errors) == (pytest.approx(0.5), True, 5)
     assert "The rows have from 2 to 3 options." in result.notes
 
 
