@@ -117,9 +117,10 @@ def test_a_cell_that_can_only_be_an_image_is_one_at_its_place(vlm, tmp_path):
     cells = [RED, np.asarray(RED), path, data, io.BytesIO(data), {"bytes": data, "path": None}, [path], str(path)]
     result = vlm.map(pd.DataFrame({"photo": cells}), "one {{photo}} two", **GREEDY)
     seen, read = (vlm.generate(["one ", part, " two"], **GREEDY).confidence for part in (RED, str(path)))
-    assert result.confidence.tolist() == pytest.approx([seen] * 7 + [read], rel=1e-3)
-    named = vlm.map(pd.DataFrame({"photo": [str(path)]}), "one {{photo}} two", images="photo", **GREEDY)
-    assert named.confidence[0] == pytest.approx(seen, rel=1e-3)
+    assert result.confidence.tolist() == pytest.approx([seen] * 8, rel=1e-3)
+    for images, expected in (("photo", seen), (None, read)):
+        strings = vlm.map(pd.DataFrame({"photo": [str(path)]}), "one {{photo}} two", images=images, **GREEDY)
+        assert strings.confidence[0] == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_changed_image_is_done_again(vlm, tmp_path):

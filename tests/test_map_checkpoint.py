@@ -67,12 +67,12 @@ def test_a_kill_loses_no_row_and_repeats_none(path, limit):
 
 def test_a_file_cut_at_any_byte_resumes(path):
     llm = echoing().llm()
-    llm.map(FRAME[:2], "{{text}}", checkpoint=path, temperature=0)
+    llm.map(FRAME[:2], "{{text}}", checkpoint=path, seed=0)
     data = path.read_bytes()
     for length in range(len(data)):
         path.write_bytes(data[:length])
         before = llm.stats.finished
-        assert llm.map(FRAME[:2], "{{text}}", checkpoint=path, temperature=0).output.tolist() == ["one", "two"]
+        assert llm.map(FRAME[:2], "{{text}}", checkpoint=path, seed=0).output.tolist() == ["one", "two"]
         assert llm.stats.finished - before == 2 - max(0, data[:length].count(b"}") - 1)
         assert sorted(path.read_bytes().splitlines()) == sorted(data.splitlines())
 

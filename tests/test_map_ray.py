@@ -53,6 +53,11 @@ def assert_same(result, expected):
     pd.testing.assert_frame_equal(result, expected, rtol=1e-3)
 
 
+def assert_ended(processes):
+    _, alive = psutil.wait_procs(processes, timeout=3)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
 def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, tmp_path):
     expected, path, others = llm.map(FRAME, "one {{n}}", **GREEDY), tmp_path / "rows", psutil.Process().children(True)
     llm.map(FRAME[:10], "one {{n}}", checkpoint=path, **GREEDY)
@@ -75,8 +80,7 @@ def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, 
     assert len(path.read_text().splitlines()) == 1 + 319
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
-    _, alive = psutil.wait_procs(cluster, timeout=2)
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert_ended(cluster)
 
 
 def test_a_given_cluster_is_used_and_left_running(llm, logged):
@@ -107,3 +111,24 @@ def test_no_cluster_starts_for_rows_that_are_done(llm, logged, tmp_path):
 def test_what_cannot_run_on_ray_is_refused(llm, options, message):
     with pytest.raises(NbkitError, match=message):
         llm.map(FRAME, "{{n}}", executor="ray", **options)
+
+
+def test_a_killed_caller_leaves_no_driver_and_none_of_its_children(tmp_path):
+    (tmp_path / "spawning.py").write_text(
+        "import os, subprocess\n"
+        "def serve(path, send, on_orphaned):\n"
+        "    on_orphaned.append(lambda: os.mkdir(path))\n"
+        "    send(f\"{os.getpid()} {subprocess.Popen(['sleep', '60']).pid}\")\n"
+    )
+    code = (
+        f"import sys; sys.path.append({str(tmp_path)!r}); from nbkit.backends.channel import Channel\n"
+        f"print(*(channel := Channel('spawning', {str(tmp_path / 'tidied')!r})).messages(), flush=True); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as caller:
+        started = [psutil.Process(int(pid)) for pid in caller.stdout.readline().split()]
+        caller.kill()
+    assert len(started) == 2
+    assert_ended(started)
+    assert (tmp_path / "tidied").exists()

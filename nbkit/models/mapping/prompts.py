@@ -43,7 +43,7 @@ class _Slot(NamedTuple):
     placeholder: Placeholder
     cells: Any
     pictures: bool
-    """Whatever it holds is an image, even a string."""
+    """It is named as a column of images, or has one in it. Then a string in it is a path or a URL."""
 
 
 class RowPrompts:
@@ -82,9 +82,9 @@ class RowPrompts:
                 self._pieces.append(self._slot(Placeholder(str(each), str(each), ""), pictures=True))
         self._pieces += body
         self._slots = [piece for piece in self._pieces if isinstance(piece, _Slot)]
-        if any(slot.pictures or _holds_pictures(_first(slot.cells)) for slot in self._slots):
+        if any(slot.pictures for slot in self._slots):
             reader.require("image")
-        self.hints = self._hints("" if literal else template)
+        self.hints = self._hints("" if literal else template, variables or {})
 
     def __len__(self) -> int:
         return len(self.index)
@@ -134,7 +134,10 @@ class RowPrompts:
     def _slot(self, placeholder: Placeholder, *, pictures: bool) -> _Slot:
         if self._names.count(placeholder.name) > 1:
             raise InputError(f"The frame has several columns called {placeholder.name}. Rename or drop all but one.")
-        return _Slot(placeholder, self._frame.iloc[:, self._names.index(placeholder.name)].array, pictures)
+        column = self._frame.iloc[:, self._names.index(placeholder.name)]
+        if not pictures and not placeholder.steps and column.dtype == object:
+            pictures = any(_holds_pictures(cell) for cell in column if not isinstance(cell, str))
+        return _Slot(placeholder, column.array, pictures)
 
     def _shared_images(self, source: Any) -> Parts:
         if isinstance(source, str) and not media.is_url(source) and not set(source) & set("./\\"):
@@ -175,9 +178,11 @@ class RowPrompts:
     def _new_reader(self) -> PartReader:
         return PartReader(self._reader.require, self._reader.max_pixels)
 
-    def _hints(self, template: str) -> list[str]:
+    def _hints(self, template: str, variables: Mapping[str, Any]) -> list[str]:
         if hint := placeholders.hint(template, dict.fromkeys(self._names)):
             return [hint.replace("the variable", "the column").replace("a variable", "a column")]
+        if hint := placeholders.hint(template, variables):
+            return [hint]
         if not self._slots:
             return ["The template names no column, so every row has the same prompt. Write one as {{column}}."]
         for slot in self._slots:
