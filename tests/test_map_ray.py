@@ -1,6 +1,7 @@
 """`executor="ray"` on real clusters, which stay on loopback."""
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -65,17 +66,18 @@ def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, 
 
     def kill_a_worker(state):
         if state.done > 10 and not killed:
-            cluster.extend(set(psutil.Process().children(True)) - set(others))
-            listening.update(c.laddr.ip for each in cluster for c in each.net_connections() if c.status == "LISTEN")
             killed.append(state.done)
-            os.kill(int(logged("engine")[0]), signal.SIGKILL)
+            os.kill(int(logged("load")[0]), signal.SIGKILL)
+            cluster.extend(set(psutil.Process().children(True)) - set(others))
+            pids = {each.pid for each in cluster}
+            listening.update(c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN")
 
     before = llm.stats.finished
     with progress.listening(kill_a_worker):
         result = llm.map(FRAME, "one {{n}}", executor="ray", workers=2, checkpoint=path, **GREEDY)
     assert_same(result, expected)
     assert killed[0] < 100
-    assert len(logged("engine")) in (2, 3)  # the other worker may finish before the lost one is back
+    assert len(logged("load")) == len(set(logged("load"))) in (2, 3)
     assert llm.stats.finished == before
     assert len(path.read_text().splitlines()) == 1 + 319
     assert listening
@@ -83,7 +85,9 @@ def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, 
     assert_ended(cluster)
 
 
-def test_a_given_cluster_is_used_and_left_running(llm, logged):
+def test_a_given_cluster_is_used_and_left_running(llm, logged, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     options = {"choices": ["one", "two"], "temperature": 0}
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         env = {**os.environ, **local_environment(Path(folder)), "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -92,7 +96,7 @@ def test_a_given_cluster_is_used_and_left_running(llm, logged):
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
             result = llm.map(FRAME[:40], "one {{n}}", executor="ray", address=address, **options)
-            (worker,) = logged("engine")
+            (worker,) = logged("load")
             assert head.poll() is None
     assert int(worker) != os.getpid()
     assert_same(result, llm.map(FRAME[:40], "one {{n}}", **options))
@@ -101,7 +105,7 @@ def test_a_given_cluster_is_used_and_left_running(llm, logged):
 def test_no_cluster_starts_for_rows_that_are_done(llm, logged, tmp_path):
     expected = llm.map(FRAME[:3], "{{n}}", checkpoint=tmp_path / "rows", max_tokens=2)
     assert_same(llm.map(FRAME[:3], "{{n}}", checkpoint=tmp_path / "rows", max_tokens=2, executor="ray"), expected)
-    assert logged("engine") == []
+    assert logged("load") == []
 
 
 @pytest.mark.parametrize(

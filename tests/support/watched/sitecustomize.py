@@ -1,4 +1,4 @@
-"""For Ray's processes in the tests: refuses and logs any address but loopback, and logs who has an engine."""
+"""For Ray's processes in the tests: refuses and logs any address but loopback, and logs each load of a model."""
 
 import os
 import sys
@@ -17,8 +17,8 @@ def _watch(event, arguments):
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = arguments[0]
     else:
-        if event == "ctypes.dlsym" and arguments[1] == "llama_model_load_from_file":
-            _log(f"engine {os.getpid()}")
+        if event == "subprocess.Popen" and "inspect" in list(arguments[1]):  # each load of a GGUF file begins so
+            _log(f"load {os.getpid()}")
         return
     if host not in _LOOPBACK:
         _log(f"outside {host}")
