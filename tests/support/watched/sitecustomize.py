@@ -17,7 +17,8 @@ def _watch(event, arguments):
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = arguments[0]
     else:
-        if event == "subprocess.Popen" and "inspect" in list(arguments[1]):  # each load of a GGUF file begins so
+        thread = getattr(arguments[0], "__self__", None) if event.startswith("_thread.start") else None
+        if getattr(thread, "name", None) == "nbkit-engine":  # one for each model that is loaded
             _log(f"load {os.getpid()}")
         return
     if host not in _LOOPBACK:
