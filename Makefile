@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Jupyter refuses to start as root, as in a container, unless it is told to.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
+FAST_MLX := $(if $(filter Linux,$(shell uname -s)),.venv/.fast-mlx)
 
 .PHONY: lab setup lint test test-all test-vllm bench screenshot browser servers
 
@@ -18,7 +19,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint browser servers .venv/timm/.done
+test: lint browser servers .venv/timm/.done $(FAST_MLX)
 	$(BIN)/pytest -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg tests notebooks
 
 test-all: test test-vllm
@@ -43,9 +44,16 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 
 .venv/llama-server/.done: PACKAGE := llama.cpp=9222
 .venv/ollama/.done: PACKAGE := ollama=0.24.0
-.venv/llama-server/.done .venv/ollama/.done: | $(BIN)/python
+.venv/openblas/.done: PACKAGE := libopenblas=0.3.34
+.venv/llama-server/.done .venv/ollama/.done .venv/openblas/.done: | $(BIN)/python
 	@command -v $(CONDA) >/dev/null || { echo "The tests need micromamba, or CONDA=conda, to install servers."; exit 1; }
 	CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge '$(PACKAGE)'
+	touch $@
+
+# MLX's Linux wheel brings the reference BLAS, on which one image takes minutes. The tests give it OpenBLAS.
+.venv/.fast-mlx: .venv/.all .venv/openblas/.done
+	cd .venv/lib/python*/site-packages/mlx_cpu.libs && from=$(CURDIR)/.venv/openblas/lib \
+	&& ln -sf "$$from/libopenblas.so.0" libblas-* && ln -sf "$$from/libgfortran.so.5" "$$from/libquadmath.so.0" .
 	touch $@
 
 # DETR needs timm, which needs torchvision and a newer torch. The other tests run without them, as a plain install does.
