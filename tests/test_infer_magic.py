@@ -85,7 +85,7 @@ def test_an_interrupt_ends_the_cell(kernel):
         ("broken.png", "damaged or cut short"),
         ("time", "An image must be"),
         ("ocr cat", "Write --task ocr"),
-        ("cat --task generate", "%infer has no task generate"),
+        ("cat --task generate", "--task must be one of classify"),
         ("cat --task custom", "needs your function"),
         ("cat --task segment --threshold 90", "from 0 to 1"),
         ("cat --task segment --save a.txt", "does not end in .png"),

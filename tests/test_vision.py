@@ -87,7 +87,9 @@ class TestDetection:
     def test_detr_and_a_timm_classifier_agree_with_the_pipelines_on_a_sideways_photograph(self):
         assert (overlay := ROOT / ".venv/timm").is_dir(), "make .venv/timm/.done"
         env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(overlay), str(ROOT)])}
-        child = subprocess.run([sys.executable, "-m", "tests.support.with_timm"], env=env, capture_output=True, text=True)
+        child = subprocess.run(
+            [sys.executable, "-m", "tests.support.with_timm"], env=env, capture_output=True, text=True
+        )
         assert child.returncode == 0, child.stderr
         found = json.loads(child.stdout.splitlines()[-1])
         assert found.keys() == {"detect", "classify"}
@@ -189,7 +191,9 @@ class TestEmbedding:
         adopted, model, processor = in_memory("vit", task="embed-image")
         logits = model(**processor(images=Image.open(CAT), return_tensors="pt")).logits[0].tolist()
         for cv in (adopted, nbkit.load(vit, task="embed-image")):
-            assert model.classifier(torch.tensor(cv.infer(CAT)[0].embedding)).tolist() == pytest.approx(logits, abs=1e-5)
+            assert model.classifier(torch.tensor(cv.infer(CAT)[0].embedding)).tolist() == pytest.approx(
+                logits, abs=1e-5
+            )
 
 
 class TestRefusals:
@@ -244,12 +248,14 @@ class TestRefusals:
 
 class TestOcr:
     @pytest.fixture(scope="class")
-    def ocr(self):
+    @classmethod
+    def ocr(cls):
         with nbkit.load(task="ocr") as model:
             yield model
 
     @pytest.fixture(scope="class")
-    def own(self, tmp_path_factory):
+    @classmethod
+    def own(cls, tmp_path_factory):
         """rapidocr's detector, its reader with the list of characters taken out, and that list."""
         folder = distribution("rapidocr").locate_file("rapidocr/models")
         reader = onnx.load(next(folder.glob("*_rec_*.onnx")))
@@ -325,7 +331,13 @@ class TestCustom:
         results = given(
             expected,
             {"label": np.str_("a"), **tensors, "bbox": torch.arange(1, 5), "mask": torch.ones(200, 400)},
-            {"label": "a", "class_id": np.int8(7), "score": np.float32(0.5), "box": corners, "mask": WHITE.convert("L")},
+            {
+                "label": "a",
+                "class_id": np.int8(7),
+                "score": np.float32(0.5),
+                "box": corners,
+                "mask": WHITE.convert("L"),
+            },
         )
         assert list(results) == [expected] * 3
         assert b"torch" not in pickle.dumps(results)
@@ -361,9 +373,9 @@ class TestCustom:
             given(result)
 
     def test_a_failing_or_endless_function(self):
-        with pytest.raises(NbkitError, match="ZeroDivisionError") as caught:
+        with pytest.raises(NbkitError, match=r"failed at line \d+ \(ZeroDivisionError") as caught:
             nbkit.load(lambda _: 1 / 0).infer(WHITE)
-        assert "1 / 0" in str(caught.value.__cause__)
+        assert isinstance(caught.value.__cause__, ZeroDivisionError)
         with pytest.raises(NbkitError, match="over 10,000 results"):
             nbkit.load(lambda _: iter(lambda: "a", None)).infer(WHITE)
 
@@ -432,7 +444,9 @@ class TestInABrowser:
     @pytest.mark.parametrize("window", [1100, 380])
     def test_text_is_selected_by_dragging_over_the_picture(self, page, window):
         picture, inks = written(LINES)
-        lines = [CVResult(text=text, bbox=BoundingBox.from_corners(*ink)) for text, ink in zip(LINES, inks, strict=True)]
+        lines = [
+            CVResult(text=text, bbox=BoundingBox.from_corners(*ink)) for text, ink in zip(LINES, inks, strict=True)
+        ]
         page.set_viewport_size({"width": window, "height": 800})
         page.set_content(given(*lines, image=picture)._repr_mimebundle_()["text/html"])
         shown = page.locator("img").bounding_box()

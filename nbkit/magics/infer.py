@@ -7,11 +7,11 @@ import os
 from IPython.core.magic import magics_class
 from IPython.display import display
 
-from nbkit.backends.tasks import task_named
 from nbkit.backends.vision.options import SEGMENTATIONS, THRESHOLDS, TOP_LABELS, InferOptions
 from nbkit.core import media, progress
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.files import user_path
+from nbkit.core.images import MAX_PIXELS, open_image
 from nbkit.magics.arguments import Command, Option
 from nbkit.magics.commands import GENERATE, variable_name
 from nbkit.magics.declaring import NotebookMagics, magic
@@ -36,7 +36,7 @@ INFER = Command(
     """,
     [
         Option(("-o", "--output"), "Store the CVResults in this variable.", "NAME", variable_name),
-        Option(("--task",), f"{', '.join(_TASKS)}.", "TASK", task_named, choices=_TASKS),
+        Option(("--task",), f"{', '.join(_TASKS)}.", "TASK", choices=_TASKS),
         Option(("--top-k",), f"Keep the K surest results (classify {TOP_LABELS}).", "K", int),
         Option(("--threshold",), f"The least confidence that is kept ({_USUAL_THRESHOLDS}).", "P", float),
         Option(("--segmentation",), f"{', '.join(SEGMENTATIONS)}.", "KIND", choices=SEGMENTATIONS),
@@ -58,13 +58,13 @@ class InferMagics(NotebookMagics):
             variable, task, path = (options.pop(name, None) for name in ("output", "task", "save"))
             profile = options.pop("profile", self._shell.magics_manager.registry["NbkitMagics"].profile)
             # What is wrong with the line is refused before any download.
-            image, asked = self._image(names.pop() if names else None), InferOptions(**options)
+            given, asked = self._image(names.pop() if names else None), InferOptions(**options)
             if task is not None:
-                if task not in _TASKS:
-                    raise InputError(f"%infer has no task {task}. Choose from {', '.join(_TASKS)}.")
                 asked.require_fit(task)
             if path is not None:
                 picture_format(path)
+            limits = (model._max_pixels or 0 for model in open_models() if isinstance(model, CVModel))
+            image = open_image(given, max_pixels=max([MAX_PIXELS, *limits]))  # the model applies its own
             hints: list[str] = []
             model = self._named(names[0], task) if names else self._usual(task, output, hints)
             with output.showing_progress(hints):

@@ -36,7 +36,11 @@ def _segformer():
 
 
 def _clip():
-    config = hf.CLIPConfig(text_config={**_VIT, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 1}, vision_config=_VIT, projection_dim=12)
+    config = hf.CLIPConfig(
+        text_config={**_VIT, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 1},
+        vision_config=_VIT,
+        projection_dim=12,
+    )
     return hf.CLIPModel(config), hf.CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=_SQUARE)
 
 
@@ -55,9 +59,9 @@ _MAKERS = {
 }
 
 
-def made(family, **settings):
+def made(family, seed=0, **settings):
     """Its weights are wider than those that training starts from, with which every pixel would look alike."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model, processor = _MAKERS[family](**settings)
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
@@ -66,6 +70,8 @@ def made(family, **settings):
     if family == "detr-panoptic":  # only the last channels tell its queries apart
         model.mask_head.conv1.conv.weight.data[:, -8:] *= 100
     for name, layer in model.named_modules():
+        if name.endswith(("class_predictor", "class_labels_classifier")):
+            layer.bias.data[-1] = -9  # the class "no object"
         if name.endswith(("mask_projection", "mask_head.output_conv")):
             _centre(layer, model, processor)
     return model, processor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -53,7 +54,9 @@ class CustomEngine:
         try:
             given = _listed(self._function(image.copy()))
         except Exception as error:
-            raise detached(error, EngineError, f"{self.info.name} failed", "It is given one PIL image.") from error
+            own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+            doing = f"{self.info.name} failed" + (f" at line {own[0].lineno}" if own else "")
+            raise detached(error, EngineError, doing, "It is given one PIL image.") from error
         if len(given) > MAX_RESULTS:
             raise InputError(f"{self.info.name} gave over {MAX_RESULTS:,} results, which is the limit. Return fewer.")
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 _MARKED_SIDE, _PLAIN_SIDE = 500, 240  # CSS pixels
 _MOST_ROWS = 20
-_MOST_SELECTABLE = 1000
+_MOST_SELECTABLE, _MOST_SELECTABLE_HTML = 1000, 250_000
 _MOST_TEXT = 20_000
 _LONGEST_NAME = 48
 _MOST_CELLS, _CELLS_A_ROW, _CELL_PX = 1024, 32, 9
@@ -63,11 +64,13 @@ def _picture(results: CVResults) -> str:
     drawn = annotated(results.image, results, sharp, captions=False)
     alt = attribute(f"The image that {results.model.name} was given")
     scale = width / results.image.width
-    lines = "".join(_selectable(result, scale) for result in results[:_MOST_SELECTABLE])
+    spans = [_selectable(result, scale) for result in results[:_MOST_SELECTABLE]]
+    ends = accumulate(map(len, spans))
+    lines = "".join(span for span, end in zip(spans, ends, strict=True) if end <= _MOST_SELECTABLE_HTML)
     return block(
         f"<img src='{data_url(drawn, max(sharp))}' alt={alt} width='{width}' height='{height}' "
         f"style='display:block;margin:0;max-width:none;border-radius:4px;outline:1px solid {RULE}'>{lines}",
-        "position:relative;overflow:hidden",
+        f"{MONO};position:relative;overflow:hidden",
     )
 
 
@@ -84,7 +87,7 @@ def _selectable(result: CVResult, scale: float) -> str:
         f"font-size:{size:.1f}px;line-height:{height:.0f}px;letter-spacing:{(width - size * ems) / len(text):.2f}px"
     )
     title = text if result.confidence is None else f"{text}\n{share_text(result.confidence)}"
-    style = f"{place};{MONO};{letters};white-space:pre;overflow:hidden;color:transparent"
+    style = f"{place};{letters};white-space:pre;overflow:hidden;color:transparent"
     return f"<span title={attribute(title)} style='{style}'>{escape(text)}\n</span>"
 
 
