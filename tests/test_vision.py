@@ -25,7 +25,7 @@ from nbkit.core import machine
 from tests.support import tiny_vision
 from tests.support.hostile import HOSTILE
 from tests.support.kernel import ROOT
-from tests.support.photos import CAT, COFFEE, sideways, written
+from tests.support.photos import CAT, COFFEE, SCAN, sideways, written
 
 RESNET, DINO = "microsoft/resnet-50", "facebook/dinov2-small"
 LINES = {"Total due: $42.50": (40, 30), "Thank you": (300, 150)}
@@ -85,7 +85,8 @@ class TestClassification:
 
 class TestDetection:
     def test_detr_and_a_timm_classifier_agree_with_the_pipelines_on_a_sideways_photograph(self):
-        assert (overlay := ROOT / ".venv/timm").is_dir(), "make .venv/timm/.done"
+        overlay = ROOT / ".venv/timm"
+        assert overlay.is_dir(), "make .venv/timm/.done"
         env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(overlay), str(ROOT)])}
         child = subprocess.run(
             [sys.executable, "-m", "tests.support.with_timm"], env=env, capture_output=True, text=True
@@ -273,9 +274,17 @@ class TestOcr:
             assert 0.9 < result.confidence <= 1
 
     def test_a_long_strip_is_placed_in_its_own_pixels(self, ocr):
-        page, (ink,) = written({"far away": (5000, 20)}, (6000, 160), letters=100)
+        page, (ink,) = written({(text := "words at the far end of a banner"): (2400, 40)}, (4000, 200), letters=100)
         (result,) = ocr.infer(page)
-        assert (result.text, result.bbox.corners) == ("far away", pytest.approx(ink, abs=40))
+        assert (result.text, result.bbox.corners) == (text, pytest.approx(ink, abs=40))
+
+    def test_an_upside_down_line_is_read_too(self, ocr):
+        page, _ = written(LINES)
+        page.paste(page.crop((0, 120, 640, 240)).rotate(180), (0, 120))
+        assert ocr.infer(page).text == "\n".join(LINES)
+
+    def test_no_line_of_a_scan_is_turned_over(self, ocr):
+        assert "found at the two extreme parts of the" in ocr.infer(SCAN).text
 
     def test_a_blank_gives_nothing(self, ocr, capfd):
         assert (len(results := ocr.infer(Image.new("RGB", (1, 1)))), results.text) == (0, "")

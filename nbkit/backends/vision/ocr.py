@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _LONGEST_SIDE, _SHORTEST_SIDE = 2000, 32
 _MOST_OBLONG = 4
+_DOUBTFUL = 0.9
+_SETTINGS = {"Global.log_level": "error", "Global.use_cls": False, "Global.text_score": 0.0}
 _OUTPUT_RANKS = {"det_model": (4, "finds text"), "rec_model": (3, "reads a line of text")}
 
 
@@ -44,18 +46,25 @@ class OcrEngine:
 
     def run(self, image: Image, options: InferOptions) -> list[CVResult]:
         page, scale = _page(image)
-        read = self._reader(page, use_det=True, text_score=options.threshold_for("ocr"))
+        read = self._reader(page, use_det=True)
         if not getattr(read, "txts", None):
             return []
-        lines = [
-            CVResult(
-                text=text,
-                confidence=min(float(score), 1.0),
-                bbox=box_within(image.size, [*(points.min(axis=0) * scale), *(points.max(axis=0) * scale)]),
-            )
-            for points, text, score in zip(read.boxes, read.txts, read.scores, strict=True)
-        ]
+        lines = []
+        for points, text, score in zip(read.boxes, read.txts, read.scores, strict=True):
+            if score < _DOUBTFUL:
+                score, text = max((score, text), self._upside_down(read.img, points))
+            if score >= options.threshold_for("ocr"):
+                box = box_within(image.size, [*(points.min(axis=0) * scale), *(points.max(axis=0) * scale)])
+                lines.append(CVResult(text=text, confidence=min(float(score), 1.0), bbox=box))
         return options.kept(lines)
+
+    def _upside_down(self, page: Any, points: Any) -> tuple[float, str]:
+        """In place of rapidocr's classifier of direction, which also turns over some upright lines."""
+        from rapidocr.utils.process_img import get_rotate_crop_image
+
+        line = get_rotate_crop_image(page, points.astype(np.float32))
+        read = self._reader(line[::-1, ::-1].copy(), use_det=False)
+        return (read.scores[0], read.txts[0]) if read.txts and read.txts[0].strip() else (0.0, "")
 
     def memory_bytes(self) -> int:
         return machine.resident_memory()
@@ -94,7 +103,7 @@ def _reader(rapidocr: Any, settings: dict[str, Any], characters: list[str] | Non
         if characters is not None:  # without a file that it can read, rapidocr downloads one
             (clean := Path(folder, "dictionary.txt")).write_bytes("\n".join(characters).encode())
             settings = {**settings, "Rec.rec_keys_path": str(clean)}
-        reader = rapidocr.RapidOCR(params={**settings, "Global.log_level": "error"})
+        reader = rapidocr.RapidOCR(params={**settings, **_SETTINGS})
         reader(np.zeros((48, 48, 3), np.uint8), use_det=False)  # its models load on first use
     if characters is not None:
         classes = reader.text_rec.session(np.zeros((1, 3, 48, 320), np.float32)).shape[-1]

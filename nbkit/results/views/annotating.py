@@ -54,10 +54,10 @@ def share_text(share: float, digits: int = 1) -> str:
 
 
 def annotated(image: Image.Image, results: Sequence[CVResult], size: tuple[int, int], *, captions: bool) -> Image.Image:
-    """The image at `size`. With `captions` it stands alone, so text and labels of the whole image are written too."""
+    """The image at `size`. With `captions` it stands alone, so labels of the whole image are written too."""
     canvas = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
     coloured = list(zip(results, colours(results), strict=True))
-    line = max(1, round(max(size) / 330))
+    line = max(1, round(max(size) / 270))
     for result, colour in reversed(coloured):
         if result.mask is not None:
             _tint(canvas, result.mask, colour)
@@ -68,7 +68,7 @@ def annotated(image: Image.Image, results: Sequence[CVResult], size: tuple[int, 
         box = result.bbox and _scaled(result.bbox.corners, image.size, size)
         if box and result.mask is None:
             draw.rectangle(box, outline=colour, width=line if result.text is None else max(1, line - 1))
-        wanted = captions or (result.label is not None and (box or result.mask is not None))
+        wanted = result.label is not None and (captions or box or result.mask is not None)
         if wanted and len(tags) < _MOST_TAGS and (text := _tag_text(result, index, font)):
             tag = (font.getlength(text) + font.size * 0.6, font.size * 1.35)
             taken.append(_free_place(_anchor(result, box, tag, size), tag, size, taken))
@@ -122,11 +122,11 @@ def _free_place(anchor: Any, tag: tuple[float, float], size: tuple[int, int], ta
 
 def _tag_text(result: CVResult, index: int, font: Any) -> str:
     """A name that the font cannot write is replaced by the result's index."""
-    name = shortened(result.label or result.text or "", _LONGEST_TAG)
+    name = shortened(result.label or "", _LONGEST_TAG)
     missing = bytes(font.getmask("\uffff"))
     if any(bytes(font.getmask(character)) == missing for character in set(name) if not character.isascii()):
         name = f"#{index}"
-    sure = "" if result.confidence is None or result.text is not None else share_text(result.confidence, 0)
+    sure = "" if result.confidence is None else share_text(result.confidence, 0)
     return f"{name} {sure}".strip()
 
 

@@ -41,7 +41,8 @@ def findings_view(results: CVResults, hints: Sequence[str] = ()) -> View:
     # Inline blocks wrap in a narrow window, and unlike flex they survive in an untrusted notebook.
     column = "<div style='display:inline-block;vertical-align:top;margin:0 {}px 6px 0;max-width:{}'>{}</div>"
     beside = "".join(part.html for part in parts if part)
-    width = f"{870 - _shown_size(results)[0]}px"
+    # Long lines of text go under the picture, where they need not wrap.
+    width = "100%" if results.text else f"{870 - _shown_size(results)[0]}px"
     body = column.format(18, "100%", _picture(results)) + column.format(0, width, beside)
     plain = "\n\n".join([*remarks, *(part.text for part in parts if part and part.text), line])
     return View(markup.card(markup.notes(remarks), body, footer(line)), visible(plain))
