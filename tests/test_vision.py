@@ -292,7 +292,7 @@ class TestOcr:
 
     def test_own_models_and_dictionary(self, own, tmp_path):
         detector, reader, characters = own
-        swapped = "\r\n".join(characters).translate(str.maketrans("ao", "oa"))
+        swapped = " \r\n".join(characters).translate(str.maketrans("ao", "oa"))
         (dictionary := tmp_path / "letters.txt").write_bytes(swapped.encode("utf-8-sig"))
         with nbkit.load(task="ocr", det_model=detector, rec_model=reader, dictionary=dictionary) as model:
             assert model.infer(written(LINES)[0]).text == "Tatol due: $42.50\nThonk yau"

@@ -117,8 +117,8 @@ class InferMagics(NotebookMagics):
             + ("." if task else ", or another task with --task detect, segment, ocr or embed-image.")
         )
         with output.showing_progress(hints):
-            model = source and self._loaded_for(task or "classify", source)
-            model = model or self.shelf.open(None, {"task": task or "classify"})
+            loaded = self._loaded_for(task or "classify", source) if source else None
+            model = loaded or self.shelf.open(None, {"task": task or "classify"})
         assert isinstance(model, CVModel)
         return model
 

@@ -82,11 +82,11 @@ def _checked(given: object, size: tuple[int, int]) -> CVResult:
         given = {"label": given} if isinstance(given, str) else vars(given)
     if not isinstance(given, Mapping):
         checks.refuse("A result", "a CVResult, a dict of its fields or a label", given)
-    values = {_PIPELINE_NAMES.get(name, name): value for name, value in given.items() if value is not None}
+    values = {_PIPELINE_NAMES.get(name, str(name)): value for name, value in given.items() if value is not None}
     for name in values:
         if name not in _FIELDS:
-            hint = did_you_mean(str(name), _FIELDS) or f" The fields are {', '.join(_FIELDS)}."
-            raise InputError(f"A result has no field {str(name)[:60]}.{hint}")
+            hint = did_you_mean(name, _FIELDS) or f" The fields are {', '.join(_FIELDS)}."
+            raise InputError(f"A result has no field {name[:60]}.{hint}")
     readers: dict[str, Callable[[Any], Any]] = {
         "label": lambda value: checks.text("label", value),
         "text": lambda value: checks.text("text", value),

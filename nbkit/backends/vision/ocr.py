@@ -118,12 +118,12 @@ def _reader(rapidocr: Any, settings: dict[str, Any], characters: list[str] | Non
 
 
 def _characters(path: str | os.PathLike[str] | None) -> list[str] | None:
-    """Blank lines at the end are an editor's. One that holds a space is a character."""
+    """Blank lines at the end and spaces around a character are an editor's. A space alone is a character."""
     if path is None:
         return None
     if not (text := read_text(path, "dictionary").rstrip("\n")):
         raise LoadError(f"There are no characters in {path}. Put one on each line.")
-    return text.split("\n")
+    return [line.strip(" \t") or line[:1] for line in text.split("\n")]
 
 
 def _file(name: str, given: object) -> Path:

@@ -63,9 +63,9 @@ def annotated(image: Image.Image, results: Sequence[CVResult], size: tuple[int, 
             _tint(canvas, result.mask, colour)
     draw, font = ImageDraw.Draw(canvas), _font(max(10, round(max(size) / 48)))
     taken: list[Corners] = []
-    tags = []
+    tags: list[tuple[Corners, str, str]] = []
     for index, (result, colour) in enumerate(coloured):
-        box = result.bbox and _scaled(result.bbox.corners, image.size, size)
+        box = _scaled(result.bbox.corners, image.size, size) if result.bbox else None
         if box and result.mask is None:
             draw.rectangle(box, outline=colour, width=line if result.text is None else max(1, line - 1))
         wanted = result.label is not None and (captions or box or result.mask is not None)
