@@ -1,5 +1,65 @@
-"""To be written."""
+"""What one call of `embed` may ask for, and what it may be given."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkit.core import checks
+from nbkit.core.config import Validated
+from nbkit.core.errors import InputError
+
+Item: TypeAlias = str | tuple[int, ...]
+"""A text, or its token ids."""
+_NOT_LISTS = (bytes, bytearray, Mapping, Set)
 
 
-class EmbeddingConfig:
-    pass
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingConfig(Validated):
+    """Everything `Embedder.embed` takes besides the texts. With `prefix=None`, the model's default one is used."""
+
+    batch_size: int = 32
+    normalize: bool = True
+    truncate: bool = True
+    prefix: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check("batch_size", checks.whole, 1, 8192)
+        self._check("normalize", checks.flag)
+        self._check("truncate", checks.flag)
+        self._check_if_set("prefix", checks.text)
+
+
+def checked_items(given: object) -> list[Item]:
+    """One text, or one list of token ids, counts as a list of one."""
+    if hasattr(given, "columns"):
+        raise InputError("A table is not a list of texts. Pass one of its columns.")
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str):
+        return [checks.text("The text", given)]
+    if isinstance(given, _NOT_LISTS) or not isinstance(given, Iterable):
+        checks.refuse("texts", "a text, a list of texts or a list of lists of token ids", given)
+    items = list(given)
+    if items and all(isinstance(item, numbers.Integral) for item in items):
+        items = [items]
+    return [_checked_item(f"Text {index}", item) for index, item in enumerate(items)]
+
+
+def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Rows of length 1. A row of zeros stays so."""
+    scaled: NDArray[np.float32] = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return scaled
+
+
+def _checked_item(name: str, item: object) -> Item:
+    item = item.tolist() if hasattr(item, "tolist") else item
+    if isinstance(item, str):
+        return checks.text(name, item)
+    if not isinstance(item, (list, tuple)) or not item:
+        checks.refuse(name, "a string or a list of token ids", item)
+    return tuple(checks.whole(f"A token id of {name.lower()}", token, 0) for token in item)

@@ -1,0 +1,1 @@
+"""Text embedding models: one recipe over three in-process libraries, and servers."""

@@ -1,0 +1,96 @@
+"""Embedding with mlx-embeddings' networks. Its pooling is the same for every model of a family, so it is not used."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from numpy.typing import NDArray
+
+from nbkit.backends import weights
+from nbkit.backends.embedding.local import tokenizing, with_limit
+from nbkit.backends.embedding.pooling import padded, pool
+from nbkit.backends.embedding.recipe import read_recipe
+from nbkit.backends.mlxlm.ops import MlxOps
+from nbkit.backends.settings import dtype_for
+from nbkit.backends.sources import Source
+from nbkit.backends.tokenizer import load_tokenizer
+from nbkit.backends.vision.runner import require_room
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError
+from nbkit.core.identity import ModelInfo
+
+FAMILIES = ("bert", "xlm-roberta", "qwen3")
+"""Those whose vectors are tested to equal transformers'."""
+
+
+class MlxEncoder:
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        settings = weights.read_settings(source.folder / "config.json")
+        if (family := settings.get("model_type")) not in FAMILIES:
+            raise LoadError(f"MLX embeds with {', '.join(FAMILIES)} models, not {family}. Use transformers.")
+        self._device = _device(config.device)
+        if config.check_memory:
+            require_room(weights.weight_bytes(source.folder), machine.available_memory())
+        self.recipe = read_recipe(source.folder, settings)
+        with mx.stream(self._device):
+            self._model = _load(source.folder)
+            if dtype := dtype_for(config):
+                self._model.set_dtype(getattr(mx, dtype))
+            mx.eval(self._model.parameters())
+        bits = settings.get("quantization", {}).get("bits")
+        parameters: Any = tree_flatten(self._model.parameters())
+        info = ModelInfo(
+            source=source.name,
+            backend="mlx",
+            precision=f"{bits}bit" if bits else str(parameters[0][1].dtype).rpartition(".")[2],
+            device=self._device.type.name,
+            revision=source.revision,
+        )
+        tokenizer = load_tokenizer(source.folder, config.trust_remote_code)
+        self.info = with_limit(info, config, self.recipe, settings, tokenizer)
+        self.tokenize = tokenizing(tokenizer)
+        self.vocabulary_size: int = settings["vocab_size"]
+        self._pad = settings.get("pad_token_id") or 0
+
+    def pooled(self, texts: Sequence[Sequence[int]], counted: NDArray[np.bool_]) -> NDArray[np.float32]:
+        with mx.stream(self._device):
+            ids, mask = map(mx.array, padded(texts, self._pad))
+            states = self._model(ids, attention_mask=mask).last_hidden_state
+            return pool(states.astype(mx.float32), counted, self.recipe.modes, MlxOps())
+
+    def memory_bytes(self) -> int:
+        return machine.resident_memory() if self.info.device == "cpu" else mx.get_active_memory()
+
+    def close(self) -> None:
+        self._model = None
+        mx.clear_cache()
+
+
+def _device(name: str | None) -> mx.Device:
+    if name == "cpu":
+        return mx.Device(mx.cpu)
+    usual = mx.default_device()
+    if name not in (None, "auto") and (name not in ("gpu", "metal") or usual.type != mx.gpu):
+        raise InputError(f"MLX has no device {name} here. Leave out device.")
+    return usual
+
+
+def _load(folder: Path) -> Any:
+    before = set(os.environ)
+    from mlx_embeddings.utils import load_model
+
+    for name in set(os.environ) - before:  # importing it silences transformers, in child processes too
+        if name.startswith("TRANSFORMERS_"):
+            del os.environ[name]
+    try:
+        return load_model(folder, lazy=True)
+    except (ValueError, FileNotFoundError) as error:
+        reason = str(error).partition("\n")[0][:200].rstrip(".: ")
+        raise LoadError(f"mlx-embeddings cannot load this model ({reason}). Use the transformers backend.") from None
