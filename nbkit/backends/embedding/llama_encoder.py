@@ -1,4 +1,4 @@
-"""Embedding with llama.cpp. A converted model keeps its own tokenizer and recipe; a GGUF file has only what is in it."""
+"""Embedding with llama.cpp. A converted model keeps its own tokenizer and recipe, and a GGUF file has its own."""
 
 from __future__ import annotations
 

@@ -16,6 +16,7 @@ from nbkit.backends import weights
 from nbkit.backends.embedding.local import tokenizing, with_limit
 from nbkit.backends.embedding.pooling import padded, pool
 from nbkit.backends.embedding.recipe import read_recipe
+from nbkit.backends.mlxlm.engine import _uses_gpu
 from nbkit.backends.mlxlm.ops import MlxOps
 from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
@@ -23,7 +24,7 @@ from nbkit.backends.tokenizer import load_tokenizer
 from nbkit.backends.vision.runner import require_room
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
-from nbkit.core.errors import InputError, LoadError
+from nbkit.core.errors import LoadError
 from nbkit.core.identity import ModelInfo
 
 FAMILIES = ("bert", "xlm-roberta", "qwen3")
@@ -35,13 +36,14 @@ class MlxEncoder:
         settings = weights.read_settings(source.folder / "config.json")
         if (family := settings.get("model_type")) not in FAMILIES:
             raise LoadError(f"MLX embeds with {', '.join(FAMILIES)} models, not {family}. Use transformers.")
-        self._device = _device(config.device)
+        on_gpu = _uses_gpu(config.device)
+        self._device = mx.Device(mx.gpu if on_gpu else mx.cpu)
         if config.check_memory:
             require_room(weights.weight_bytes(source.folder), machine.available_memory())
         self.recipe = read_recipe(source.folder, settings)
         with mx.stream(self._device):
             self._model = _load(source.folder)
-            if dtype := dtype_for(config):
+            if dtype := dtype_for(config) or (None if on_gpu else "float32"):
                 self._model.set_dtype(getattr(mx, dtype))
             mx.eval(self._model.parameters())
         bits = settings.get("quantization", {}).get("bits")
@@ -50,7 +52,7 @@ class MlxEncoder:
             source=source.name,
             backend="mlx",
             precision=f"{bits}bit" if bits else str(parameters[0][1].dtype).rpartition(".")[2],
-            device=self._device.type.name,
+            device="gpu" if on_gpu else "cpu",
             revision=source.revision,
         )
         tokenizer = load_tokenizer(source.folder, config.trust_remote_code)
@@ -71,15 +73,6 @@ class MlxEncoder:
     def close(self) -> None:
         self._model = None
         mx.clear_cache()
-
-
-def _device(name: str | None) -> mx.Device:
-    if name == "cpu":
-        return mx.Device(mx.cpu)
-    usual = mx.default_device()
-    if name not in (None, "auto") and (name not in ("gpu", "metal") or usual.type != mx.gpu):
-        raise InputError(f"MLX has no device {name} here. Leave out device.")
-    return usual
 
 
 def _load(folder: Path) -> Any:

@@ -120,7 +120,8 @@ def _annotation(point: Any, label: Label) -> dict[str, Any]:
 def _dot(title: str, pixel: Any, label: Label | None) -> str:
     x, y = pixel[0], _HEIGHT - pixel[1]
     disc = f"width:9px;height:9px;border-radius:5px;opacity:.85;background-color:{BLUE}"
-    dot = f"<span title={attribute(title)} style='position:absolute;left:{x - 4.5:.0f}px;top:{y - 4.5:.0f}px;{disc}'></span>"
+    place = f"position:absolute;left:{x - 4.5:.0f}px;top:{y - 4.5:.0f}px"
+    dot = f"<span title={attribute(title)} style='{place};{disc}'></span>"
     if label is None:
         return dot
     name, right, up = label

@@ -1,0 +1,22 @@
+"""Speech from Piper's LJ Speech voice, whose recordings are in the public domain."""
+
+from functools import cache
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from piper import PiperVoice, SynthesisConfig
+
+RATE = 22_050
+_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+
+@cache
+def _voice():
+    return PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", _VOICE + ending) for ending in ("", ".json")))
+
+
+@cache
+def spoken(text):
+    """Float samples at `RATE`. With no noise, they are the same every time."""
+    chunks = _voice().synthesize(text, SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0))
+    return np.concatenate([chunk.audio_float_array for chunk in chunks])
