@@ -195,6 +195,8 @@ def test_whatever_holds_texts_is_taken(minilm):
         np.testing.assert_array_equal(minilm.embed(given), vectors)
     for given in (TEXTS[0], minilm.tokenize(TEXTS[0]), torch.tensor([minilm.tokenize(TEXTS[0])])):
         np.testing.assert_allclose(minilm.embed(given), vectors[:1], atol=1e-6)
+    with pytest.raises(nbkit.NbkitError, match="vectors have no texts"):
+        minilm.nearest("cat", vectors[:1])
     assert minilm.embed([]).shape == (0, 384)
     raw = minilm.embed("Hi", config=nbkit.EmbeddingConfig(normalize=False), batch_size=2)
     assert raw.config == nbkit.EmbeddingConfig(normalize=False, batch_size=2)

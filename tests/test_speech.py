@@ -124,7 +124,7 @@ def test_language_translation_and_a_limit(whisper):
 def test_words_made_of_silence_are_flagged(whisper):
     made = whisper.transcribe(np.zeros(16_000), rate=16_000, language="en", max_tokens=20)
     assert made.text
-    assert made.notes == ("The model doubts that there is speech, so words there may be made up.",)
+    assert made.notes == ("The model doubts that there is speech, so any words there may be made up.",)
 
 
 def test_leaving_a_stream_keeps_the_text_so_far(whisper, story):

@@ -55,6 +55,8 @@ class Embedder(Model[EmbeddingEngine]):
         `prefix` goes before the query. By default it is the model's own for queries, if it names one.
         """
         k, (items, config) = checks.whole("k", k, 1), self._query(query, prefix)
+        if isinstance(among, np.ndarray) and among.dtype.kind == "f" and not hasattr(among, "texts"):
+            raise InputError("These vectors have no texts. Pass the texts, or the whole of what embed returned.")
         if not isinstance(among, Embeddings):
             among = _warned(self._embed(checked_items(among), self._for_documents(EmbeddingConfig()), self._keep))
         return among.nearest(self._embed(items, config), k=k)

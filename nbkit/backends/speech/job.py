@@ -16,6 +16,8 @@ from nbkit.results.generation import Generation
 from nbkit.results.profile import ProfilingData
 from nbkit.results.views.player import clock
 
+_MOST_NAMED = 5
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechOptions(Validated):
@@ -38,7 +40,11 @@ class SpeechJob(GenerationJob):
         greedy = GenerationConfig(temperature=0, top_k=None, top_p=None)
         super().__init__(model, replace(greedy, max_tokens=options.max_tokens, top_logprobs=options.top_logprobs))
         self.audio, self.options = [audio], options
+        self.timed = False
+        """The recording takes several windows, so the model marks where its phrases end."""
         self.heard_s = 0.0
+        self.doubted_s: list[float] = []
+        """The starts of the windows that the model thinks hold no speech."""
         self._held: list[tuple[Step, float]] = []
 
     def hold(self, step: Step) -> None:
@@ -69,9 +75,14 @@ class SpeechJob(GenerationJob):
 
     def result(self) -> Generation:
         generation = super().result()
-        if self.stop_reason == StopReason.EOS:
-            return generation
-        return replace(generation, notes=(*generation.notes, "The rest of the recording was not transcribed."))
+        notes = list(generation.notes)
+        if self.doubted_s and generation.tokens:
+            starts = ", ".join(map(clock, self.doubted_s[:_MOST_NAMED]))
+            where = f" from {starts}{' and later' * (len(self.doubted_s) > _MOST_NAMED)}" if self.timed else ""
+            notes.append(f"The model doubts that there is speech{where}, so any words there may be made up.")
+        if self.stop_reason != StopReason.EOS:
+            notes.append("The rest of the recording was not transcribed.")
+        return replace(generation, notes=tuple(notes))
 
     def _profile(self) -> ProfilingData:
         """A real-time factor would flatter a run that ended early, so that one has none."""

@@ -28,7 +28,6 @@ from nbkit.results.views.player import clock
 
 _FRAMES_A_TIMESTAMP = 2
 _NO_SPEECH = 0.6  # OpenAI's own threshold
-_MOST_NAMED = 5
 
 
 class Whisper:
@@ -84,37 +83,32 @@ class Whisper:
         """Returns the token that ended the last window, unless the job has ended already."""
         started, audio, size = time.perf_counter(), job.audio[0], self._extractor.nb_max_frames
         features = torch.from_numpy(spectrogram(self._extractor, audio.samples, lambda: not job.done))
-        timed = features.shape[1] > size
+        job.timed = features.shape[1] > size
         seek, end = 0, None
-        silent: list[str] = []
         while seek < features.shape[1] and not job.done:
             window = features[None, :, seek : seek + size]
             padded = torch.nn.functional.pad(window, (0, size - window.shape[2]))
             model = self._network.model
             heard = model.get_encoder()(padded.to(self._network.device, model.dtype))
             if not seek:
-                job.prompt_ids = self._prompt(heard, job, timed)
+                job.prompt_ids = self._prompt(heard, job)
                 job.prompt = b"".join(map(self._vocabulary.piece, job.prompt_ids)).decode()
                 job.prompt_time_s = time.perf_counter() - started
-            before = job.count
-            ids, end, no_speech = self._decode(heard, job, seek, timed)
+            ids, end = self._decode(heard, job, seek)
             job.peak_memory_bytes = peak.bytes
-            resume = self._resume_at(ids) if timed else None
-            job.release() if resume is None else job.drop()
+            resume = self._resume_at(ids) if job.timed else None
+            if resume is None:
+                job.release()
+            job.drop()
             if not job.done and end is None and resume is None:
                 job.notes.append(f"From {clock(seek * self._frame_s)} it wrote until its context was full.")
-            if no_speech > _NO_SPEECH and job.count > before:
-                silent.append(clock(seek * self._frame_s))
             seek += resume or size
             job.heard_s = min(seek * self._frame_s, audio.duration_s)
-        if silent and not job.done:
-            where = f" from {', '.join(silent[:_MOST_NAMED])}{' and later' * (len(silent) > _MOST_NAMED)}" * timed
-            job.notes.append(f"The model doubts that there is speech{where}, so words there may be made up.")
         if end is None:
             job.finish(StopReason.CONTEXT)
         return end
 
-    def _prompt(self, heard: Any, job: SpeechJob, timed: bool) -> list[int]:
+    def _prompt(self, heard: Any, job: SpeechJob) -> list[int]:
         ids = [self._rules.decoder_start_token_id]
         if self._languages:
             if (code := self.language(job.options)) is None:
@@ -125,25 +119,26 @@ class Whisper:
                 self._languages[code],
                 self._rules.task_to_id["translate" if job.options.translate else "transcribe"],
             ]
-        return ids if timed else [*ids, self._rules.no_timestamps_token_id]
+        return ids if job.timed else [*ids, self._rules.no_timestamps_token_id]
 
-    def _decode(self, heard: Any, job: SpeechJob, seek: int, timed: bool) -> tuple[list[int], Step | None, float]:
-        """One window's ids with their timestamps, its end token, and how likely it is to hold no speech."""
+    def _decode(self, heard: Any, job: SpeechJob, seek: int) -> tuple[list[int], Step | None]:
+        """One window's ids with their timestamps, and its end token."""
         prompt, device = job.prompt_ids or [], self._network.device
-        filters = self._filters(len(prompt), timed)
+        filters = self._filters(len(prompt), job.timed)
         logits, cache = self._logits(heard, prompt, None)
-        no_speech = float(logits[0].softmax(0)[self._first_timestamp - 2])
+        if logits[0].softmax(0)[self._rules.no_timestamps_token_id - 1] > _NO_SPEECH:  # that id is <|nospeech|>
+            job.doubted_s.append(seek * self._frame_s)
         ids: list[int] = []
         while not job.done:
             chosen = filters(torch.tensor([prompt + ids], device=device), logits[-1:])[0].argmax()
             step = Measurement(self._ops, logits[-1], chosen, job.config.top_logprobs).step(self._vocabulary)
             step = replace(step, top=[self._named(other) for other in step.top])
             if step.id in self._vocabulary.end_ids:
-                return ids, step, no_speech
+                return ids, step
             ids.append(int(chosen))
             if ids[-1] < self._rules.eos_token_id:  # text, not a special token
                 job.hold(step)
-            if not timed:
+            if not job.timed:
                 job.release()
             elif self._phrase_ends(ids[-2:]):
                 job.release()
@@ -151,7 +146,7 @@ class Whisper:
             if len(prompt) + len(ids) == self._network.model.config.max_target_positions:
                 break
             logits, cache = self._logits(heard, ids[-1:], cache)
-        return ids, None, no_speech
+        return ids, None
 
     def _logits(self, heard: Any, ids: list[int], cache: Any) -> tuple[torch.Tensor, Any]:
         given = torch.tensor([ids], device=self._network.device)
