@@ -30,6 +30,7 @@ FLOORS = {
     "llama-server": 0.999,
     "ollama": 0.999,
 }
+LIMITS = {"mlx": 24}  # it is slow on a CPU
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +70,10 @@ def embedder(engine, tmp_path_factory):
             model = nbkit.load(served(engine, stack, tmp_path_factory.mktemp(engine)), task="embed", n_ctx=256)
         elif engine == "gguf":
             model = nbkit.load(nbkit.convert(MINILM, "llama_cpp", "f16"), n_ctx=256)
+        elif engine == "converted":
+            model = nbkit.load(MINILM, backend="llama_cpp", quant="f16")
         else:
-            model = nbkit.load(
-                MINILM, **{"backend": "llama_cpp", "quant": "f16"} if engine == "converted" else {"backend": engine}
-            )
+            model = nbkit.load(MINILM, backend=engine, n_ctx=LIMITS.get(engine))
         yield stack.enter_context(model)
 
 
@@ -88,9 +89,10 @@ class TestEveryEngine:
         assert vectors.profile.stop_reason == "completed"
         assert cosines(embedder.embed(texts, batch_size=1), vectors).min() > 0.99999
 
-    def test_texts_that_differ_only_past_the_limit_are_reported(self, engine, embedder, reference):
+    def test_texts_that_differ_only_past_the_limit_are_reported(self, engine, embedder, reference, monkeypatch):
+        monkeypatch.setattr(reference, "max_seq_length", limit := LIMITS.get(engine, 256))
         texts = ["Hi", LONG + "yes", LONG + "no"]
-        with pytest.warns(UserWarning, match="Texts 1, 2 were truncated at the model's limit of 256 tokens"):
+        with pytest.warns(UserWarning, match=f"Texts 1, 2 were truncated at the model's limit of {limit} tokens"):
             vectors = embedder.embed(texts)
         assert vectors.truncated == (False, True, True)
         assert cosines(vectors, reference.encode(texts)).min() >= FLOORS[engine]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,7 +43,7 @@ class MlxEncoder:
             require_room(weights.weight_bytes(source.folder), machine.available_memory())
         self.recipe = read_recipe(source.folder, settings)
         with mx.stream(self._device):
-            self._model = _load(source.folder)
+            self._model = _load(source.folder, family)
             if dtype := dtype_for(config) or (None if on_gpu else "float32"):
                 self._model.set_dtype(getattr(mx, dtype))
             mx.eval(self._model.parameters())
@@ -75,15 +76,22 @@ class MlxEncoder:
         mx.clear_cache()
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, family: str) -> Any:
     before = set(os.environ)
     from mlx_embeddings.utils import load_model
 
     for name in set(os.environ) - before:  # importing it silences transformers, in child processes too
         if name.startswith("TRANSFORMERS_"):
             del os.environ[name]
+    library = importlib.import_module(f"mlx_embeddings.models.{family.replace('-', '_')}")
+
+    def sanitize(model: Any, tensors: dict[str, Any]) -> Any:
+        """It also reads the weights of modules like 2_Dense, which are the recipe's."""
+        return library.Model.sanitize(model, {name: each for name, each in tensors.items() if not name[0].isdigit()})
+
+    classes = type("Model", (library.Model,), {"sanitize": sanitize}), library.ModelArgs, None, None
     try:
-        return load_model(folder, lazy=True)
+        return load_model(folder, lazy=True, get_model_classes=lambda config: classes)
     except (ValueError, FileNotFoundError) as error:
         reason = str(error).partition("\n")[0][:200].rstrip(".: ")
         raise LoadError(f"mlx-embeddings cannot load this model ({reason}). Use the transformers backend.") from None
