@@ -105,7 +105,7 @@ def _figure(embeddings: Embeddings) -> dict[str, Any]:
         "zmin": low,
         "zmax": 1,
         "colorscale": [[share, _colour(share)] for share in (0, 0.5, 1)],
-        "colorbar": {**bar, "y": 1, "yanchor": "top"},
+        "colorbar": {**bar, "y": 1, "yanchor": "top", "tickprefix": " "},
         "xgap": 2 * bool(names),
         "ygap": 2 * bool(names),
         "hovertemplate": "%{y}<br>%{x}<br>cosine <b>%{z:.3f}</b><extra></extra>",

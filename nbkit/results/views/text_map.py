@@ -89,11 +89,11 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _placed(rows: list[int], texts: list[str], pixels: Any) -> dict[int, Label]:
-    """A label goes on the first side of its point where it covers nothing. Failing that, its number does."""
+    """A label goes on the first side of its point where it covers nothing. Failing that, a shorter one does."""
     taken = [(x - 5, x + 5, y - 5, y + 5) for x, y in pixels]
     placed: dict[int, Label] = {}
     for at, (x, y) in enumerate(pixels):
-        for name in (f"{rows[at]}  {shortened(texts[at], _LABEL)}", str(rows[at])):
+        for name in (*(f"{rows[at]}  {shortened(texts[at], most)}" for most in (_LABEL, 22, 12)), str(rows[at])):
             width = labels.CHARACTER_PX * labels.columns(name)
             for right, up in _SIDES:
                 left = x + right - width * (right < 0)
