@@ -59,7 +59,7 @@ class Embedder(Model[EmbeddingEngine]):
             raise InputError("These vectors have no texts. Pass the texts, or the whole of what embed returned.")
         if not isinstance(among, Embeddings):
             among = _warned(self._embed(checked_items(among), self._for_documents(EmbeddingConfig()), self._keep))
-        return among.nearest(self._embed(items, config), k=k)
+        return Embeddings.nearest(among, self._embed(items, config), k=k)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `embed` would read, with the special tokens. They are not cut, and get no prefix."""

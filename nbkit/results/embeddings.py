@@ -70,7 +70,7 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
     def similarity(self) -> NDArray[np.float32]:
         """The cosine of every pair of rows."""
         rows = unit(np.asarray(self))
-        return np.clip(rows @ rows.T, -1, 1)
+        return np.asarray(np.clip(rows @ rows.T, -1, 1))
 
     def nearest(self, query: Any, *, k: int = 5) -> Neighbours:
         """The `k` texts with the highest cosine to `query`: a vector, or the number of a row, which is left out."""

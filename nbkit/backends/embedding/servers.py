@@ -111,7 +111,7 @@ class _Server:
 class _Tokenizing(_Server):
     """A text that may be too long is sent as token ids, cut here."""
 
-    notes = ()
+    notes: Sequence[str] = ()
 
     def tokenize(self, text: str) -> list[int]:
         return self._encode(text, True)
@@ -171,7 +171,7 @@ class _Vllm(_Tokenizing):
 class _Ollama(_Server):
     """Through its own route, since its OpenAI one cuts a long text silently."""
 
-    notes = ()
+    notes: Sequence[str] = ()
 
     def _limit(self, model: Mapping[str, Any], n_ctx: int | None) -> int | None:
         self._extra |= {"num_ctx": n_ctx} if n_ctx else {}

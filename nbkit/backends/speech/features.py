@@ -27,4 +27,5 @@ def spectrogram(extractor: Any, samples: NDArray[np.float32], wanted: Callable[[
         piece = np.array(samples[(first - before) * hop : (first + _PIECE_FRAMES + margin) * hop])
         frames = extractor(piece, sampling_rate=RATE, truncation=False, padding="longest")["input_features"][0]
         features[:, first : first + _PIECE_FRAMES] = frames[:, before : before + _PIECE_FRAMES]
-    return np.maximum(features, features.max() - _RANGE, out=features)
+    np.maximum(features, features.max() - _RANGE, out=features)
+    return features

@@ -37,12 +37,12 @@ class Whisper:
             raise InputError("Whisper needs its feature extractor too. Pass its WhisperProcessor as tokenizer.")
         self._network = Network(source, config, transformers.AutoModelForSpeechSeq2Seq)
         model, self.info = self._network.model, self._network.info
-        self._rules: Any = getattr(model, "generation_config", None)
-        if not hasattr(self._rules, "no_timestamps_token_id"):
+        if not hasattr(getattr(model, "generation_config", None), "no_timestamps_token_id"):
             raise LoadError(
                 f"{source.name} has no generation config that names Whisper's special tokens. "
                 "Copy generation_config.json from the model that it was tuned from."
             )
+        self._rules: Any = model.generation_config
         self._extractor = processor.feature_extractor
         self._vocabulary = TokenizerVocabulary(processor.tokenizer, model.config.vocab_size, frozenset())
         self._first_timestamp: int = self._rules.no_timestamps_token_id + 1
@@ -156,7 +156,7 @@ class Whisper:
         return outputs.logits[0].float(), getattr(outputs, self._cache)
 
     def _filters(self, begin: int, timed: bool) -> Any:
-        rules: Any = self._rules
+        rules = self._rules
         device, filters = str(self._network.device), transformers.LogitsProcessorList()
         if rules.begin_suppress_tokens:
             filters.append(
