@@ -139,8 +139,8 @@ def test_each_skill_draws_alike_whatever_the_notebook_s_style(name, capsys):
 
 def test_shapes_have_their_count_colour_size_and_place():
     pixels = drawn("shapes", {"shapes": [group(7, "red", "star", "left"), group(2, "blue", "square", "top right")]})
-    assert [box[1].stop < 171 for box in blobs(pixels, RED) if pixels[box].size > 100] == [True] * 7
-    assert [box[1].start > 341 and box[0].stop < 171 for box in blobs(pixels, BLUE)] == [True] * 2
+    assert [box[1].stop < 256 for box in blobs(pixels, RED) if pixels[box].size > 100] == [True] * 7
+    assert [box[1].start > 256 and box[0].stop < 256 for box in blobs(pixels, BLUE)] == [True] * 2
     pair = drawn("shapes", {"shapes": [group(1, "red", "circle", size="small"), group(1, "red", "circle")]})
     small, large = (box[0].stop - box[0].start for box in blobs(pair, RED))
     assert large / small == pytest.approx(2, abs=0.1)
@@ -174,6 +174,7 @@ def test_a_model_s_text_is_never_typeset():
         ("table", {"columns": ["a", "b"], "rows": [["1"]]}, "2 cells"),
         ("chart", chart("pie", a=0, b=1), "above 0"),
         ("graph", {"directed": False, "edges": edges(("a", "a", ""))}, "itself"),
+        ("graph", {"directed": False, "edges": edges(*((a, a.upper(), "") for a in "abcde"))}, "10 nodes"),
         ("vectors", {"vectors": [vector("a", 0, 0, "red")]}, "no length"),
         ("geometry", figure("polygon", [], A=(0, 0), B=(1, 1), C=(2, 2)), "one line"),
         ("geometry", figure("circle", [], A=(1, 1), B=(1, 1)), "same place"),

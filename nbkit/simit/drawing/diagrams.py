@@ -11,6 +11,7 @@ from nbkit.simit.specs import record, several, words
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_MOST_NODES = 8
 _BEHIND_LABEL = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
 
 
@@ -19,7 +20,7 @@ def _venn(spec: dict[str, Any]) -> Image:
     from matplotlib_venn import venn2, venn3
 
     sets, axes = spec["sets"], blank()
-    axes.set_position((0.13, 0.1, 0.74, 0.8))
+    axes.set_position((0.0, 0.05, 1.0, 0.9) if len(sets) == 2 else (0.08, 0.08, 0.84, 0.84))
     colours = [COLOURS[name] for name in ("blue", "orange", "green")][: len(sets)]
     names, regions = [wrapped(each["name"], 10) for each in sets], 2 ** len(sets) - 1
     diagram = (venn2 if len(sets) == 2 else venn3)((1,) * regions, names, set_colors=colours, alpha=0.35, ax=axes)
@@ -30,7 +31,7 @@ def _venn(spec: dict[str, Any]) -> Image:
         diagram.get_label_by_id(region).set(text="\n".join(items), fontsize=16)
     for label in diagram.set_labels:
         label.set(fontsize=17, weight="bold", **({"ha": "center"} if len(sets) == 3 else {}))
-    shrink(diagram.subset_labels, *((0.21, 0.36) if len(sets) == 2 else (0.15, 0.16)))
+    shrink(diagram.subset_labels, *((0.25, 0.42) if len(sets) == 2 else (0.16, 0.17)))
     shrink(diagram.set_labels, 0.3, 0.1)
     return picture(axes)
 
@@ -39,6 +40,8 @@ def _graph(spec: dict[str, Any]) -> Image:
     import networkx as nx
 
     graph = _linked(nx.DiGraph() if spec["directed"] else nx.Graph(), spec["edges"])
+    if len(graph) > _MOST_NODES:
+        raise ValueError(f"there are {len(graph)} nodes, and {_MOST_NODES} fit; use the same names in several edges")
     places = nx.circular_layout(graph, scale=0.37, center=(0.5, 0.5))
     return _network(graph, places, "circle,pad=0.35", min(0.15, 1.3 / len(graph)), 0.12)
 
@@ -89,7 +92,10 @@ def _network(graph: Any, places: Any, box: str, width: float, height: float) -> 
         axes.add_patch(FancyArrowPatch((x0, y0), (x1, y1), mutation_scale=20, color="black", lw=1.8, **ends, **looks))
         if label := wrapped(edge["label"], 10):
             x, y = (x0 + x1 + bend * (y1 - y0)) / 2, (y0 + y1 - bend * (x1 - x0)) / 2
-            write(axes, x, y, label, 13, bbox=_BEHIND_LABEL)
+            if abs(x1 - x0) < 0.01 and not bend:  # a short upright arrow would be hidden
+                write(axes, x + 0.025, y, label, 14, ha="left")
+            else:
+                write(axes, x, y, label, 14, bbox=_BEHIND_LABEL)
     return picture(axes)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +21,7 @@ _CORNERS = {"triangle": 3, "square": 4, "diamond": 4, "pentagon": 5, "hexagon": 
 
 
 def _shapes(spec: dict[str, Any]) -> Image:
-    """Each place is a cell of a grid, and what is in it is packed so that nothing overlaps."""
+    """Each place is a cell of a grid, as large as the others allow. What is in it is packed, so nothing overlaps."""
     from matplotlib.patches import Polygon
 
     places: dict[tuple[int, int], list[dict[str, Any]]] = {}
@@ -28,7 +29,9 @@ def _shapes(spec: dict[str, Any]) -> Image:
         place = group["position"]
         cell = (("right" in place) - ("left" in place), ("top" in place) - ("bottom" in place))
         places.setdefault(cell, []).extend([group] * group["count"])
-    axes, span = blank(low=-1.55, high=1.55), 2.4 if list(places) == [(0, 0)] else 1.0
+    axes, middle = blank(low=-1.55, high=1.55), list(places) == [(0, 0)]
+    crowded = any(max(abs(x0 - x1), abs(y0 - y1)) == 1 for (x0, y0), (x1, y1) in combinations(places, 2))
+    span, reach = (2.4, 0.0) if middle else (1.0, 1.0) if crowded or (0, 0) in places else (1.4, 0.8)
     most_across = max(math.ceil(math.sqrt(len(groups))) for groups in places.values())
     step = span / most_across  # the same in every cell, so that sizes can be compared
     for (x, y), groups in places.items():
@@ -36,7 +39,8 @@ def _shapes(spec: dict[str, Any]) -> Image:
         down = math.ceil(len(groups) / across)
         for index, group in enumerate(groups):
             row, column = divmod(index, across)
-            centre = (x + (column - (across - 1) / 2) * step, y - (row - (down - 1) / 2) * step)
+            in_row = min(across, len(groups) - row * across)
+            centre = (x * reach + (column - (in_row - 1) / 2) * step, y * reach - (row - (down - 1) / 2) * step)
             outline = _outline(group["shape"]) * 0.45 * step * _SIZES[group["size"]] + centre
             axes.add_patch(Polygon(outline, facecolor=COLOURS[group["color"]], edgecolor="black", linewidth=1.2))
     return picture(axes)
@@ -50,9 +54,10 @@ def _outline(shape: str) -> Any:
 
 
 def _vectors(spec: dict[str, Any]) -> Image:
-    reach = max(abs(vector[axis]) for vector in spec["vectors"] for axis in "xy") + 1
+    reach = max(abs(vector[axis]) for vector in spec["vectors"] for axis in "xy")
+    reach += 1 + reach // 4  # room for a label
     axes, ticks = framed((0.1, 0.08, 0.86, 0.86)), range(-reach, reach + 1)
-    labels = [str(tick) if reach < 7 or tick % 2 == 0 else "" for tick in ticks]
+    labels = [str(tick) if reach < 8 or tick % 2 == 0 else "" for tick in ticks]
     axes.set_xticks(ticks, labels)
     axes.set_yticks(ticks, labels)
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), axisbelow=True)
@@ -66,7 +71,7 @@ def _vectors(spec: dict[str, Any]) -> Image:
         colour = COLOURS[vector["color"]]
         arrow = {"width": reach / 60, "head_width": reach / 16, "length_includes_head": True, "linewidth": 0.6}
         axes.arrow(0, 0, *tip, facecolor=colour, edgecolor="black", zorder=3, **arrow)
-        x, y = tip * (1 + 0.08 * reach / np.hypot(*tip))
+        x, y = tip * (1 + 0.11 * reach / np.hypot(*tip))
         write(axes, x, y, vector["label"], 17)
     return picture(axes)
 

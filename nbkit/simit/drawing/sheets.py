@@ -40,11 +40,14 @@ def _chart(spec: dict[str, Any]) -> Image:
 def _pie(labels: list[str], values: list[float]) -> Any:
     if min(values) <= 0:
         raise ValueError("every value in a pie chart must be above 0")
-    axes = blank()
-    names = [f"{label}\n{value:g}" for label, value in zip(labels, values, strict=True)]
-    looks = {"textprops": {"fontsize": 14}, "wedgeprops": {"edgecolor": "white", "linewidth": 1.5}}
-    axes.pie(values, labels=names, labeldistance=1.2, colors=list(COLOURS.values()), **looks)
-    axes.set(xlim=(-1.9, 1.9), ylim=(-1.8, 2.0))
+    axes, colours, names = blank(), list(COLOURS.values()), []
+    axes.pie(values, colors=colours, startangle=90, counterclock=False, wedgeprops={"edgecolor": "white"})
+    for index, (label, value) in enumerate(zip(labels, values, strict=True)):  # a key: thin slices have no room
+        y = ((len(values) - 1) / 2 - index) * 0.38
+        axes.plot(1.22, y, "s", color=colours[index], markersize=14)
+        names.append(write(axes, 1.35, y, wrapped(f"{label}: {value:g}", 14), 16, ha="left"))
+    axes.set(xlim=(-1.1, 2.5), ylim=(-1.7, 1.9))
+    shrink(names, 0.3, 0.095)
     return axes
 
 
@@ -60,7 +63,7 @@ def _series(labels: list[str], values: list[float], kind: str) -> Any:
     ticks = [tick for tick in axes.get_yticks() if low <= tick <= high]
     axes.set_yticks(ticks, [f"{tick:.7g}" for tick in ticks])
     numbers = [
-        write(axes, place, value + (high - low) * (0.05 if value >= 0 else -0.05), f"{value:g}", 15)
+        write(axes, place, value + (high - low) * (-0.05 if value < 0 else 0.05), f"{value:g}", 15)
         for place, value in enumerate(values)
     ]
     shrink(axes.get_xticklabels(), 0.7 / len(values), 0.11)
