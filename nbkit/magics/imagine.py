@@ -15,6 +15,7 @@ from nbkit.simit.view import ResultView
 _NOT_WITH_IMAGINE = {
     "chat": "--chat",
     "explore": "--explore",
+    "occlusion": "--occlusion",
     "over": "--over",
     "raw": "--raw",
     "format": "--format",
@@ -38,7 +39,8 @@ def imagine(
     for name, flag in _NOT_WITH_IMAGINE.items():
         if options.pop(name, None):
             raise InputError(f"{flag} and --imagine do not go together. Leave one of them out.")
-    prompt = [*map(open_image, options.pop("images", ())), *([parts] if isinstance(parts, str) else parts)]
+    images = [open_image(image, max_pixels=vlm._max_pixels) for image in options.pop("images", ())]
+    prompt = [*images, *([parts] if isinstance(parts, str) else parts)]
     if all(isinstance(part, str) for part in prompt):
         raise InputError("--imagine needs a picture to ask about. Add one with --image.")
     if not any(isinstance(part, str) and part.strip() for part in prompt):

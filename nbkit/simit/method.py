@@ -104,7 +104,7 @@ class SIMIT:
     def _parts(self, image: Any, question: str) -> list[Any]:
         if not checks.text("The question", question).strip():
             raise InputError("The question is empty. Ask something about the picture.")
-        return [open_image(image), question]
+        return [open_image(image, max_pixels=self.vlm._max_pixels), question]
 
     def _query(
         self, parts: Sequence[Any], config: SIMITConfig, options: Mapping[str, Any], wake: threading.Event

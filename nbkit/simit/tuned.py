@@ -21,6 +21,7 @@ class Trial(NamedTuple):
     config: SIMITConfig
     score: float
     cost: float
+    examples: float
 
 
 class HeldOut(NamedTuple):
@@ -72,8 +73,8 @@ class Tuning:
         import pandas as pd
 
         names = ("enabled", *TUNED)
-        rows = [[*(getattr(config, name) for name in names), score, cost] for config, score, cost in self._trials]
-        return pd.DataFrame(rows, columns=[*names, "score", "cost"])
+        rows = [[*(getattr(config, name) for name in names), *figures] for config, *figures in self._trials]
+        return pd.DataFrame(rows, columns=[*names, *Trial._fields[1:]])
 
     def to_frame(self) -> pd.DataFrame:
         """The rows that were not tuned on, under their own labels."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 Subset = tuple[int, ...]
 _ROWS_AT_ONCE = 4
-_RANGES = {"epsilon": (0.01, 0.99), "A0": (0.01, 0.99), "A1": (0.01, 0.99), "B": (0.0, 0.5), "t_low": (0.0, 1.0)}
+_RANGES = {"epsilon": (0.01, 0.99), "A0": (0.01, 0.99), "A1": (0.01, 0.99), "B": (0.0, 0.5)}
 _TIE_BREAK = 1e-6  # of equal scores, the cheaper is better
 
 
@@ -85,8 +86,10 @@ def tune(simit: SIMIT, frame: Any, columns: Sequence[str], search: Search, optio
         ]
 
         def tried(config: SIMITConfig) -> Trial:
-            score = fmean(each[lookup.subset(config)] for each, lookup in zip(scores, lookups, strict=True))
-            return Trial(config, score, fmean(config.budget(lookup.p0) for lookup in lookups))
+            subsets = [lookup.subset(config) for lookup in lookups]
+            score = fmean(each[subset] for each, subset in zip(scores, subsets, strict=True))
+            cost = fmean(config.budget(lookup.p0) for lookup in lookups)
+            return Trial(config, score, cost, fmean(map(len, subsets)))
 
         # Ties go to the earliest, so imagining stays on only if it beats the plain answer.
         trials = [tried(start.replace(enabled=False)), tried(start), *_searched(start, tried, search)]
@@ -150,16 +153,18 @@ def _searched(start: SIMITConfig, tried: Callable[[SIMITConfig], Trial], search:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=search.seed))
+        sampler = optuna.samplers.TPESampler(seed=search.seed, n_startup_trials=max(10, search.trials // 3))
+        study = optuna.create_study(direction="maximize", sampler=sampler)
     finally:
         optuna.logging.set_verbosity(verbosity)
     for number in range(search.trials):
         progress.report(Progress("Searching", number, search.trials))
         asked = study.ask()
         values = {name: asked.suggest_float(name, low, high) for name, (low, high) in _RANGES.items()}
-        t_high = min(1, values["t_low"] + (1 - values["t_low"]) * asked.suggest_float("width", 0, 1))
-        yield (trial := tried(start.replace(**values, t_high=t_high)))
-        study.tell(asked, _worth(trial, search.max_cost))
+        t_low, t_high = sorted(asked.suggest_float(end, 0, 1) for end in ("one end", "other end"))
+        yield (trial := tried(start.replace(**values, t_low=t_low, t_high=t_high)))
+        # Using no examples is safe and easy to find, so the search would settle there. It has been tried already.
+        study.tell(asked, _worth(trial, search.max_cost) if trial.examples else -math.inf)
 
 
 def _worth(trial: Trial, max_cost: float | None) -> float:
