@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import jsonschema
 import matplotlib
@@ -76,6 +77,12 @@ def test_a_config_is_saved_with_a_version_and_a_misspelt_key_is_refused(tmp_path
             SIMITConfig.load(path)
     with pytest.raises(NbkitError, match="Did you mean t_low"):
         config.replace(tlow=0.1)
+
+
+def test_a_config_of_version_1_still_opens():
+    config = SIMITConfig.load(Path(__file__).with_name("data") / "simit-config-v1.json")
+    assert (config.synthesis, config.skills, config.k_max) == ("decomposed", ("shapes", "text"), 2)
+    assert (config.budget(0.8), config.budget(0.79), config.in_band(0.1), config.time_limit_s) == (0, 1, True, 90)
 
 
 def spoilt(value, draw):
