@@ -206,6 +206,7 @@ def test_unusable_output_costs_an_attempt_and_never_raises_or_loops(script, synt
 def test_each_attempt_is_spent_before_the_first_answer_stands(stage):
     result, _ = run({stage: "Sorry, no.", "repair": "Sorry, no."})
     assert ([example.status for example in result.candidates], result.answer) == (["dropped"] * 4, "three")
+    assert 'synthesis="decomposed"' in result._repr_mimebundle_()["text/plain"]
 
 
 def test_an_example_that_does_not_fit_the_context_is_left_out():

@@ -92,7 +92,7 @@ def test_the_magic_itself(kernel, tmp_path):
     cell = kernel.check(f"%%generate vlm --image {path} --imagine -o mine -n 9\nHow many?")
     assert "✓ Kept" in cell.text
     assert kernel.value("(mine.answer, model.of('final')[0].parts[2:] == [PICTURE, 'How many?'])") == ("five", True)
-    assert kernel.value("_gen.config.max_tokens") == 9
+    assert kernel.value("(_gen.config.max_tokens, mine.config.time_limit_s)") == (9, 120)
     kernel.check("%%generate vlm --imagine-with two\n{{PICTURE}} How many?")
     assert kernel.value("len(_simit.examples)") == 2
 

@@ -21,6 +21,7 @@ _NOT_WITH_IMAGINE = {
     "format": "--format",
     "profile": "--profile",
 }
+_USUAL = SIMITConfig(time_limit_s=120)  # on a CPU, spending every attempt could take many minutes
 
 
 def imagine(
@@ -57,7 +58,7 @@ def imagine(
 
 def _simit(vlm: LLM, name: str | None, variables: Mapping[str, Any]) -> SIMIT:
     if name is None:
-        return SIMIT(vlm, SIMITConfig())
+        return SIMIT(vlm, _USUAL)
     given = variables[name] if name in variables else SIMITConfig.load(name)
     if isinstance(given, SIMIT):
         return SIMIT(vlm, given.config, image_generator=given.image_generator)

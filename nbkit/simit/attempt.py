@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 _TRIPLET = specs.record(question=specs.words(160), answer=specs.words(40), description=specs.words(320))
 _TRIPLET_TOKENS = 256
 _SPEC_TOKENS = 512
-_QUESTION = {"regex": r" ?[^\s?][^\n?]{4,158}\?", "max_tokens": 64}
+# A small model keeps to a form far better if it is given the first words.
+_QUESTION = {"regex": r" ?(What|Which|Where|Who|How|Is|Are|Do|Does) [^\n.?]{3,120}\?", "max_tokens": 64}
 _ANSWER = {"regex": r" ?\S[^\n]{0,39}", "max_tokens": 24}
-_SENTENCE = {"regex": r" ?\S[^\n]{9,318}", "max_tokens": 96}
-_SCORE = {"regex": r" ?(100|[1-9]?[0-9])", "max_tokens": 16, "temperature": 0}
+_SENTENCE = {"regex": r" ?The (image|picture) shows ([^\n.]|\.[0-9]){5,240}\.", "max_tokens": 96}
+_SCORE = {"regex": r" ?(Yes|No)\. Score: (100|[1-9]?[0-9])", "max_tokens": 16, "temperature": 0}
 
 
 @dataclass(kw_only=True)
@@ -135,7 +136,8 @@ class Attempt:
             return names[0]
         self.note(reason="Choosing a skill")
         prompt = prompts.route(self.example, self._studio.skills)
-        text = yield from self._studio.write([prompt], self._random, choices=names, max_tokens=48)
+        choices = [self._studio.lead + name for name in names]
+        text = yield from self._studio.write([prompt], self._random, choices=choices, max_tokens=48)
         if name := next((word for word in re.findall(r"\w+", text.lower()) if word in names), None):
             return str(name)
         raise UnusableError("The router named no skill.")

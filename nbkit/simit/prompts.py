@@ -61,9 +61,10 @@ def repair(example: Example, skill: Skill, written: str, fault: str) -> str:
 
 
 def critic(example: Example) -> str:
+    """Asked for a number alone, a small model gives every picture 100."""
     return (
-        f"Description: {example.description}\n"
-        "How well does the picture match the description, from 0 (not at all) to 100 (exactly)? Give only the number."
+        f"Description: {example.description}\nDoes the picture match the description? "
+        "Answer yes or no, and then score the match from 0 (no) to 100 (yes)."
     )
 
 

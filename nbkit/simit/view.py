@@ -51,7 +51,7 @@ class ResultView:
         if not over:
             parts += [_heading(f"{doing(result)}…")]
         elif result.first and result.generation is result.first:
-            parts += [_heading("The first answer stands")]
+            parts += [_heading("The first answer stands"), _advice(result)]
         if over and any(token.logprob is not None for token in tinted):
             parts += [View(heatmap.stylesheet() + heatmap.legend(tinted, self._scale), "")]
         line = _cost(result)
@@ -139,6 +139,14 @@ def _gauge(result: SIMITResult, budget: int) -> View:
     html = block(f"{mark}\n{track}\n{ticks}", f"{SMALL};max-width:520px;white-space:pre") + block(line, QUIET)
     table = ", ".join(f"{k} from {start:.2f}" for k, start, _ in reversed(stretches))
     return View(html, f"Budget: {counted(budget, 'example')} ({table})")
+
+
+def _advice(result: SIMITResult) -> View:
+    failed = result.candidates and not result.examples and result.stop_reason == StopReason.COMPLETED
+    if not failed or result.config.synthesis != "batch":
+        return View("", "")
+    line = 'A small model does better with SIMITConfig(synthesis="decomposed"), and with skills= naming just a few.'
+    return View(block(line, QUIET), line)
 
 
 def _cost(result: SIMITResult) -> str:
