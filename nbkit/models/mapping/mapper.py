@@ -7,13 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, build, changed_options
 from nbkit.core.errors import NbkitError
 from nbkit.core.tokens import StopReason
-from nbkit.models.mapping.answering import Answering, Settings
+from nbkit.models.mapping.answering import Answering, Record, Settings, Tasks
 from nbkit.models.mapping.checkpoint import Checkpoint, open_checkpoint
 from nbkit.models.mapping.keys import RowKeys
 from nbkit.models.mapping.prompts import Parts, RowPrompts
@@ -28,6 +28,12 @@ if TYPE_CHECKING:
 _LATEST = 5
 
 
+class Executor(Protocol):
+    """Another way to answer rows than by generating them in this process."""
+
+    def run(self, tasks: Tasks, record: Record, tick: Callable[[], None]) -> None: ...
+
+
 class Mapper:
     """Making one checks the arguments. `rows` has a place for each row of the frame, which is `None` until it ends."""
 
@@ -40,15 +46,16 @@ class Mapper:
         *,
         images: Any = None,
         variables: Mapping[str, Any] | None = None,
+        literal: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         self.llm, self.settings = llm, settings
-        asked = set(settings.options)
+        self.asked = set(settings.options)
         config = build(GenerationConfig, settings.base, settings.options)
         if settings.base is not None and not settings.preferred:
-            asked |= changed_options(settings.base)
-        self.config = llm._open_runner().settle(config, asked)
-        self.prompts = RowPrompts(frame, template, llm._reader(), images=images, variables=variables)
+            self.asked |= changed_options(settings.base)
+        self.config = llm._open_runner().settle(config, self.asked)
+        self.prompts = RowPrompts(frame, template, llm._reader(), images=images, variables=variables, literal=literal)
         if checkpoint is not None and not isinstance(checkpoint, (str, os.PathLike)):
             checks.refuse("checkpoint", "the path of a file", checkpoint)
         self.checkpoint = checkpoint
@@ -56,6 +63,8 @@ class Mapper:
         self.rows: list[Row | None] = [None] * len(self.prompts)
         self.done = self.failed = self.resumed = self.tokens = 0
         self.latest: deque[int] = deque(maxlen=_LATEST)
+        self.stage = ""
+        """What is going on, if no row can finish yet."""
         self.ending: StopReason | None = None
         self._saved: Checkpoint | None = None
         self._keys: dict[int, str] = {}
@@ -64,7 +73,7 @@ class Mapper:
         self._answering_since: float | None = None
         self._ended: float | None = None
 
-    def run(self, tick: Callable[[], None] = lambda: None, executor: Any = None) -> pd.DataFrame:
+    def run(self, tick: Callable[[], None] = lambda: None, executor: Executor | None = None) -> pd.DataFrame:
         """Answer every row. `tick` is called often. However it ends, the result is left in `llm.last_map`."""
         with ExitStack() as stack:
             keys = None
@@ -90,11 +99,20 @@ class Mapper:
     def elapsed_s(self) -> float:
         return (self._ended or time.monotonic()) - self._began
 
-    def left_s(self) -> float | None:
-        """At the pace of the rows that the model has answered in this run."""
+    def rows_per_s(self) -> float | None:
+        """Of the rows that the model has answered in this run."""
         if not self._answered or self._answering_since is None:
             return None
-        return (len(self.rows) - self.done) * (time.monotonic() - self._answering_since) / self._answered
+        return self._answered / max((self._ended or time.monotonic()) - self._answering_since, 1e-3)
+
+    def left_s(self) -> float | None:
+        pace = self.rows_per_s()
+        return pace and (len(self.rows) - self.done) / pace
+
+    def enter(self, stage: str) -> None:
+        if self.stage and not stage:  # a cluster's start says nothing of its pace, and nor do its first rows
+            self._answering_since, self._answered = time.monotonic(), 0
+        self.stage = stage
 
     def _tasks(self, keys: RowKeys | None, tick: Callable[[], None]) -> Iterator[tuple[int, Parts]]:
         """The rows that are left for the model."""
