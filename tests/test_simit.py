@@ -52,7 +52,9 @@ def test_an_unsure_answer_is_given_again_after_the_examples_in_one_turn():
     assert [call.stage for call in model.calls if QUESTION in call.text] == ["first", "final"]
     assert model.of("spec")[0].config.schema == skills()["shapes"].schema
     assert model.of("critic")[0].images == [one.image]
-    assert ([one.image, one.question], "5") in [(call.parts, call.scored) for call in model.of("scored")]
+    assert 'three purple triangles.\nJSON: {"shapes": [{"count": 3, "color": "purple"' in model.of("spec")[0].text
+    brief = f"{one.question}\nGive a very brief answer."
+    assert ([one.image, brief], "5") in [(call.parts, call.scored) for call in model.of("scored")]
     assert (result.cost.requests, result.cost.prompt_tokens) == (len(model.calls), 10 * len(model.calls))
     assert list(pickle.loads(pickle.dumps(result)).to_frame()["status"]) == ["kept", "kept"]
 
@@ -65,7 +67,7 @@ def test_without_a_confidence_to_go_by_the_budget_is_k_max(first, config):
 
 
 def test_decomposed_synthesis_takes_three_calls_and_stops_at_a_repeated_question():
-    questions = ["Is it red?", "is it  RED ?", "Is it big?"]
+    questions = ["Question: Is it red?", "is it  RED ?", "Is it big?"]
     result, model = run({"question": questions, "scored": [0.1, 0.5]}, synthesis="decomposed")
     whole = ["question", "answer", "description", "route", "spec", "critic", "scored"]
     assert model.stages == ["first", *whole, "question", *whole, "final"]
@@ -90,8 +92,8 @@ def test_diversity_rotates_through_nine_kinds():
     kinds = ["counting", "color", "position", "object", "action", "text", "yes or no", "comparison", "scene"]
     _, model = run({"scored": 0.1}, diversity=True, synthesis="decomposed", attempts=10, skills=["shapes"])
     for call, kind in zip(model.of("question"), [*kinds, "counting"], strict=True):
-        assert kind in call.text.partition("Do not")[0]
-    assert "2 is about the color" in run({"first": UNSURE}, diversity=True)[1].of("triplets")[0].text
+        assert kind in call.text.partition("Ask about")[2]
+    assert "2 is about colors" in run({"first": UNSURE}, diversity=True)[1].of("triplets")[0].text
     assert "about" not in run()[1].of("triplets")[0].text
 
 

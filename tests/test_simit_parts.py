@@ -116,6 +116,7 @@ def test_a_spec_is_found_in_prose_and_must_be_finite():
     ("bad", "complaint"),
     [
         ({"name": "natural"}, "name"),
+        ({"examples": {"a dial": [1]}}, "'a dial' does not meet the schema"),
         ({"draw": "print(1)"}, "draw"),
         ({"schema": {"type": "string"}}, "JSON object"),
         ({"schema": {"type": "object", "properties": {"a": {"pattern": "x"}}}}, "pattern.*#/properties/a"),

@@ -5,14 +5,14 @@ from nbkit.simit import SIMIT, SIMITConfig, skills
 from tests.support.seeing import SMOLVLM
 from tests.support.simit_specs import group
 
-QUESTION = "How many stars are there?"
+QUESTION = "How many circles are there?"
 # The first attempt that is kept ends the run. The rest are spare, for a CPU whose arithmetic draws other tokens.
 CONFIG = SIMITConfig(synthesis="decomposed", skills=["shapes"], k_max=1, attempts=30, cheap_attempts=30)
 
 
 def test_a_picture_is_imagined_drawn_and_used_in_the_final_prompt():
     shapes = skills()["shapes"]
-    picture = shapes.draw({"shapes": [group(7, "red", "star")]})
+    picture = shapes.draw({"shapes": [group(7, "blue", "circle")]})
     with nbkit.load(SMOLVLM, backend="llama_cpp") as vlm:
         result = SIMIT(vlm, CONFIG).answer(picture, QUESTION, seed=0, max_tokens=12)
     assert (result.budget, len(result.examples)) == (1, 1), result.to_frame().to_string()

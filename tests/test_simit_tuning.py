@@ -53,12 +53,8 @@ def test_tuning_finds_the_budget_and_band_and_scores_them_on_other_rows(capfd):
     simit, model = world()
     tuning = simit.tune(FRAME)
     config, held = tuning.config, tuning.to_frame()
-    assert (config.budget(0.7), config.budget(0.3) > 0, config.in_band(0.15), config.in_band(0.8)) == (
-        0,
-        True,
-        True,
-        False,
-    )
+    assert (config.budget(0.7), config.budget(0.3) > 0) == (0, True)
+    assert (config.in_band(0.15), config.in_band(0.8)) == (True, False)
     assert simit.config == config
     unsure = FRAME.loc[held.index, "question"].str.startswith("unsure")
     assert (len(held), tuning.tuning_rows, tuning.score, tuning.tuning_score) == (6, 14, 1, 1)

@@ -24,7 +24,7 @@ _TRIPLET = specs.record(question=specs.words(160), answer=specs.words(40), descr
 _TRIPLET_TOKENS = 256
 _SPEC_TOKENS = 512
 # A small model keeps to a form far better if it is given the first words.
-_QUESTION = {"regex": r" ?(What|Which|Where|Who|How|Is|Are|Do|Does) [^\n.?]{3,120}\?", "max_tokens": 64}
+_QUESTION = {"regex": r" ?Question: (What|Which|Where|Who|How|Is|Are|Do|Does) [^\n.?]{3,120}\?", "max_tokens": 64}
 _ANSWER = {"regex": r" ?\S[^\n]{0,39}", "max_tokens": 24}
 _SENTENCE = {"regex": r" ?The (image|picture) shows ([^\n.]|\.[0-9]){5,240}\.", "max_tokens": 96}
 _SCORE = {"regex": r" ?(Yes|No)\. Score: (100|[1-9]?[0-9])", "max_tokens": 16, "temperature": 0}
@@ -97,7 +97,7 @@ class Attempt:
     def _fill(self, name: str, prompt: list[Any], form: Mapping[str, Any]) -> Steps[None]:
         self.note(reason=f"Writing the {name}")
         text = yield from self._studio.write(prompt, self._random, **form)
-        self.note(**{name: _line(text.partition("\n")[0], name)})
+        self.note(**{name: _line(text.removeprefix("Question:").strip().partition("\n")[0], name)})
 
     def _claim_question(self) -> None:
         question = str(self.example.question)
@@ -144,9 +144,11 @@ class Attempt:
 
     def _draw(self, skill: Skill) -> Steps[None]:
         prompt = prompts.spec(self.example, skill)
+        # A spec should follow its description, so it is sampled less freely.
+        form = {"schema": skill.schema, "max_tokens": _SPEC_TOKENS, "temperature": self._config.temperature / 2}
         for tried in range(self._config.repairs + 1):
             self.note(reason="Repairing the spec" if tried else "Writing the spec")
-            text = yield from self._studio.write([prompt], self._random, schema=skill.schema, max_tokens=_SPEC_TOKENS)
+            text = yield from self._studio.write([prompt], self._random, **form)
             try:
                 self.note(spec=(spec := specs.parsed(text, skill.schema)))
                 self.note(image=open_image(skill.draw(copy.deepcopy(spec))))
@@ -169,7 +171,9 @@ class Attempt:
         if not config.use_filter:
             return
         self.note(reason="Scoring its answer")
-        c = yield from studio.asker.confidence(f"{studio.lead}{example.answer}", [example.image, example.question])
+        # Unless it is asked to be brief, a model expects a sentence, and every short answer looks too hard.
+        prompt = [example.image, prompts.answer(example)]
+        c = yield from studio.asker.confidence(f"{studio.lead}{example.answer}", prompt)
         self.note(confidence=c)
         if c is None:
             raise UnusableError("Its answer's confidence is unknown.")

@@ -11,8 +11,8 @@ from nbkit.simit.skill import Skill
 
 KINDS = (
     "counting things",
-    "the color of something",
-    "the position of something",
+    "colors",
+    "positions",
     "what an object is",
     "an action",
     "written text",
@@ -33,7 +33,9 @@ def triplets(kinds: Sequence[str | None], asked: Sequence[str]) -> str:
 
 
 def question(kind: str | None, asked: Sequence[str]) -> str:
-    return f"Write one short question about this picture.{f' Ask about {kind}.' if kind else ''}{_avoiding(asked)}"
+    """What has been asked goes first: a small model answers whatever question a prompt ends in."""
+    topic = f" Ask about {kind}." if kind else ""
+    return f"{_avoiding(asked)}\nWrite one short question about this picture.{topic}".strip()
 
 
 def answer(example: Example) -> str:
@@ -46,18 +48,22 @@ def description(example: Example) -> str:
 
 def route(example: Example, skills: Mapping[str, Skill | None]) -> str:
     menu = "".join(f"{name}: {skill.description if skill else 'a photograph'}\n" for name, skill in skills.items())
-    return f"These tools draw pictures.\n{menu}\nPicture: {example.description}\nName the best tool for it."
+    return f"{menu}\n{example.description}\nWhat kind of picture is this? Options: {', '.join(skills)}."
 
 
 def spec(example: Example, skill: Skill) -> str:
+    """A small model learns more from a skill's examples than from its schema."""
+    if not skill.examples:
+        return _spec_from_schema(example, skill)
+    shown = "".join(f"Picture: {words}\nJSON: {json.dumps(spec)}\n\n" for words, spec in skill.examples.items())
     return (
-        f"A tool draws {skill.description}. It takes JSON with this schema:\n{json.dumps(skill.schema)}\n\n"
-        f"{_solved(example)}\nPicture: {example.description}\nWrite the JSON that draws this picture."
+        f"Write the JSON that draws each picture. This must hold in the last one:\n{_solved(example)}\n\n"
+        f"{shown}Picture: {example.description}\nJSON:"
     )
 
 
 def repair(example: Example, skill: Skill, written: str, fault: str) -> str:
-    return f"{spec(example, skill)}\n\nYou wrote: {written}\nThat failed: {fault}. Write it again, mended."
+    return f"{_spec_from_schema(example, skill)}\n\nYou wrote: {written}\nThat failed: {fault}. Write it again, mended."
 
 
 def critic(example: Example) -> str:
@@ -78,6 +84,13 @@ def revision(example: Example) -> str:
 def in_context(examples: Sequence[Example], query: Sequence[Any]) -> list[Any]:
     """One user turn: each example's picture, question and answer, and then the query."""
     return [*(part for example in examples for part in (example.image, f"{_solved(example)}\n\n")), *query]
+
+
+def _spec_from_schema(example: Example, skill: Skill) -> str:
+    return (
+        f"A tool draws {skill.description}. It takes JSON with this schema:\n{json.dumps(skill.schema)}\n\n"
+        f"{_solved(example)}\nPicture: {example.description}\nWrite the JSON that draws this picture."
+    )
 
 
 def _solved(example: Example) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbkit.core import checks, constraints
 from nbkit.core.errors import InputError
-from nbkit.simit.specs import check_schema
+from nbkit.simit.specs import check_schema, faults
 
 NATURAL = "natural"
 """The router's name for the `image_generator`."""
@@ -20,12 +20,14 @@ class Skill:
     """`draw` takes a spec that meets `schema`, and returns anything that `nbkit.open_image` takes.
 
     The router reads `description`. What `draw` raises goes back to the model, so that it can repair the spec.
+    `examples` maps descriptions of pictures to their specs. The model is shown them, which helps a small one.
     """
 
     name: str
     description: str
     schema: Mapping[str, Any] = field(hash=False, repr=False)
     draw: Callable[[dict[str, Any]], Any] = field(repr=False)
+    examples: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False, repr=False)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", checks.text("name", self.name)) or self.name == NATURAL:
@@ -37,3 +39,8 @@ class Skill:
         check_schema(self.schema)
         if self.schema.get("type") != "object":
             raise InputError('A spec is a JSON object. Give the schema "type": "object".')
+        if not isinstance(self.examples, Mapping):
+            checks.refuse("examples", "a dict from descriptions to specs", self.examples)
+        for description, spec in self.examples.items():
+            if fault := next(faults(spec, self.schema), None):
+                raise InputError(f"The example {description!r} does not meet the schema: {fault}. Mend its spec.")

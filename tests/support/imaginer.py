@@ -27,7 +27,7 @@ _STAGES = {
     "question": "Write one short question",
     "answer": "very brief answer",
     "description": "Describe, in one sentence",
-    "route": "Name the best tool",
+    "route": "What kind of picture",
     "critic": "Does the picture match",
     "revision": "Rewrite the description",
     "final": "\nAnswer: ",

@@ -108,14 +108,28 @@ def _geometry(spec: dict[str, Any]) -> Image:
     return picture(axes)
 
 
+# In the order of a description's words, and with what it may leave out last.
 _GROUP = record(
-    count=whole(1, 9), size=one_of(*_SIZES), color=COLOUR, shape=one_of(*_CORNERS), position=one_of(*_PLACES)
+    count=whole(1, 9), color=COLOUR, shape=one_of(*_CORNERS), size=one_of(*_SIZES), position=one_of(*_PLACES)
 )
+_SCENES = {
+    "The image shows three purple triangles.": [(3, "purple", "triangle", "large", "center")],
+    "The picture shows one small orange circle on the left of six black stars.": [
+        (1, "orange", "circle", "small", "left"),
+        (6, "black", "star", "large", "right"),
+    ],
+    "The picture shows two pink stars.": [(2, "pink", "star", "large", "center")],
+    "The image shows eight gray squares.": [(8, "gray", "square", "large", "center")],
+}
 SHAPES = Skill(
     name="shapes",
     description="colored shapes to count, compare or locate",
     schema=record(shapes=several(_GROUP, 1, 5)),
     draw=_shapes,
+    examples={
+        scene: {"shapes": [dict(zip(_GROUP["properties"], group, strict=True)) for group in groups]}
+        for scene, groups in _SCENES.items()
+    },
 )
 VECTORS = Skill(
     name="vectors",
