@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--backend", default="llama_cpp")
     parser.add_argument("--config", type=SIMITConfig.load, default=CONFIG, help="a saved SIMITConfig")
-    parser.add_argument("--questions", type=int, default=20)
+    parser.add_argument("--questions", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     *asked, warm_up = questions(args.questions + 1, Random(args.seed))
