@@ -1,6 +1,7 @@
 """`executor="ray"` on real clusters, which stay on loopback."""
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -53,6 +54,11 @@ def assert_same(result, expected):
     pd.testing.assert_frame_equal(result, expected, rtol=1e-3)
 
 
+def assert_ended(processes):
+    _, alive = psutil.wait_procs(processes, timeout=3)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
 def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, tmp_path):
     expected, path, others = llm.map(FRAME, "one {{n}}", **GREEDY), tmp_path / "rows", psutil.Process().children(True)
     llm.map(FRAME[:10], "one {{n}}", checkpoint=path, **GREEDY)
@@ -60,26 +66,28 @@ def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, 
 
     def kill_a_worker(state):
         if state.done > 10 and not killed:
-            cluster.extend(set(psutil.Process().children(True)) - set(others))
-            listening.update(c.laddr.ip for each in cluster for c in each.net_connections() if c.status == "LISTEN")
             killed.append(state.done)
-            os.kill(int(logged("engine")[0]), signal.SIGKILL)
+            os.kill(int(logged("load")[0]), signal.SIGKILL)
+            cluster.extend(set(psutil.Process().children(True)) - set(others))
+            pids = {each.pid for each in cluster}
+            listening.update(c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN")
 
     before = llm.stats.finished
     with progress.listening(kill_a_worker):
         result = llm.map(FRAME, "one {{n}}", executor="ray", workers=2, checkpoint=path, **GREEDY)
     assert_same(result, expected)
     assert killed[0] < 100
-    assert len(logged("engine")) in (2, 3)  # the other worker may finish before the lost one is back
+    assert len(logged("load")) == len(set(logged("load"))) in (2, 3)
     assert llm.stats.finished == before
     assert len(path.read_text().splitlines()) == 1 + 319
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
-    _, alive = psutil.wait_procs(cluster, timeout=2)
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert_ended(cluster)
 
 
-def test_a_given_cluster_is_used_and_left_running(llm, logged):
+def test_a_given_cluster_is_used_and_left_running(llm, logged, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     options = {"choices": ["one", "two"], "temperature": 0}
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         env = {**os.environ, **local_environment(Path(folder)), "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -88,7 +96,7 @@ def test_a_given_cluster_is_used_and_left_running(llm, logged):
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
             result = llm.map(FRAME[:40], "one {{n}}", executor="ray", address=address, **options)
-            (worker,) = logged("engine")
+            (worker,) = logged("load")
             assert head.poll() is None
     assert int(worker) != os.getpid()
     assert_same(result, llm.map(FRAME[:40], "one {{n}}", **options))
@@ -97,7 +105,7 @@ def test_a_given_cluster_is_used_and_left_running(llm, logged):
 def test_no_cluster_starts_for_rows_that_are_done(llm, logged, tmp_path):
     expected = llm.map(FRAME[:3], "{{n}}", checkpoint=tmp_path / "rows", max_tokens=2)
     assert_same(llm.map(FRAME[:3], "{{n}}", checkpoint=tmp_path / "rows", max_tokens=2, executor="ray"), expected)
-    assert logged("engine") == []
+    assert logged("load") == []
 
 
 @pytest.mark.parametrize(
@@ -107,3 +115,24 @@ def test_no_cluster_starts_for_rows_that_are_done(llm, logged, tmp_path):
 def test_what_cannot_run_on_ray_is_refused(llm, options, message):
     with pytest.raises(NbkitError, match=message):
         llm.map(FRAME, "{{n}}", executor="ray", **options)
+
+
+def test_a_killed_caller_leaves_no_driver_and_none_of_its_children(tmp_path):
+    (tmp_path / "spawning.py").write_text(
+        "import os, subprocess\n"
+        "def serve(path, send, on_orphaned):\n"
+        "    on_orphaned.append(lambda: os.mkdir(path))\n"
+        "    send(f\"{os.getpid()} {subprocess.Popen(['sleep', '60']).pid}\")\n"
+    )
+    code = (
+        f"import sys; sys.path.append({str(tmp_path)!r}); from nbkit.backends.channel import Channel\n"
+        f"print(*(channel := Channel('spawning', {str(tmp_path / 'tidied')!r})).messages(), flush=True); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as caller:
+        started = [psutil.Process(int(pid)) for pid in caller.stdout.readline().split()]
+        caller.kill()
+    assert len(started) == 2
+    assert_ended(started)
+    assert (tmp_path / "tidied").exists()
