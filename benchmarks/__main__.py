@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import decode, footprint, reuse
+from benchmarks import decode, footprint, mapping, reuse
 from nbkit.analysis.benching.environment import hardware, versions
 
 MEASURES = {
@@ -12,7 +12,7 @@ MEASURES = {
     for measure in [
         *[decode.llama_cpp, decode.wide_vocabulary, decode.transformers, decode.onnx, decode.mlx],
         *[decode.schema, decode.drafting, reuse.edited_prompt, reuse.second_question, reuse.batch],
-        *[footprint.scoring_memory, footprint.loading, footprint.long_answer, footprint.saved_output],
+        *[footprint.scoring_memory, footprint.loading, footprint.long_answer, footprint.saved_output, mapping.many_rows],
     ]
 }
 

@@ -23,6 +23,7 @@ from nbkit.magics.declaring import NotebookMagics, magic
 from nbkit.magics.embed import EMBED, EmbedMagics
 from nbkit.magics.imagine import imagine
 from nbkit.magics.infer import INFER, InferMagics
+from nbkit.magics.over import over
 from nbkit.magics.shelf import Shelf
 from nbkit.magics.watching import cell_output, watch
 from nbkit.models.base import Model
@@ -188,8 +189,6 @@ class NbkitMagics(NotebookMagics):
             explorer.show()
 
     def _over(self, names: list[str], body: str, options: dict[str, Any], output: LiveOutput) -> None:
-        from nbkit.magics.over import over
-
         hints: list[str] = []
         model = self._model(names, output, hints, sees="images" in options)
         over(model, body, options, self._preferred(options), output, hints, self._shell.user_ns)
