@@ -15,11 +15,13 @@ from nbkit.simit.view import ResultView
 _NOT_WITH_IMAGINE = {
     "chat": "--chat",
     "explore": "--explore",
+    "occlusion": "--occlusion",
     "over": "--over",
     "raw": "--raw",
     "format": "--format",
     "profile": "--profile",
 }
+_USUAL = SIMITConfig(time_limit_s=120)  # on a CPU, spending every attempt could take many minutes
 
 
 def imagine(
@@ -38,7 +40,8 @@ def imagine(
     for name, flag in _NOT_WITH_IMAGINE.items():
         if options.pop(name, None):
             raise InputError(f"{flag} and --imagine do not go together. Leave one of them out.")
-    prompt = [*map(open_image, options.pop("images", ())), *([parts] if isinstance(parts, str) else parts)]
+    images = [open_image(image, max_pixels=vlm._max_pixels) for image in options.pop("images", ())]
+    prompt = [*images, *([parts] if isinstance(parts, str) else parts)]
     if all(isinstance(part, str) for part in prompt):
         raise InputError("--imagine needs a picture to ask about. Add one with --image.")
     if not any(isinstance(part, str) and part.strip() for part in prompt):
@@ -55,7 +58,7 @@ def imagine(
 
 def _simit(vlm: LLM, name: str | None, variables: Mapping[str, Any]) -> SIMIT:
     if name is None:
-        return SIMIT(vlm, SIMITConfig())
+        return SIMIT(vlm, _USUAL)
     given = variables[name] if name in variables else SIMITConfig.load(name)
     if isinstance(given, SIMIT):
         return SIMIT(vlm, given.config, image_generator=given.image_generator)

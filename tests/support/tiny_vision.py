@@ -61,7 +61,7 @@ _MAKERS = {
 
 def made(family, **settings):
     """Its weights are wider than those that training starts from, with which every pixel would look alike."""
-    torch.manual_seed(0)
+    torch.manual_seed(5)  # with which each family finds several segments
     model, processor = _MAKERS[family](**settings)
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
@@ -70,6 +70,8 @@ def made(family, **settings):
     if family == "detr-panoptic":  # only the last channels tell its queries apart
         model.mask_head.conv1.conv.weight.data[:, -8:] *= 100
     for name, layer in model.named_modules():
+        if name.endswith(("class_predictor", "class_labels_classifier")):
+            layer.bias.data[-1] = -9  # the class "no object"
         if name.endswith(("mask_projection", "mask_head.output_conv")):
             _centre(layer, model, processor)
     return model, processor

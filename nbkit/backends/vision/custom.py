@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -53,7 +54,9 @@ class CustomEngine:
         try:
             given = _listed(self._function(image.copy()))
         except Exception as error:
-            raise detached(error, EngineError, f"{self.info.name} failed", "It is given one PIL image.") from error
+            own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+            doing = f"{self.info.name} failed" + (f" at line {own[0].lineno}" if own else "")
+            raise detached(error, EngineError, doing, "It is given one PIL image.") from error
         if len(given) > MAX_RESULTS:
             raise InputError(f"{self.info.name} gave over {MAX_RESULTS:,} results, which is the limit. Return fewer.")
         try:
@@ -79,11 +82,11 @@ def _checked(given: object, size: tuple[int, int]) -> CVResult:
         given = {"label": given} if isinstance(given, str) else vars(given)
     if not isinstance(given, Mapping):
         checks.refuse("A result", "a CVResult, a dict of its fields or a label", given)
-    values = {_PIPELINE_NAMES.get(name, name): value for name, value in given.items() if value is not None}
+    values = {_PIPELINE_NAMES.get(name, str(name)): value for name, value in given.items() if value is not None}
     for name in values:
         if name not in _FIELDS:
-            hint = did_you_mean(str(name), _FIELDS) or f" The fields are {', '.join(_FIELDS)}."
-            raise InputError(f"A result has no field {str(name)[:60]}.{hint}")
+            hint = did_you_mean(name, _FIELDS) or f" The fields are {', '.join(_FIELDS)}."
+            raise InputError(f"A result has no field {name[:60]}.{hint}")
     readers: dict[str, Callable[[Any], Any]] = {
         "label": lambda value: checks.text("label", value),
         "text": lambda value: checks.text("text", value),

@@ -1,0 +1,97 @@
+"""Embedding with mlx-embeddings' networks. Its pooling is the same for every model of a family, so it is not used."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from numpy.typing import NDArray
+
+from nbkit.backends import weights
+from nbkit.backends.embedding.local import tokenizing, with_limit
+from nbkit.backends.embedding.pooling import padded, pool
+from nbkit.backends.embedding.recipe import read_recipe
+from nbkit.backends.mlxlm.engine import _uses_gpu
+from nbkit.backends.mlxlm.ops import MlxOps
+from nbkit.backends.settings import dtype_for
+from nbkit.backends.sources import Source
+from nbkit.backends.tokenizer import load_tokenizer
+from nbkit.backends.vision.runner import require_room
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import LoadError
+from nbkit.core.identity import ModelInfo
+
+FAMILIES = ("bert", "xlm-roberta", "qwen3")
+"""Those whose vectors are tested to equal transformers'."""
+
+
+class MlxEncoder:
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        settings = weights.read_settings(source.folder / "config.json")
+        if (family := settings.get("model_type")) not in FAMILIES:
+            raise LoadError(f"MLX embeds with {', '.join(FAMILIES)} models, not {family}. Use transformers.")
+        on_gpu = _uses_gpu(config.device)
+        self._device = mx.Device(mx.gpu if on_gpu else mx.cpu)
+        if config.check_memory:
+            require_room(weights.weight_bytes(source.folder), machine.available_memory())
+        self.recipe = read_recipe(source.folder, settings)
+        with mx.stream(self._device):
+            self._model = _load(source.folder, family)
+            if dtype := dtype_for(config) or (None if on_gpu else "float32"):
+                self._model.set_dtype(getattr(mx, dtype))
+            mx.eval(self._model.parameters())
+        bits = settings.get("quantization", {}).get("bits")
+        parameters: Any = tree_flatten(self._model.parameters())
+        info = ModelInfo(
+            source=source.name,
+            backend="mlx",
+            precision=f"{bits}bit" if bits else str(parameters[0][1].dtype).rpartition(".")[2],
+            device="gpu" if on_gpu else "cpu",
+            revision=source.revision,
+        )
+        tokenizer = load_tokenizer(source.folder, config.trust_remote_code)
+        self.info = with_limit(info, config, self.recipe, settings, tokenizer)
+        self.tokenize = tokenizing(tokenizer)
+        self.vocabulary_size: int = settings["vocab_size"]
+        self._pad = settings.get("pad_token_id") or 0
+
+    def pooled(self, texts: Sequence[Sequence[int]], counted: NDArray[np.bool_]) -> NDArray[np.float32]:
+        with mx.stream(self._device):
+            ids, mask = map(mx.array, padded(texts, self._pad))
+            states = self._model(ids, attention_mask=mask).last_hidden_state
+            return pool(states.astype(mx.float32), counted, self.recipe.modes, MlxOps())
+
+    def memory_bytes(self) -> int:
+        return machine.resident_memory() if self.info.device == "cpu" else mx.get_active_memory()
+
+    def close(self) -> None:
+        self._model = None
+        mx.clear_cache()
+
+
+def _load(folder: Path, family: str) -> Any:
+    before = set(os.environ)
+    from mlx_embeddings.utils import load_model
+
+    for name in set(os.environ) - before:  # importing it silences transformers, in child processes too
+        if name.startswith("TRANSFORMERS_"):
+            del os.environ[name]
+    library = importlib.import_module(f"mlx_embeddings.models.{family.replace('-', '_')}")
+
+    def sanitize(model: Any, tensors: dict[str, Any]) -> Any:
+        """It also reads the weights of modules like 2_Dense, which are the recipe's."""
+        return library.Model.sanitize(model, {name: each for name, each in tensors.items() if not name[0].isdigit()})
+
+    classes = type("Model", (library.Model,), {"sanitize": sanitize}), library.ModelArgs, None, None
+    try:
+        return load_model(folder, lazy=True, get_model_classes=lambda config: classes)
+    except (ValueError, FileNotFoundError) as error:
+        reason = str(error).partition("\n")[0][:200].rstrip(".: ")
+        raise LoadError(f"mlx-embeddings cannot load this model ({reason}). Use the transformers backend.") from None
