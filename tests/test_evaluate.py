@@ -204,7 +204,7 @@ def test_letters_that_are_compared_with_indices_get_a_hint():
 
 
 def test_a_bad_question_spoils_only_its_row():
-    choices = [["x", "y"], ["x", None, "y"], "x or y", ["x", "y", "z"], ["x", "y"], ["x", "y" * 99], ["x", "y", None]]
+    choices = [["x", "y"], ["x", None, "y"], "x or y", list("xyz"), list("xyz"), ["x", "y" * 99], ["x", "y", None]]
     frame = pd.DataFrame({"question": ["q", "q", "q", "q", None, "q", "q"], "choices": choices})
     result = nbkit.evaluate(flat(n_ctx=64).llm(), frame.assign(answer=[0, 0, 0, 7, 0, 0, 1]), "{{question}}")
     rows = result.to_frame()
