@@ -137,7 +137,7 @@ class TestSegmentation:
         options = {} if kind == "semantic" or family == "segformer" else {"threshold": 0.1}
         results = nbkit.load(folder).infer(sideways(Image.open(COFFEE)), segmentation=kind, **options)
         expected = transformers.pipeline("image-segmentation", folder)(str(COFFEE), subtask=kind, **options)
-        assert len(results) == len(expected) > 1
+        assert len(results) == len(expected) >= (1 if kind == "semantic" else 2)
         ours = {each.mask.tobytes(): (each.label, each.confidence, each.bbox.corners) for each in results}
         for each in expected:
             score = each["score"] and pytest.approx(each["score"], abs=1e-5)

@@ -8,7 +8,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFont
 _DATA = distribution("scikit-image").locate_file("skimage/data")
 CAT = _DATA / "chelsea.png"  # Stefan van der Walt, CC0
 COFFEE = _DATA / "coffee.png"  # Rachel Michetti, courtesy of Pikolo Espresso Bar, CC0
-SCAN = _DATA / "page.png"
+SCAN = _DATA / "page.png"  # scikit-image's scanned page
 
 
 def saved(image, kind="PNG", **options):
