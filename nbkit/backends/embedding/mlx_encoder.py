@@ -43,7 +43,7 @@ class MlxEncoder:
             require_room(weights.weight_bytes(source.folder), machine.available_memory())
         self.recipe = read_recipe(source.folder, settings)
         with mx.stream(self._device):
-            self._model = _load(source.folder, family)
+            self._model = _load(source.folder, family, _rope(settings))
             if dtype := dtype_for(config) or (None if on_gpu else "float32"):
                 self._model.set_dtype(getattr(mx, dtype))
             mx.eval(self._model.parameters())
@@ -76,7 +76,15 @@ class MlxEncoder:
         mx.clear_cache()
 
 
-def _load(folder: Path, family: str) -> Any:
+def _rope(settings: dict[str, Any]) -> dict[str, Any]:
+    """mlx-embeddings does not look where transformers 5 saves these, and would use its own default."""
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        raise LoadError(f"mlx-embeddings has no {kind} scaling of positions. Use the transformers backend.")
+    return {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
+
+
+def _load(folder: Path, family: str, overrides: dict[str, Any]) -> Any:
     before = set(os.environ)
     from mlx_embeddings.utils import load_model
 
@@ -91,7 +99,7 @@ def _load(folder: Path, family: str) -> Any:
 
     classes = type("Model", (library.Model,), {"sanitize": sanitize}), library.ModelArgs, None, None
     try:
-        return load_model(folder, lazy=True, get_model_classes=lambda config: classes)
+        return load_model(folder, lazy=True, model_config=overrides, get_model_classes=lambda config: classes)
     except (ValueError, FileNotFoundError) as error:
         reason = str(error).partition("\n")[0][:200].rstrip(".: ")
         raise LoadError(f"mlx-embeddings cannot load this model ({reason}). Use the transformers backend.") from None
