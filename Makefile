@@ -58,7 +58,7 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 
 # DETR needs timm, which needs torchvision and a newer torch. The other tests run without them, as a plain install does.
 .venv/timm/.done: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --upgrade --no-compile --target $(@D) torch==2.14.1 torchvision==0.29.1 timm
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) torch==2.14.1 torchvision==0.29.1 timm
 	touch $@
 
 # A peer for the benchmarks. It pins an older llguidance than nbkit's.

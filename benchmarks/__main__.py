@@ -12,7 +12,13 @@ MEASURES = {
     for measure in [
         *[decode.llama_cpp, decode.wide_vocabulary, decode.transformers, decode.onnx, decode.mlx],
         *[decode.schema, decode.drafting, reuse.edited_prompt, reuse.second_question, reuse.batch],
-        *[footprint.scoring_memory, footprint.loading, footprint.long_answer, footprint.saved_output, mapping.many_rows],
+        *[
+            footprint.scoring_memory,
+            footprint.loading,
+            footprint.long_answer,
+            footprint.saved_output,
+            mapping.many_rows,
+        ],
     ]
 }
 

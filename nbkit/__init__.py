@@ -30,7 +30,7 @@ from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import VLM
 from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
-from nbkit.results.embeddings import Embeddings
+from nbkit.results.embeddings import Embeddings, Neighbours
 from nbkit.results.evaluation import Evaluation
 from nbkit.results.generation import Generation
 from nbkit.results.occlusion import Occlusion
@@ -64,6 +64,7 @@ __all__ = [
     "ModelConfig",
     "ModelInfo",
     "NbkitError",
+    "Neighbours",
     "Occlusion",
     "Perplexity",
     "ProfilingData",

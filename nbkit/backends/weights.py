@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nbkit.core import machine
 from nbkit.core.errors import LoadError
 from nbkit.core.files import read_text
 
@@ -151,3 +152,11 @@ def _missing_shards(folder: Path) -> list[str]:
         return []
     shards = set(read_settings(folder / index).get("weight_map", {}).values())
     return sorted(shard for shard in shards if not (folder / shard).exists())
+
+
+def require_room(size: int, free: int) -> None:
+    if size > free:
+        raise LoadError(
+            f"This model needs about {machine.size_text(size)}, and {machine.size_text(free)} is free. "
+            "Unload another model. To try anyway, pass check_memory=False (--no-check-memory)."
+        )

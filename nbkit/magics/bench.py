@@ -58,7 +58,7 @@ class BenchMagics(NotebookMagics):
     def _subject(self, name: str, on_backends: bool) -> LLM | str:
         """A source that is loaded means that model, with its options, unless it is to run on other backends."""
         value = self.shelf._value(name)
-        if isinstance(value, Model) or (not on_backends and self.shelf._matching(name)):
+        if isinstance(value, Model) or (not on_backends and self.shelf.matching(name)):
             return self.shelf.find(name, LLM)
         return value
 

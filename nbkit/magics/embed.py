@@ -102,6 +102,6 @@ class EmbedMagics(NotebookMagics):
     def _model(self, names: list[str], output: LiveOutput, hints: list[str]) -> Embedder:
         """A source that is not loaded as an `Embedder` yet becomes one, though it may be a server or a chat model."""
         is_source = names and not isinstance(self._shell.user_ns.get(names[0]), Model)
-        if is_source and not any(isinstance(model, Embedder) for model in self.shelf._matching(names[0])):
+        if is_source and not any(isinstance(model, Embedder) for model in self.shelf.matching(names[0])):
             self.shelf.open(names[0], {"task": "embed"})
         return self.shelf.pick(Embedder, names, default_model("embed"), output, hints)

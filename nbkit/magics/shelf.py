@@ -51,7 +51,7 @@ class Shelf:
         current = self.current(LLM)
         if names or (current and (current not in self._by_default or current.capabilities.images)):
             return self.pick(LLM, names, default, output, hints)
-        if not self._matching(default):
+        if not self.matching(default):
             hints.append(f"No model was chosen, so images go to {default}. Pick another with %model.")
         with output.showing_progress(hints):
             return self.find(default, LLM)
@@ -91,7 +91,7 @@ class Shelf:
 
     def find(self, name: str, kind: type[Kind]) -> Kind:
         """What a cell's MODEL means: a variable, a model that is loaded from that source, or a source to load."""
-        matches = sorted(self._matching(name), key=lambda model: (isinstance(model, kind), self.is_current(model)))
+        matches = sorted(self.matching(name), key=lambda model: (isinstance(model, kind), self.is_current(model)))
         model = matches[-1] if matches else self.open(name, {})
         if not isinstance(model, kind):
             raise InputError(
@@ -101,7 +101,7 @@ class Shelf:
         return model
 
     def unload(self, name: str | None) -> list[AnyModel]:
-        models = open_models() if name is None else self._matching(name)
+        models = open_models() if name is None else self.matching(name)
         if name is not None and name not in self._variables:
             # A source spares the copies that have a name of their own, while there are others.
             models = [model for model in models if not self.names_of(model)] or models
@@ -117,7 +117,7 @@ class Shelf:
     def names_of(self, model: AnyModel) -> list[str]:
         return [name for name, value in self._variables.items() if value is model and not name.startswith("_")]
 
-    def _matching(self, name: str) -> list[AnyModel]:
+    def matching(self, name: str) -> list[AnyModel]:
         value = self._variables.get(name, name)
         if isinstance(value, Model):
             return [] if value.closed else [value]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from nbkit.backends.embedding.local import Tokenize, tokenizing, with_limit
 from nbkit.backends.embedding.pooling import pool
 from nbkit.backends.embedding.recipe import Recipe, read_recipe
-from nbkit.backends.llamacpp.engine import _check, _errors, _gpu_layers, _log, _made
+from nbkit.backends.llamacpp import native
 from nbkit.backends.llamacpp.files import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
 from nbkit.backends.settings import context_length
@@ -41,10 +40,8 @@ _MODES = {
 
 class LlamaEncoder:
     def __init__(self, source: Source, path: Path, facts: GgufFacts, converted: bool, config: ModelConfig) -> None:
-        lib.llama_log_set(_log, ctypes.c_void_p())
-        lib.llama_backend_init()
-        _errors.clear()
-        gpu_layers = _gpu_layers(config)
+        native.start()
+        gpu_layers = native.layers_on_gpu(config)
         self.info = ModelInfo(
             source=source.name,
             backend="llama_cpp",
@@ -67,13 +64,13 @@ class LlamaEncoder:
             machine.require_memory(facts.weight_bytes, working, machine.available_memory(), "use a smaller quant")
 
         with ExitStack() as stack:
-            model_params = lib.llama_model_default_params()
-            model_params.n_gpu_layers = gpu_layers
-            model = _made(lib.llama_model_load_from_file(os.fsencode(path), model_params), "load the weights")
+            model = native.load_model(path, gpu_layers)
             stack.callback(lib.llama_model_free, model)
             if lib.llama_model_has_encoder(model) and lib.llama_model_has_decoder(model):
                 raise LoadError(f"{source.name} is an encoder with a decoder. Use the transformers backend.")
-            self._context = _made(lib.llama_init_from_model(model, _params(config, room, converted)), "make a context")
+            self._context = native.made(
+                lib.llama_init_from_model(model, _params(config, room, converted)), "make a context"
+            )
             stack.callback(lib.llama_free, self._context)
             self._batch = lib.llama_batch_init(room, 0, 1)
             stack.callback(lib.llama_batch_free, self._batch)
@@ -130,7 +127,7 @@ class LlamaEncoder:
         batch.n_tokens = count
         if memory := lib.llama_get_memory(self._context):
             lib.llama_memory_clear(memory, False)
-        _check(lib.llama_decode(self._context, batch))
+        native.check(lib.llama_decode(self._context, batch))
 
     def _copied(self, pointer: Any, rows: int) -> NDArray[np.float32]:
         return np.frombuffer(ctypes.string_at(pointer, 4 * rows * self._width), np.float32).reshape(rows, -1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,13 @@ from nbkit.backends import weights
 from nbkit.backends.embedding.local import tokenizing, with_limit
 from nbkit.backends.embedding.pooling import padded, pool
 from nbkit.backends.embedding.recipe import read_recipe
-from nbkit.backends.mlxlm.engine import _uses_gpu
+from nbkit.backends.mlxlm.engine import uses_gpu
+from nbkit.backends.mlxlm.models import keeping_verbosity
 from nbkit.backends.mlxlm.ops import MlxOps
 from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import load_tokenizer
-from nbkit.backends.vision.runner import require_room
+from nbkit.backends.weights import require_room
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import LoadError
@@ -37,7 +37,7 @@ class MlxEncoder:
         settings = weights.read_settings(source.folder / "config.json")
         if (family := settings.get("model_type")) not in FAMILIES:
             raise LoadError(f"MLX embeds with {', '.join(FAMILIES)} models, not {family}. Use transformers.")
-        on_gpu = _uses_gpu(config.device)
+        on_gpu = uses_gpu(config.device)
         self._device = mx.Device(mx.gpu if on_gpu else mx.cpu)
         if config.check_memory:
             require_room(weights.weight_bytes(source.folder), machine.available_memory())
@@ -85,12 +85,8 @@ def _rope(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load(folder: Path, family: str, overrides: dict[str, Any]) -> Any:
-    before = set(os.environ)
-    from mlx_embeddings.utils import load_model
-
-    for name in set(os.environ) - before:  # importing it silences transformers, in child processes too
-        if name.startswith("TRANSFORMERS_"):
-            del os.environ[name]
+    with keeping_verbosity():
+        from mlx_embeddings.utils import load_model
     library = importlib.import_module(f"mlx_embeddings.models.{family.replace('-', '_')}")
 
     def sanitize(model: Any, tensors: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from nbkit.backends.embedding.engine import Batch, Cutter, EmbeddingEngine
 from nbkit.backends.servers.compatible import find_model
 from nbkit.backends.servers.connection import Connection, MissingRouteError, RefusedError
 from nbkit.backends.servers.ollama import Ollama
-from nbkit.backends.servers.openai import _kind
+from nbkit.backends.servers.openai import server_kind
 from nbkit.core.config import ModelConfig
 from nbkit.core.embedding import EmbeddingConfig, Item
 from nbkit.core.errors import EngineError, InputError
@@ -27,7 +27,7 @@ def open_server(url: str, config: ModelConfig) -> EmbeddingEngine:
     with connection.closing_on_error():
         model = find_model(connection, config.model)
         own = {"llamacpp": _LlamaServer, "vllm": _Vllm}.get(model.get("owned_by", ""))
-        if kind := _Ollama if _kind(connection, model) is Ollama else own:
+        if kind := _Ollama if server_kind(connection, model) is Ollama else own:
             with suppress(MissingRouteError, KeyError, TypeError):  # behind a proxy, its own routes may be out of reach
                 return kind(connection, model, config)
         return _Server(connection, model, config)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from nbkit.backends.hf.caches import Batch, is_attention_only, is_whole, roomy, 
 from nbkit.backends.hf.loading import token_bytes, trained_context
 from nbkit.backends.hf.media import TileInputs
 from nbkit.backends.hf.ops import TorchOps
+from nbkit.backends.hf.running import evaluating, identity, release, used_memory
 from nbkit.backends.processor import ProcessorSenses, load_processor, placeholder_ids, processor_template
 from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.backends.sources import Source
@@ -22,7 +23,6 @@ from nbkit.backends.weights import declared_end_ids
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import LoadError
-from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.grouping import of_like_length
@@ -71,17 +71,10 @@ class TransformersEngine:
         self.weight_bytes = sum(tensor.nbytes for tensor in model.parameters())
         self.n_sequences, self.pool = sequence_limits(config, self.n_ctx, token_bytes(model.config, model.dtype))
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
-        self.info = ModelInfo(
-            source=source.name,
-            backend="transformers",
-            precision=str(model.dtype).removeprefix("torch."),
-            device=str(self._device),
-            n_ctx=self.n_ctx,
-            revision=source.revision,
-        )
+        self.info = identity(source, model, self.n_ctx)
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
-        with torch.inference_mode(), self._evaluating():
+        with torch.inference_mode(), evaluating(self._model) if self._model.training else nullcontext():
             rows = self._together(feeds) if len(feeds) > 1 else {}
             for feed in feeds:
                 if feed.sequence not in rows:
@@ -109,17 +102,13 @@ class TransformersEngine:
         return self._ledger.keep(sequence, keep)
 
     def memory_bytes(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.memory_reserved(self._device)
-        return torch.mps.driver_allocated_memory() if self._device.type == "mps" else machine.resident_memory()
+        return used_memory(self._device)
 
     def close(self) -> None:
         self._model = self._batch = self._tiles = self.senses = None
         self._caches.clear()
         torch.set_num_threads(_USUAL_THREADS)
-        if not self._on_cpu:
-            machine.release_memory()
-            getattr(torch, self._device.type).empty_cache()
+        release(self._device)
 
     def _add_senses(self, source: Source, processor: Any, placeholders: dict[str, int]) -> None:
         assert self._tiles is not None
@@ -218,15 +207,3 @@ class TransformersEngine:
         starts = torch.tensor([[self._ledger.position(number)] for number in sequences], device=self._device)
         places = starts + torch.arange(count, device=self._device)
         return places.expand(3, -1, -1) if self._tiles and self._tiles.spatial else places
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """A model in memory may be in training mode, where dropout would scramble its numbers."""
-        training = [module for module in self._model.modules() if module.training] if self._model.training else []
-        for module in training:
-            module.training = False
-        try:
-            yield
-        finally:
-            for module in training:
-                module.training = True

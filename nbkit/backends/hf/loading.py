@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
+from nbkit.backends.hf.running import free_memory
 from nbkit.backends.processor import placeholder_ids
 from nbkit.backends.settings import context_length
 from nbkit.backends.sources import Source
@@ -49,10 +50,14 @@ def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[
     model = source.model
     if getattr(model.config, "is_encoder_decoder", False) or not model.can_generate():
         raise LoadError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
+    require_as_it_is(model, config, dtype_name)
+    return model, source.tokenizer
+
+
+def require_as_it_is(model: Any, config: ModelConfig, dtype_name: str | None) -> None:
     other_dtype = dtype_name and getattr(torch, dtype_name) != model.dtype
     if other_dtype or (config.device and torch_device(config.device).type != model.device.type):
         raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")
-    return model, source.tokenizer
 
 
 def trained_context(settings: Any) -> int | None:
@@ -106,9 +111,8 @@ def torch_device(name: str | None) -> torch.device:
 def _require_memory(folder: Path, settings: Any, dtype: torch.dtype, device: torch.device, tokens: int) -> None:
     packed = getattr(settings, "quantization_config", None) is not None
     size = weights.weight_bytes(folder) if packed else weights.parameter_count(folder) * dtype.itemsize
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
     cache = tokens * token_bytes(settings, dtype)
-    machine.require_memory(size, cache, free, "use dtype bfloat16 or a quant such as q4_k_m")
+    machine.require_memory(size, cache, free_memory(device), "use dtype bfloat16 or a quant such as q4_k_m")
 
 
 @contextmanager

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import transformers
 
 from nbkit.backends import weights
-from nbkit.backends.hf.loading import no_progress_bars, torch_device
+from nbkit.backends.hf.loading import no_progress_bars, require_as_it_is, torch_device
+from nbkit.backends.hf.running import free_memory, identity, release, running, used_memory
 from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
-from nbkit.backends.vision.runner import require_room
+from nbkit.backends.weights import require_room
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
-from nbkit.core.identity import ModelInfo
 
 
 class Network:
@@ -26,40 +25,17 @@ class Network:
         self.model = _loaded(source, config, kind, unused) if source.model is None else _adopted(source, config)
         self.device: torch.device = self.model.device
         self._threads = config.n_threads or min(torch.get_num_threads(), machine.cpu_count())
-        self.info = ModelInfo(
-            source=source.name,
-            backend="transformers",
-            precision=str(self.model.dtype).removeprefix("torch."),
-            device=str(self.device),
-            revision=source.revision,
-        )
+        self.info = identity(source, self.model)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """A model in memory may be in training mode, where dropout would make every run differ."""
-        training = [module for module in self.model.modules() if module.training]
-        threads = torch.get_num_threads()
-        try:
-            torch.set_num_threads(self._threads)
-            for module in training:
-                module.training = False
-            with torch.inference_mode():
-                yield
-        finally:
-            torch.set_num_threads(threads)
-            for module in training:
-                module.training = True
+    def running(self) -> AbstractContextManager[None]:
+        return running(self.model, self._threads)
 
     def memory_bytes(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.memory_reserved(self.device)
-        return torch.mps.driver_allocated_memory() if self.device.type == "mps" else machine.resident_memory()
+        return used_memory(self.device)
 
     def close(self) -> None:
         self.model = None
-        if self.device.type != "cpu":
-            machine.release_memory()
-            getattr(torch, self.device.type).empty_cache()
+        release(self.device)
 
 
 def _loaded(source: Source, config: ModelConfig, kind: Any, unused: tuple[str, ...]) -> Any:
@@ -72,8 +48,7 @@ def _loaded(source: Source, config: ModelConfig, kind: Any, unused: tuple[str, .
     if not known and "auto_map" not in settings:
         raise LoadError(f"transformers does not know the model type {settings.get('model_type')}. Upgrade it.")
     if config.check_memory:
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
-        require_room(weights.parameter_count(source.folder) * dtype.itemsize, free)
+        require_room(weights.parameter_count(source.folder) * dtype.itemsize, free_memory(device))
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # mutes its table of unused weights
@@ -93,7 +68,5 @@ def _adopted(source: Source, config: ModelConfig) -> Any:
     model, dtype = source.model, dtype_for(config)
     if not isinstance(model, transformers.PreTrainedModel):
         raise InputError(f"A {type(model).__name__} is not a transformers model. Save it, and name the folder.")
-    other_dtype = dtype and getattr(torch, dtype) != model.dtype
-    if other_dtype or (config.device and torch_device(config.device).type != model.device.type):
-        raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")
+    require_as_it_is(model, config, dtype)
     return model

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import logging
-import os
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import llama_cpp as lib
 import numpy as np
 
+from nbkit.backends.llamacpp import native
 from nbkit.backends.llamacpp.files import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
 from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.backends.sources import Source
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
-from nbkit.core.errors import InputError, LoadError
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.engine import Feed, Vocabulary
@@ -28,18 +25,6 @@ from nbkit.decoding.media import Ledger, Senses, tile_at
 
 if TYPE_CHECKING:
     from nbkit.backends.llamacpp.projector import Projector
-
-_ERROR_LEVEL = 4
-_logger = logging.getLogger("nbkit.llama_cpp")
-_errors: deque[str] = deque(maxlen=3)
-
-
-@lib.llama_log_callback  # type: ignore[untyped-decorator]
-def _log(level: int, text: bytes, _: object) -> None:
-    line = text.decode(errors="replace").strip()
-    _logger.debug("%s", line)
-    if level == _ERROR_LEVEL:
-        _errors.append(line)
 
 
 class LlamaEngine:
@@ -52,10 +37,8 @@ class LlamaEngine:
         end_ids: frozenset[int],
         config: ModelConfig,
     ) -> None:
-        lib.llama_log_set(_log, ctypes.c_void_p())
-        lib.llama_backend_init()
-        _errors.clear()
-        gpu_layers = _gpu_layers(config)
+        native.start()
+        gpu_layers = native.layers_on_gpu(config)
         self.ops: ArrayOps = NumpyOps()
         self.n_ctx = context_length(config, facts.trained_context)
         self.max_prompt = self.n_ctx
@@ -81,14 +64,12 @@ class LlamaEngine:
             machine.require_memory(self.weight_bytes, cache, machine.available_memory(), "use a smaller quant")
 
         with ExitStack() as stack:
-            model_params = lib.llama_model_default_params()
-            model_params.n_gpu_layers = gpu_layers
-            model = _made(lib.llama_model_load_from_file(os.fsencode(path), model_params), "load the weights")
+            model = native.load_model(path, gpu_layers)
             stack.callback(lib.llama_model_free, model)
             vocabulary = LlamaVocabulary(model, end_ids)
             stack.callback(vocabulary.close)
             params = self._context_params(config, exact, projector is not None)
-            self._context = _made(lib.llama_init_from_model(model, params), "make a context")
+            self._context = native.made(lib.llama_init_from_model(model, params), "make a context")
             stack.callback(lib.llama_free, self._context)
             self._batch = lib.llama_batch_init(params.n_batch, 0, 1)
             stack.callback(lib.llama_batch_free, self._batch)
@@ -104,7 +85,7 @@ class LlamaEngine:
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         if self._projector and (tile := tile_at(feeds[0].tokens, 0)):
             number = feeds[0].sequence
-            _check(self._projector.decode(tile, self._context, number, self._ledger.position(number)))
+            native.check(self._projector.decode(tile, self._context, number, self._ledger.position(number)))
             self._ledger.advance(number, tile.length, tile)
             return [[]]
         batch, count, wanted = self._batch, 0, []
@@ -120,7 +101,7 @@ class LlamaEngine:
                 count += 1
             wanted.append(range(count - feed.rows, count))
         batch.n_tokens = count
-        _check(lib.llama_decode(self._context, batch))
+        native.check(lib.llama_decode(self._context, batch))
         lib.llama_synchronize(self._context)
         return [[self._row(index) for index in indices] for indices in wanted]
 
@@ -173,36 +154,9 @@ def _open_projector(*arguments: Any) -> Projector:
 
     from nbkit.backends.llamacpp.projector import Projector
 
-    mtmd_cpp.mtmd_helper_log_set(_log, ctypes.c_void_p())
+    mtmd_cpp.mtmd_helper_log_set(native.log, ctypes.c_void_p())
     return Projector(*arguments)
 
 
 def _padded(tokens: int) -> int:
     return -(-tokens // 256) * 256
-
-
-def _check(code: int) -> None:
-    if code:
-        raise RuntimeError(f"llama_decode returned {code}: {' '.join(_errors)}")
-
-
-def _made(handle: Any, action: str) -> Any:
-    if not handle:
-        raise LoadError(f"llama.cpp could not {action} ({' '.join(_errors)}). Lower n_ctx or n_gpu_layers.")
-    return handle
-
-
-def _gpu_layers(config: ModelConfig) -> int:
-    """All layers go to a GPU where there is one; -1 is llama.cpp's word for all."""
-    has_gpu = lib.llama_supports_gpu_offload()
-    if config.device not in (None, "auto", "cpu", "gpu", "cuda", "metal", "mps"):
-        raise InputError(f"llama.cpp has no device {config.device}. Use cpu or gpu.")
-    if config.device == "cpu" and config.n_gpu_layers:
-        raise InputError("device is cpu, but n_gpu_layers asks for a GPU. Pass only one of them.")
-    if not has_gpu and (config.n_gpu_layers or config.device not in (None, "auto", "cpu")):
-        raise InputError(
-            "This llama-cpp-python has no GPU to use. Leave out device and n_gpu_layers, or install a GPU build."
-        )
-    if config.n_gpu_layers is not None:
-        return config.n_gpu_layers
-    return -1 if has_gpu and config.device != "cpu" else 0

@@ -31,7 +31,7 @@ from nbkit.decoding.media import Ledger, Senses, Tile, tile_at
 
 class MlxEngine:
     def __init__(self, source: Source, folder: Path, dtype: str | None, config: ModelConfig) -> None:
-        self._on_gpu = _uses_gpu(config.device)
+        self._on_gpu = uses_gpu(config.device)
         settings = weights.read_settings(folder / "config.json")
         text = weights.text_settings(folder)
         bits = settings.get("quantization", {}).get("bits")
@@ -159,7 +159,7 @@ class MlxEngine:
         return all(type(cache).__name__ == "KVCache" for cache in self._caches[sequence])
 
 
-def _uses_gpu(device: str | None) -> bool:
+def uses_gpu(device: str | None) -> bool:
     has_gpu = mx.is_available(mx.Device(mx.gpu))
     if device in (None, "auto", "cpu"):
         return has_gpu and device != "cpu"

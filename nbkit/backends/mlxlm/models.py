@@ -61,12 +61,8 @@ class SeeingModel(TextModel):
         return self.module.language_model(tokens, inputs_embeds=tile and tile.features, cache=cache).logits
 
     def _load(self, folder: Path, trust_remote_code: bool) -> Any:
-        before = set(os.environ)
-        from mlx_vlm.utils import load_model
-
-        for name in set(os.environ) - before:  # importing it silences transformers, in child processes too
-            if name.startswith("TRANSFORMERS_"):
-                del os.environ[name]
+        with keeping_verbosity():
+            from mlx_vlm.utils import load_model
         return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
 
 
@@ -88,3 +84,13 @@ def _in_older_words(folder: Path) -> Iterator[Path]:
                 Path(view, entry.name).symlink_to(entry.absolute())
         Path(view, "config.json").write_text(json.dumps(settings))
         yield Path(view)
+
+
+@contextmanager
+def keeping_verbosity() -> Iterator[None]:
+    """Importing mlx-vlm or mlx-embeddings silences transformers, in child processes too."""
+    before = set(os.environ)
+    yield
+    for name in set(os.environ) - before:
+        if name.startswith("TRANSFORMERS_"):
+            del os.environ[name]

@@ -30,13 +30,13 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
     with connection.closing_on_error():
         model = find_model(connection, config.model)
         # Behind a proxy, a known server's own routes may be out of reach.
-        if (kind := _kind(connection, model)) is not CompatibleServer:
+        if (kind := server_kind(connection, model)) is not CompatibleServer:
             with suppress(MissingRouteError, KeyError, TypeError):
                 return BackendRunner(kind(connection, model, config))
         return BackendRunner(CompatibleServer(connection, model, config))
 
 
-def _kind(connection: Connection, model: Mapping[str, Any]) -> type[CompatibleServer]:
+def server_kind(connection: Connection, model: Mapping[str, Any]) -> type[CompatibleServer]:
     if kind := _BY_OWNER.get(model.get("owned_by", "")):
         return kind
     if ":" in model["id"]:  # Ollama's names always have a tag

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nbkit.backends.hf.running import identity, release, running, used_memory
 from nbkit.backends.sources import Source
 from nbkit.backends.vision.options import TOP_LABELS, InferOptions
 from nbkit.backends.vision.runner import box_within
@@ -15,7 +14,6 @@ from nbkit.backends.vision.segments import segmentation_kind, segmentations, seg
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import EngineError, InputError, LoadError
-from nbkit.core.identity import ModelInfo
 from nbkit.results.vision import CVResult
 
 if TYPE_CHECKING:
@@ -36,13 +34,7 @@ class TransformersVision:
         self._device: torch.device = model.device
         self._threads = config.n_threads or min(torch.get_num_threads(), machine.cpu_count())
         self._check_memory = config.check_memory
-        self.info = ModelInfo(
-            source=source.name,
-            backend="transformers",
-            precision=str(model.dtype).removeprefix("torch."),
-            device=str(self._device),
-            revision=source.revision,
-        )
+        self.info = identity(source, model)
 
     def run(self, image: Image, options: InferOptions) -> list[CVResult]:
         if max(image.size) > MAX_ASPECT * min(image.size):
@@ -51,19 +43,15 @@ class TransformersVision:
                 "other. Crop it."
             )
         tasks = {"classify": self._classify, "detect": self._detect, "segment": self._segment}
-        with torch.inference_mode(), self._evaluating():
+        with running(self._model, self._threads):
             return tasks.get(self._task, self._embed)(image, options)
 
     def memory_bytes(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.memory_reserved(self._device)
-        return torch.mps.driver_allocated_memory() if self._device.type == "mps" else machine.resident_memory()
+        return used_memory(self._device)
 
     def close(self) -> None:
         self._model = None
-        if self._device.type != "cpu":
-            machine.release_memory()
-            getattr(torch, self._device.type).empty_cache()
+        release(self._device)
 
     def _classify(self, image: Image, options: InferOptions) -> list[CVResult]:
         logits = self._outputs(self._model, image).get("logits")
@@ -115,21 +103,6 @@ class TransformersVision:
     def _named(self, class_id: int, **fields: Any) -> CVResult:
         label = (self._model.config.id2label or {}).get(class_id)
         return CVResult(None if label is None else str(label), class_id=class_id, **fields)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """A model in memory may be in training mode, where a run would change its batch statistics."""
-        training = [module for module in self._model.modules() if module.training]
-        threads = torch.get_num_threads()
-        try:
-            torch.set_num_threads(self._threads)
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            torch.set_num_threads(threads)
-            for module in training:
-                module.training = True
 
 
 def _finite(tensor: torch.Tensor) -> torch.Tensor:

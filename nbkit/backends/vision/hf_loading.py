@@ -12,10 +12,10 @@ import torch
 import transformers
 
 from nbkit.backends import weights
-from nbkit.backends.hf.loading import no_progress_bars, torch_device
+from nbkit.backends.hf.loading import no_progress_bars, require_as_it_is, torch_device
+from nbkit.backends.hf.running import free_memory
 from nbkit.backends.sources import Source
-from nbkit.backends.vision.runner import require_room
-from nbkit.core import machine
+from nbkit.backends.weights import require_room
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
 
@@ -36,8 +36,7 @@ def load(task: str, folder: Path, config: ModelConfig, dtype_name: str | None) -
     """The model and its image processor."""
     device, dtype = torch_device(config.device), getattr(torch, dtype_name or "float32")
     if config.check_memory:
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
-        require_room(weights.parameter_count(folder) * dtype.itemsize, free)
+        require_room(weights.parameter_count(folder) * dtype.itemsize, free_memory(device))
     own_code = weights.read_settings(folder / "config.json").get("auto_map", {})
     trust = {"trust_remote_code": config.trust_remote_code}
     with _explaining(), no_progress_bars():
@@ -61,9 +60,7 @@ def adopt(task: str, source: Source, config: ModelConfig, dtype_name: str | None
     model, processor = source.model, getattr(source.tokenizer, "image_processor", source.tokenizer)
     if not hasattr(processor, "preprocess"):
         raise InputError(f"A {type(processor).__name__} takes no images. Pass the image processor as tokenizer.")
-    other_dtype = dtype_name and getattr(torch, dtype_name) != model.dtype
-    if other_dtype or (config.device and torch_device(config.device).type != model.device.type):
-        raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")
+    require_as_it_is(model, config, dtype_name)
     headless = task == "embed-image" and not hasattr(model, "get_image_features")
     return model.base_model if headless else model, processor
 

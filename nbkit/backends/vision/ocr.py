@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbkit.backends.vision.options import InferOptions
-from nbkit.backends.vision.runner import box_within, require_room
-from nbkit.backends.weights import refuse_pointer
+from nbkit.backends.vision.runner import box_within
+from nbkit.backends.weights import refuse_pointer, require_room
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError, detached

@@ -1,0 +1,65 @@
+"""What every transformers model needs while it runs, whatever its task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from nbkit.backends.sources import Source
+from nbkit.core import machine
+from nbkit.core.identity import ModelInfo
+
+
+def identity(source: Source, model: Any, n_ctx: int | None = None) -> ModelInfo:
+    return ModelInfo(
+        source=source.name,
+        backend="transformers",
+        precision=str(model.dtype).removeprefix("torch."),
+        device=str(model.device),
+        n_ctx=n_ctx,
+        revision=source.revision,
+    )
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """A model in memory may be in training mode, where dropout would scramble its numbers."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def running(model: Any, threads: int) -> Iterator[None]:
+    usual = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        with torch.inference_mode(), evaluating(model):
+            yield
+    finally:
+        torch.set_num_threads(usual)
+
+
+def used_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else machine.resident_memory()
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
+
+
+def release(device: torch.device) -> None:
+    """Give back what a model that has been dropped held."""
+    if device.type != "cpu":
+        machine.release_memory()
+        getattr(torch, device.type).empty_cache()

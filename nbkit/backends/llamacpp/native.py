@@ -1,0 +1,66 @@
+"""Calls into llama.cpp that generating and embedding share."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as lib
+
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError
+
+_ERROR_LEVEL = 4
+_logger = logging.getLogger("nbkit.llama_cpp")
+_errors: deque[str] = deque(maxlen=3)
+
+
+@lib.llama_log_callback  # type: ignore[untyped-decorator]
+def log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    _logger.debug("%s", line)
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+
+
+def start() -> None:
+    lib.llama_log_set(log, ctypes.c_void_p())
+    lib.llama_backend_init()
+    _errors.clear()
+
+
+def load_model(path: Path, gpu_layers: int) -> Any:
+    params = lib.llama_model_default_params()
+    params.n_gpu_layers = gpu_layers
+    return made(lib.llama_model_load_from_file(os.fsencode(path), params), "load the weights")
+
+
+def check(code: int) -> None:
+    if code:
+        raise RuntimeError(f"llama_decode returned {code}: {' '.join(_errors)}")
+
+
+def made(handle: Any, action: str) -> Any:
+    if not handle:
+        raise LoadError(f"llama.cpp could not {action} ({' '.join(_errors)}). Lower n_ctx or n_gpu_layers.")
+    return handle
+
+
+def layers_on_gpu(config: ModelConfig) -> int:
+    """All layers go to a GPU where there is one; -1 is llama.cpp's word for all."""
+    has_gpu = lib.llama_supports_gpu_offload()
+    if config.device not in (None, "auto", "cpu", "gpu", "cuda", "metal", "mps"):
+        raise InputError(f"llama.cpp has no device {config.device}. Use cpu or gpu.")
+    if config.device == "cpu" and config.n_gpu_layers:
+        raise InputError("device is cpu, but n_gpu_layers asks for a GPU. Pass only one of them.")
+    if not has_gpu and (config.n_gpu_layers or config.device not in (None, "auto", "cpu")):
+        raise InputError(
+            "This llama-cpp-python has no GPU to use. Leave out device and n_gpu_layers, or install a GPU build."
+        )
+    if config.n_gpu_layers is not None:
+        return config.n_gpu_layers
+    return -1 if has_gpu and config.device != "cpu" else 0
