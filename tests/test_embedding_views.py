@@ -1,8 +1,10 @@
 """`Embeddings` as an array and as charts, and `%%embed` and `transcribe` in a real kernel and browser."""
 
 import copy
+import html
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -24,9 +26,9 @@ from tests.support.lab import jupyter_lab
 BUNDLE = {PLOTLY, "text/html", "text/plain"}
 
 
-def made(count, dim=8, vectors=None):
+def made(count, dim=8, vectors=None, texts=()):
     vectors = np.random.default_rng(0).normal(size=(count, dim)) if vectors is None else vectors
-    texts, info = tuple(f"text {row}" for row in range(count)), nbkit.ModelInfo(source="m", backend="b")
+    texts, info = texts or tuple(f"text {row}" for row in range(count)), nbkit.ModelInfo(source="m", backend="b")
     about = Provenance(texts, (False,) * count, info, nbkit.EmbeddingConfig(), nbkit.ProfilingData(), ())
     return nbkit.Embeddings._of(vectors.astype(np.float32), about)
 
@@ -77,6 +79,20 @@ def test_every_view_is_a_small_bundle_at_any_size(vectors):
         assert len(json.dumps(bundle, allow_nan=False)) < 700_000
         assert "<script" not in bundle["text/html"]
         assert (" of 6,000" in bundle["text/plain"] or " of 99" in bundle["text/plain"]) == (len(vectors) == 6000)
+
+
+def test_hostile_text_is_escaped_in_every_bundle():
+    vectors = made(len(HOSTILE), texts=tuple(HOSTILE))
+    for view in (vectors.heatmap(), vectors.map(), vectors.nearest(0, k=20)):
+        bundle = view._repr_mimebundle_()
+        page, plot = bundle["text/html"], json.dumps(bundle[PLOTLY], ensure_ascii=False)
+        assert set(re.findall(r"</?([^\s>]+)", page)) <= {"div", "pre", "span", "b"}
+        assert set(re.findall(r"</?([^>]*)", plot)) <= {"b", "br", "extra"}
+        assert not re.search(r"\$|\\\(", plot)
+        assert "' id='" not in "".join(re.findall("<[^>]*>", page))
+        assert not re.search("[\x1b\u202e]", page + plot + bundle["text/plain"])
+        assert HOSTILE[1] in html.unescape(page)
+        assert HOSTILE[1] in html.unescape(plot)
 
 
 @pytest.fixture(scope="module")
