@@ -126,6 +126,13 @@ def test_cancelling_frees_the_cache_and_stats_follow():
     assert (llm.stats.running, llm.stats.finished, len({long.id, short.id, waiting.id})) == (0, 3, 3)
 
 
+def test_stats_leave_out_the_tokens_that_a_branch_keeps():
+    llm = hashing().llm()
+    llm.branch(llm.generate("a", max_tokens=20), 18, 97)
+    until(lambda: llm.stats.finished == 2)
+    assert llm.stats.generated_tokens == 22
+
+
 def test_a_run_can_be_awaited_or_time_out():
     engine = saying("a", "b", n_sequences=2)
     gate, llm = gated(engine), engine.llm()
@@ -154,8 +161,10 @@ def test_one_failure_in_a_batch_fails_only_that_answer():
     assert llm.generate_batch([]) == []
     with pytest.raises(NbkitError, match="list of prompts"):
         llm.generate_batch("abc")
-    with pytest.raises(NbkitError, match=r"prompts\[1\]"):
-        llm.generate_batch(["a", None])
+    good, refused = llm.generate_batch(["a", "b" * 100_000], max_tokens=2)
+    assert (good.stop_reason, refused.stop_reason, "no room" in refused.notes[-1]) == ("length", "error", True)
+    with pytest.raises(NbkitError, match="prompt is empty"):
+        llm.generate_batch(["", ""])
 
 
 def test_a_server_takes_a_batch(llama_server):

@@ -77,11 +77,12 @@ def test_a_cached_prefix_never_stands_in_for_another_image(vlm):
 
 
 def test_an_image_is_encoded_once_whatever_comes_between(small, monkeypatch):
+    monkeypatch.setattr("nbkit.decoding.media._MOST_TILES", 1)
     kind, calls = type(small[1].model.vision_model), []
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda *args, **options: calls.append(1) or forward(*args, **options))
     with nbkit.load(small[0]) as vlm:
-        for prompt in ([RED, "a"], [BLUE, "b"], ["first text", RED, BLUE]):
+        for prompt in ([RED, BLUE, "a"], "b", ["first text", BLUE, RED]):
             vlm.generate(prompt, max_tokens=1)
     assert len(calls) == 2
 
@@ -101,6 +102,8 @@ def test_scores_choices_and_branches_see_the_image(vlm, small):
 def test_a_batch_about_several_images_equals_single_answers(vlm):
     prompts = [[RED, "One?"], [BLUE, "One?"], "No image", [RED, "Another, longer question?"]]
     alone = [vlm.generate(prompt, **GREEDY) for prompt in prompts]
+    one, other = vlm.generate_batch(["A?", "B?"], images=RED, max_tokens=1)
+    assert one.images[0] is other.images[0]
     for together, single in zip(vlm.generate_batch(prompts, **GREEDY), alone, strict=True):
         assert logprobs_of(together) == pytest.approx(logprobs_of(single), abs=2e-3)
 

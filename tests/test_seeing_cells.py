@@ -20,7 +20,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def kernel(folder):
     with Kernel() as running:
-        running.check("%load_ext nbkit\nfrom tests.support.seeing import circle\nred = circle('red')")
+        running.check(
+            "%load_ext nbkit\nfrom tests.support.seeing import circle\nred, blue = circle('red'), circle('blue')"
+        )
         yield running
 
 
@@ -46,8 +48,9 @@ def test_flags_come_first_and_variables_stay_in_place(kernel, folder):
 def test_a_chat_remembers_its_image_and_an_answer_can_be_mapped(kernel, folder):
     kernel.check(f"%model {folder}")
     kernel.check("%%generate --chat talk --image red -n 2\nWhat?")
-    cell = kernel.check("%%generate --chat talk -n 2 --occlusion\nAnd?")
-    assert kernel.value("(len(talk), len(_gen.images), _occlusion.drops.shape)") == (4, 1, (4, 4))
+    cell = kernel.check("%%generate --chat talk -n 2 --occlusion --image blue\nAnd?")
+    assert kernel.value("_occlusion.image == blue")
+    assert kernel.value("(len(talk), len(_gen.images), _occlusion.drops.shape)") == (4, 2, (4, 4))
     assert len(cell.outputs) == 2
     assert any("of 16" in frame["content"]["data"]["text/plain"] for frame in cell.frames)
 

@@ -22,6 +22,13 @@ _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mp
 _KINDS = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
 
 
+@dataclass(frozen=True)
+class Opened:
+    """An image that has been read already, so that many prompts share one copy."""
+
+    image: Any
+
+
 @dataclass
 class PartReader:
     """Reads one prompt. `require` raises if the model cannot take "image" or "audio", before any is opened."""
@@ -78,6 +85,8 @@ class PartReader:
             raise InputError(f"The limit is {MAX_MEDIA} images and sounds in one prompt. Send fewer.")
         if kind == "audio":
             return [{"type": "audio", "audio": open_audio(source, rate=rate)}]
+        if isinstance(source, Opened):
+            return [{"type": "image", "image": source.image}]
         limit = self.max_pixels
         images = (
             video.open_video(source, max_pixels=limit) if kind == "video" else [open_image(source, max_pixels=limit)]

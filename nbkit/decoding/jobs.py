@@ -123,6 +123,7 @@ class GenerationJob(Job):
         self.decoding_speed: float | None = None
         """With `generated_tokens`, a server's own figures, which win over what is seen here."""
         self.chunked = False
+        self.kept = 0
         self.paced = True
         """Tokens arrive as they are computed, so the gaps between them mean something."""
         self._end_token: Token | None = None
@@ -151,6 +152,7 @@ class GenerationJob(Job):
 
     def keep(self, step: Step) -> None:
         """Take a token that an earlier answer made. It has no time, and is not counted as generated."""
+        self.kept += 1
         if self._transcript.add(step):
             self.finish(StopReason.STOP_SEQUENCE)
 

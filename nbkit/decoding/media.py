@@ -106,9 +106,13 @@ class Layouts:
             layout = self._known.pop(key, None) or self.senses.layout(kind, item, detail)
             if self.remember:
                 self._known[key] = layout
-                while len(self._known) > 1 and sum(map(_tile_count, self._known.values())) > _MOST_TILES:
-                    self._known.popitem(last=False)
             return layout
+
+    def trim(self, spare: int) -> None:
+        """Forget the oldest, but not the last `spare`, which are one prompt's."""
+        with self._lock:
+            while len(self._known) > spare and sum(map(_tile_count, self._known.values())) > _MOST_TILES:
+                self._known.popitem(last=False)
 
     def clear(self) -> None:
         self._known = OrderedDict()

@@ -110,19 +110,22 @@ class PromptEncoder:
         self._check_length(len(text))
         pieces: list[str | tuple[str, list[int]]] = []
         used = 0
-        for piece in attachments.split(text, self._markers(attachments)):
-            if not isinstance(piece, str):
-                piece = piece[0], self._layouts.of(*piece, attachments.detail)
-                if (used := used + len(piece[1])) >= self._n_ctx:
-                    lower = "use detail low, " if attachments.detail == "high" else ""
-                    raise InputError(
-                        f"The prompt's media take at least {used} tokens, and the context holds {self._n_ctx}. "
-                        f"Send fewer, {lower}or load the model with a larger n_ctx."
-                    )
-            pieces.append(piece)
+        try:
+            for piece in attachments.split(text, self._markers(attachments)):
+                if not isinstance(piece, str):
+                    piece = piece[0], self._layouts.of(*piece, attachments.detail)
+                    if (used := used + len(piece[1])) >= self._n_ctx:
+                        lower = "use detail low, " if attachments.detail == "high" else ""
+                        raise InputError(
+                            f"The prompt's media take at least {used} tokens, and the context holds {self._n_ctx}. "
+                            f"Send fewer, {lower}or load the model with a larger n_ctx."
+                        )
+                pieces.append(piece)
+        finally:
+            self._layouts.trim(spare=sum(map(len, attachments.items.values())))
         ids = self._opened(self._layouts.senses.join(pieces))
         if tile_at(ids, -1):
-            raise InputError("This model needs text after an image or a sound. End the prompt with some.")
+            raise InputError("This model needs text after an image or a sound. Give a prompt that ends with some.")
         return ids
 
     def plan_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringPlan:
@@ -152,7 +155,7 @@ class PromptEncoder:
             ids = self.with_media(encoded.text + text, encoded.attachments)
         else:
             ids = encoded.ids if isinstance(prompt, tuple) else self._tokenize(encoded.text + text)
-        first = shared_length(encoded.ids, ids)
+        first = shared_length(list(map(int, encoded.ids)), list(map(int, ids)))
         owed = sum(len(self.vocabulary.piece(token)) for token in encoded.ids[first:])
         while first < len(ids) and 0 < (size := len(self.vocabulary.piece(ids[first]))) <= owed:
             owed -= size

@@ -87,7 +87,7 @@ GENERATE = Command(
         Option(("--draft",), "Guess tokens from earlier text: faster when the answer repeats the prompt."),
         *_PROMPTING,
         *_SEEING,
-        Option(("--occlusion",), "Add a map of where in the first image the answer came from."),
+        Option(("--occlusion",), "Add a map of where in the cell's first image the answer came from."),
         Option(("--choices",), "Answer with one of these, and chart their probabilities.", "A B ...", many=True),
         Option(("--regex",), "Answer in this pattern.", "PATTERN"),
         Option(("--schema",), "Answer in JSON: a variable, a file or the schema itself.", "SCHEMA"),

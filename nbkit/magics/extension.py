@@ -12,7 +12,7 @@ from traitlets import Bool, Enum, Float, Int, Unicode
 from nbkit.analysis.compare import compare
 from nbkit.core.config import GenerationConfig, build
 from nbkit.core.errors import InputError
-from nbkit.core.messages import checked_prompt, has_images
+from nbkit.core.messages import checked_prompt, has_images, media_in
 from nbkit.core.tokens import StopReason
 from nbkit.magics import listing
 from nbkit.magics.bench import BENCH, BenchMagics
@@ -160,11 +160,12 @@ class NbkitMagics(NotebookMagics):
         model = self._model(names, output, hints, sees=sees)
         if exploring or occluding:
             model._engine_runner()  # refused now, not after the answer
-        turn = None
+        turn, mapped = None, 0
         if chat is not None:
             content = model._reader().content("The prompt", [*model._reader().images(images), *_listed(prompt)])
             identity = self.cells.identity(prompt if isinstance(prompt, str) else body)
             turn, images = chat._turn(identity, content, options.pop("system", None)), []
+            mapped = -len(media_in([{"content": content}], "image"))  # this turn's first, or else the chat's
         if turn and turn.asked[0]["role"] == "system":
             defaults = replace(defaults, system=None)
         job = model._start_generating(turn.asked if turn else prompt, options, defaults, images=images, preferred=True)
@@ -182,7 +183,8 @@ class NbkitMagics(NotebookMagics):
         watch(job, output, SCALES[by] if form == "heatmap" else None, hints, keep)
         if occluding:
             map_output = LiveOutput()
-            self._bind(occlusion := occlude(model._engine_runner(), job.result(), 4, 0, map_output), "_occlusion")
+            occlusion = occlude(model._engine_runner(), job.result(), 4, mapped % len(job.images), map_output)
+            self._bind(occlusion, "_occlusion")
             map_output.finish(occlusion_view(occlusion))
         if exploring:
             self._shell.user_ns["_explorer"] = explorer = explore(model, job.result())
@@ -234,6 +236,8 @@ class NbkitMagics(NotebookMagics):
 
     def _model(self, names: list[str], output: LiveOutput, hints: list[str], *, sees: bool = False) -> LLM:
         if sees:
+            if self.default_model and not names:  # it may be one that sees
+                self.shelf.pick(LLM, names, self.default_model, output, [])
             return self.shelf.pick_for_images(names, default_model("vlm"), output, hints)
         return self.shelf.pick(LLM, names, self._default_source(), output, hints)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbkit.core import progress
-from nbkit.core.errors import NbkitError
 from nbkit.decoding.jobs import GenerationJob
 from nbkit.decoding.worker import POLL_S
 from nbkit.results.views.live import passing_progress
@@ -14,14 +13,14 @@ from nbkit.results.views.live import passing_progress
 _WINDOW = 128  # twice the most that an engine runs at once
 
 
-def run_all(prompts: Sequence[Any], start: Callable[[int], GenerationJob], jobs: list[GenerationJob]) -> None:
+def run_all(prompts: Sequence[Any], start: Callable[[Any], GenerationJob], jobs: list[GenerationJob]) -> None:
     """Fill `jobs`, in order, and wait for them. What is still running at an error or interrupt is cancelled."""
     unfinished: list[GenerationJob] = []
     try:
         with passing_progress():
             while unfinished or len(jobs) < len(prompts):
                 while len(unfinished) < _WINDOW and len(jobs) < len(prompts):
-                    unfinished.append(_numbered(start, len(jobs)))
+                    unfinished.append(start(prompts[len(jobs)]))
                     jobs.append(unfinished[-1])
                 if not unfinished[0].wait(POLL_S) and jobs[0].elapsed() > 1:
                     done = len(jobs) - len(unfinished)
@@ -30,10 +29,3 @@ def run_all(prompts: Sequence[Any], start: Callable[[int], GenerationJob], jobs:
     finally:
         for job in unfinished[::-1]:
             job.cancel()
-
-
-def _numbered(start: Callable[[int], GenerationJob], index: int) -> GenerationJob:
-    try:
-        return start(index)
-    except NbkitError as error:
-        raise type(error)(f"prompts[{index}]: {error}") from None

@@ -12,9 +12,10 @@ from nbkit.backends.local import EngineRunner
 from nbkit.backends.runner import Runner
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, SamplerConfig, build, changed_options
-from nbkit.core.errors import InputError
+from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.messages import PromptLike, checked_prompt, token_ids
-from nbkit.core.parts import PartReader
+from nbkit.core.parts import Opened, PartReader
+from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.models.base import Model
 from nbkit.models.batches import run_all
@@ -98,11 +99,19 @@ class LLM(Model[Runner]):
             or not isinstance(prompts, Iterable)
         ):
             checks.refuse("prompts", "a list of prompts", prompts)
-        build(GenerationConfig, config, options)
-        listed, pictures = list(prompts), [] if images is None else [p["image"] for p in self._reader().images(images)]
+        settings, listed = build(GenerationConfig, config, options), list(prompts)
+        pictures = [] if images is None else [Opened(part["image"]) for part in self._reader().images(images)]
+
+        def start(prompt: object) -> GenerationJob:
+            try:
+                return self._start_generating(prompt, options, config, images=pictures)
+            except NbkitError as error:
+                (refused := GenerationJob(self.info, settings)).finish(StopReason.ERROR, error)
+                return refused
+
         jobs: list[GenerationJob] = []
         self._last_batch = jobs
-        run_all(listed, lambda index: self._start_generating(listed[index], options, config, images=pictures), jobs)
+        run_all(listed, start, jobs)
         if jobs and jobs[0].error and all(job.error for job in jobs):
             raise jobs[0].error
         for job in jobs:
@@ -192,7 +201,9 @@ class LLM(Model[Runner]):
 
     def _engine_runner(self) -> EngineRunner:
         if not isinstance(runner := self._open_runner(), EngineRunner):
-            raise InputError(f"The {self.info.backend} backend cannot branch or give logits. Use an in-process one.")
+            raise InputError(
+                f"The {self.info.backend} backend cannot branch, map occlusion or give logits. Use an in-process one."
+            )
         return runner
 
     def _start_scoring(

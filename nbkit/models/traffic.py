@@ -69,4 +69,4 @@ class Traffic:
 
 
 def _generated(job: Job) -> int:
-    return (job.generated_tokens or job.count) if isinstance(job, GenerationJob) else 0
+    return (job.generated_tokens or job.count - job.kept) if isinstance(job, GenerationJob) else 0

@@ -39,7 +39,7 @@ class SIMIT:
     """
 
     def __init__(self, vlm: LLM, config: SIMITConfig, *, image_generator: Callable[[str], Any] | None = None) -> None:
-        if not isinstance(vlm, LLM) or not vlm.capabilities.images:
+        if not isinstance(vlm, LLM) or vlm.capabilities.images is False:
             checks.refuse("vlm", "a model that takes images, from nbkit.load", vlm)
         if image_generator is not None and not callable(image_generator):
             checks.refuse("image_generator", "a function from a description to a picture", image_generator)

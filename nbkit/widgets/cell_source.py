@@ -35,7 +35,13 @@ def cell_source(
 def _named(message: Message, files: Iterator[str]) -> Message:
     if isinstance(parts := message["content"], str):
         return message
-    return {**message, "content": [{**part, "image": next(files)} if "image" in part else part for part in parts]}
+    return {
+        **message,
+        "content": [
+            {**part, "image": next(files, "image.png")} if isinstance(part, dict) and "image" in part else part
+            for part in parts
+        ],
+    }
 
 
 def _loading(model: ModelInfo) -> str:

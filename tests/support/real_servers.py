@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import nbkit
 from tests.support.kernel import ROOT
 from tests.support.reference import SMOL
-from tests.support.seeing import SMOLVLM
 from tests.support.servers import free_port, serving
 
 N_CTX = 512
@@ -28,17 +27,11 @@ def program(name):
 
 
 def llama_server(folder):
-    return _llama_server(folder, "-m", nbkit.convert(SMOL, "llama_cpp", "f32"), "--alias", "smol", "-c", N_CTX)
-
-
-def seeing_llama_server(folder):
-    model = nbkit.convert(SMOLVLM, "llama_cpp")
-    (projector,) = model.parent.glob("*SmolVLM*mmproj-f16*.gguf")
-    return _llama_server(folder, "-m", model, "--mmproj", projector, "-c", 2048)
+    return llama_server_for(folder, "-m", nbkit.convert(SMOL, "llama_cpp", "f32"), "--alias", "smol", "-c", N_CTX)
 
 
 @contextmanager
-def _llama_server(folder, *model):
+def llama_server_for(folder, *model):
     port = free_port()
     command = [program("llama-server"), *model]
     command += ["--host", "127.0.0.1", "--port", port, "-np", 1, "--metrics", "-fa", "off"]
@@ -46,11 +39,15 @@ def _llama_server(folder, *model):
         yield f"http://127.0.0.1:{port}"
 
 
-@contextmanager
 def ollama(folder):
+    return ollama_for(folder, nbkit.convert(SMOL, "llama_cpp", "f32"))
+
+
+@contextmanager
+def ollama_for(folder, *files):
     host = f"127.0.0.1:{free_port()}"
     env = {**os.environ, "HOME": str(folder), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(folder)}
     with serving([program("ollama"), "serve"], f"http://{host}/api/version", folder / "log", env=env):
-        (folder / "Modelfile").write_text(f"FROM {nbkit.convert(SMOL, 'llama_cpp', 'f32')}")
+        (folder / "Modelfile").write_text("".join(f"FROM {file}\n" for file in files))
         subprocess.run([program("ollama"), "create", "smol"], cwd=folder, env=env, check=True, capture_output=True)
         yield f"http://{host}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
+import warnings
 from pathlib import Path
 
 from nbkit.backends import weights
@@ -24,7 +25,7 @@ DECLARED = {"llama_cpp": IN_PROCESS}
 
 def open_backend(source: Source, config: ModelConfig) -> Runner:
     quant = wanted_quant(source, config)
-    path = ready_file(source, quant)
+    path = ready_file(source, quant, sees=_task(config) != "generate")
     # A GGUF file has room for one end token, and a generation config may name several.
     end_ids = frozenset[int]() if path else weights.folder_end_ids(source.folder)
     ready, path = path, path or convert(source, quant)
@@ -36,12 +37,11 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
             raise LoadError(f"{path} is not a causal language model. Choose one that continues text.")
         if source.path == path and quant not in (None, facts.quant):
             raise InputError(f"{source.name} is {facts.quant}, not {quant}. Leave out quant and dtype.")
-        if projector:
-            files.check_projector(path, projector)
+        usable = projector if projector and _fits(projector, path, config) else None
 
         from nbkit.backends.llamacpp.engine import LlamaEngine
 
-        return LlamaEngine(source, path, projector, facts, end_ids, config)
+        return LlamaEngine(source, path, usable, facts, end_ids, config)
 
     return EngineRunner(open_engine, config)
 
@@ -66,10 +66,28 @@ def wanted_quant(source: Source, config: ModelConfig) -> str | None:
     return FLOAT_QUANTS[dtype] if dtype else config.quant
 
 
+def _task(config: ModelConfig) -> str | None:
+    return config.task and task_named(config.task)
+
+
+def _fits(projector: Path, model: Path, config: ModelConfig) -> bool:
+    """One that nobody asked for is left out if it is unusable."""
+    try:
+        files.check_projector(model, projector)
+    except LoadError as error:
+        if config.projector is not None or config.task is not None:
+            raise
+        warnings.warn(f"The model is loaded for text alone. {error}", stacklevel=1)
+        return False
+    return True
+
+
 def _projector(source: Source, ready: Path | None, quant: str | None, config: ModelConfig) -> Path | None:
     if config.projector is not None:
         return user_path(config.projector)
-    insists = config.task is not None and task_named(config.task) == "vlm"
+    if _task(config) == "generate":
+        return None
+    insists = _task(config) == "vlm"
     if ready is None:
         try:
             return convert_projector(source, quant)
@@ -86,7 +104,7 @@ def _projector(source: Source, ready: Path | None, quant: str | None, config: Mo
     return None
 
 
-def ready_file(source: Source, quant: str | None) -> Path | None:
+def ready_file(source: Source, quant: str | None, *, sees: bool = True) -> Path | None:
     """The GGUF file that the source is or holds, downloading only that one; `None` if it must be converted."""
     if source.path is not None and source.path.is_file():
         return source.path
@@ -96,7 +114,7 @@ def ready_file(source: Source, quant: str | None) -> Path | None:
         wanted = [quant] if quant else [DEFAULT_QUANT, "q4_k_m", *(offered if len(offered) == 1 else [])]
         shards = next((shards for each in wanted if (shards := files.pick(names, each))), None)
         if shards and set(shards) <= set(names):
-            projector = files.projector_for(shards[0], names)
+            projector = files.projector_for(shards[0], names) if sees else None
             return source.fetch([*filter(None, [projector]), *shards]) / shards[0]
         if weights.has_weights(names):
             return None
