@@ -42,7 +42,16 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
             f"The weights lack {missing[0]}, so part of the model would be random. "
             "Name a checkpoint that was trained to generate text."
         )
+    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
+        _store_by_column(model)
     return model.to(device).eval(), tokenizer
+
+
+def _store_by_column(model: Any) -> None:
+    """The same weights, in the order in which MKL multiplies a few rows fastest."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter:
+            module.weight.data = module.weight.data.t().contiguous().t()
 
 
 def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
