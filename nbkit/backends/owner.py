@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from nbkit.core.errors import EngineError, LoadError, NbkitError, detached
-from nbkit.core.machine import release_memory
+from nbkit.core.machine import dismiss_openmp_threads, release_memory
 from nbkit.decoding.worker import POLL_S
 
 Owned = TypeVar("Owned")
@@ -65,10 +65,14 @@ class Owner(Generic[Owned]):
         while wait and threading.current_thread() is not self._thread and self._thread.is_alive():
             self._thread.join(POLL_S)
 
+    def _next(self) -> _Call | None:
+        dismiss_openmp_threads()
+        return self._inbox.get()
+
     def _run(self, loading: _Call) -> None:
         _attempt(loading, None, LoadError, "The model did not load", "Check that its files are complete.")
         owned, loading.result = loading.result, None
-        while (call := self._inbox.get()) is not None:
+        while (call := self._next()) is not None:
             if self._closing:
                 call.function, call.error = None, NbkitError(_CLOSED)
             _attempt(call, owned, EngineError, "The model failed", "It is still loaded; check the input.")

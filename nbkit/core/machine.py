@@ -8,6 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from nbkit.core.errors import LoadError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+_OMP_PAUSE_SOFT = 1
 
 
 def cpu_count() -> int:
@@ -60,6 +62,16 @@ def release_memory() -> None:
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def dismiss_openmp_threads() -> None:
+    """End the calling thread's OpenMP team, which comes back when it is next needed.
+
+    With more team threads than cores, even idle ones, libgomp sleeps at every barrier, and decoding slows down.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def size_text(size: float) -> str:

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from nbkit.core.errors import EngineError, LoadError, NbkitError, detached
-from nbkit.core.machine import release_memory
+from nbkit.core.machine import dismiss_openmp_threads, release_memory
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.engine import Engine
 from nbkit.decoding.jobs import Job
@@ -55,6 +55,7 @@ class Worker:
     def submit(self, sequence: TokenSequence) -> None:
         if threading.current_thread() is self._thread:
             raise NbkitError("accept cannot run the model that is calling it. Use a second model for that.")
+        dismiss_openmp_threads()
         with self._lock:
             if self._closing:
                 raise NbkitError("This model has been closed. Load it again.")
@@ -99,6 +100,8 @@ class Worker:
     def _serve(self, loop: DecodeLoop) -> None:
         while True:
             while not (loop.busy and self._inbox.empty()):
+                if self._inbox.empty():
+                    dismiss_openmp_threads()
                 if (sequence := self._inbox.get()) is None:
                     return
                 loop.add(sequence)
