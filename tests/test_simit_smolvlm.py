@@ -1,4 +1,4 @@
-"""One whole run of SIMIT on a real model, with every check on."""
+"""A whole run of SIMIT on a real model, with the critic and the filter on. The budget is fixed, as it is sure."""
 
 import nbkit
 from nbkit.simit import SIMIT, SIMITConfig, skills
@@ -7,7 +7,7 @@ from tests.support.simit_specs import group
 
 QUESTION = "How many circles are there?"
 # The first attempt that is kept ends the run. The rest are spare, for a CPU whose arithmetic draws other tokens.
-CONFIG = SIMITConfig(synthesis="decomposed", skills=["shapes"], k_max=1, attempts=30, cheap_attempts=30)
+CONFIG = SIMITConfig(synthesis="decomposed", skills=["shapes"], use_aba=False, k_max=1, attempts=30, cheap_attempts=30)
 
 
 def test_a_picture_is_imagined_drawn_and_used_in_the_final_prompt():
