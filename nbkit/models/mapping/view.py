@@ -94,7 +94,7 @@ class MapView:
             head,
             _track(shares, total),
             _choice_bars(choices),
-            _grid([cells for cells, _ in rows]),
+            _grid([cells for cells, _ in rows], wraps=mapper.ending is not None),
             markup.notes(remarks),
             footer(line),
         )
@@ -146,7 +146,8 @@ class MapView:
         pace, seed = mapper.rows_per_s(), mapper.config.seed
         facts = [
             seed is not None and f"seed {seed}",
-            pace is not None and (f"{pace:,.1f} rows/s" if pace >= 1 else f"{markup.seconds(1 / pace)} a row"),
+            pace is not None
+            and (f"{pace:,.{int(pace < 10)}f} rows/s" if pace >= 1 else f"{markup.seconds(1 / pace)} a row"),
             bool(mapper.tokens) and counted(mapper.tokens, "token"),
             duration(mapper.elapsed_s()),
         ]
@@ -195,8 +196,8 @@ def _choice_bars(choices: Sequence[tuple[str, int]]) -> str:
     return markup.table([*rows, *rest], "margin-bottom:10px")
 
 
-def _grid(rows: Sequence[Sequence[str]]) -> str:
-    """Columns of fixed width, which hold still as the rows change."""
+def _grid(rows: Sequence[Sequence[str]], *, wraps: bool) -> str:
+    """While the rows change, each is one line, so that the page holds still."""
     if not rows:
         return ""
     head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", "confidence")]
@@ -205,9 +206,12 @@ def _grid(rows: Sequence[Sequence[str]]) -> str:
         spans = "".join(
             f"<span style='display:table-cell;padding:3px 12px 3px 0;vertical-align:middle;width:{width};{style}'>"
             f"{cell}</span>"
-            for cell, width in zip(cells, ("9%", "39%", "40%", "12%"), strict=True)
+            for cell, width in zip(cells, ("7%", "36%", "40%", "11%"), strict=True)
         )
         return f"<span style='display:table-row'>{spans}</span>"
 
-    body = line(head, "") + "".join(line(cells, f"border-top:1px solid {RULE}") for cells in rows)
-    return block(f"<span style='display:table;width:100%'>{body}</span>", f"{SMALL};margin-bottom:8px")
+    clip = "" if wraps else ";white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
+    body = line(head, "") + "".join(line(cells, f"border-top:1px solid {RULE}{clip}") for cells in rows)
+    return block(
+        f"<span style='display:table;table-layout:fixed;width:100%'>{body}</span>", f"{SMALL};margin-bottom:8px"
+    )

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 
 _LOOPBACK = (None, "", "127.0.0.1", "::1", "localhost")
 
@@ -17,13 +18,17 @@ def _watch(event, arguments):
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = arguments[0]
     else:
-        thread = getattr(arguments[0], "__self__", None) if event.startswith("_thread.start") else None
-        if getattr(thread, "name", None) == "nbkit-engine":  # one for each model that is loaded
-            _log(f"load {os.getpid()}")
         return
     if host not in _LOOPBACK:
         _log(f"outside {host}")
         raise OSError(f"{host} is not loopback")
 
 
+def _thread_started(*_):
+    sys.setprofile(None)
+    if threading.current_thread().name == "nbkit-engine":  # one for each model that is loaded
+        _log(f"load {os.getpid()}")
+
+
 sys.addaudithook(_watch)
+threading.setprofile(_thread_started)
