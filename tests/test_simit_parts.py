@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import jsonschema
 import matplotlib
@@ -78,6 +79,12 @@ def test_a_config_is_saved_with_a_version_and_a_misspelt_key_is_refused(tmp_path
         config.replace(tlow=0.1)
 
 
+def test_a_config_of_version_1_still_opens():
+    config = SIMITConfig.load(Path(__file__).with_name("data") / "simit-config-v1.json")
+    assert (config.synthesis, config.skills, config.k_max) == ("decomposed", ("shapes", "text"), 2)
+    assert (config.budget(0.8), config.budget(0.79), config.in_band(0.1), config.time_limit_s) == (0, 1, True, 90)
+
+
 def spoilt(value, draw):
     """`value` with one part of it changed or left out."""
     if isinstance(value, (dict, list)) and value and draw(st.integers(0, 5)):
@@ -109,6 +116,7 @@ def test_a_spec_is_found_in_prose_and_must_be_finite():
     ("bad", "complaint"),
     [
         ({"name": "natural"}, "name"),
+        ({"examples": {"a dial": [1]}}, "'a dial' does not meet the schema"),
         ({"draw": "print(1)"}, "draw"),
         ({"schema": {"type": "string"}}, "JSON object"),
         ({"schema": {"type": "object", "properties": {"a": {"pattern": "x"}}}}, "pattern.*#/properties/a"),
@@ -139,8 +147,8 @@ def test_each_skill_draws_alike_whatever_the_notebook_s_style(name, capsys):
 
 def test_shapes_have_their_count_colour_size_and_place():
     pixels = drawn("shapes", {"shapes": [group(7, "red", "star", "left"), group(2, "blue", "square", "top right")]})
-    assert [box[1].stop < 171 for box in blobs(pixels, RED) if pixels[box].size > 100] == [True] * 7
-    assert [box[1].start > 341 and box[0].stop < 171 for box in blobs(pixels, BLUE)] == [True] * 2
+    assert [box[1].stop < 256 for box in blobs(pixels, RED) if pixels[box].size > 100] == [True] * 7
+    assert [box[1].start > 256 and box[0].stop < 256 for box in blobs(pixels, BLUE)] == [True] * 2
     pair = drawn("shapes", {"shapes": [group(1, "red", "circle", size="small"), group(1, "red", "circle")]})
     small, large = (box[0].stop - box[0].start for box in blobs(pair, RED))
     assert large / small == pytest.approx(2, abs=0.1)
@@ -174,6 +182,7 @@ def test_a_model_s_text_is_never_typeset():
         ("table", {"columns": ["a", "b"], "rows": [["1"]]}, "2 cells"),
         ("chart", chart("pie", a=0, b=1), "above 0"),
         ("graph", {"directed": False, "edges": edges(("a", "a", ""))}, "itself"),
+        ("graph", {"directed": False, "edges": edges(*((a, a.upper(), "") for a in "abcde"))}, "10 nodes"),
         ("vectors", {"vectors": [vector("a", 0, 0, "red")]}, "no length"),
         ("geometry", figure("polygon", [], A=(0, 0), B=(1, 1), C=(2, 2)), "one line"),
         ("geometry", figure("circle", [], A=(1, 1), B=(1, 1)), "same place"),

@@ -21,6 +21,7 @@ from nbkit.core.tokens import StopReason
 from nbkit.models.llm import LLM
 from nbkit.models.mapping.prompts import ImageFile, RowPrompts
 from nbkit.results.evaluation import SHOWN_ROWS, Evaluation, Glimpse
+from nbkit.results.views.live import passing_progress
 from nbkit.results.views.markup import counted
 from nbkit.results.views.pictures import thumbnail
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _SHOTS, _MOST_SHOTS = 5, 1000
 _THUMBNAILS, _THUMBNAIL_SIDE = 2, 80
+_AS_TEXT = 'The answers were compared as text. To compare option letters, pass metric="multiple_choice".'
 _FOR_OPTIONS = (metrics.exact_match, metrics.multiple_choice)
 
 
@@ -84,6 +86,7 @@ def evaluate(
         unparsed = grading.unparsed(rows) if function is metrics.multiple_choice and not weighed else None
         notes = [*prompts.hints, *sitting.notes, *grading.accounts(rows)]
         notes += [f"{counted(unparsed, 'answer')} named no option and scored 0."] if unparsed else []
+        notes += [_AS_TEXT] if function is metrics.exact_match and usual_columns(frame, answers) else []
         evaluation = Evaluation(
             metric="accuracy" if weighed else getattr(function, "__name__", "score").replace("<lambda>", "score"),
             model=llm.info,
@@ -97,7 +100,7 @@ def evaluate(
         shown = evaluation._order()[:SHOWN_ROWS]
         return replace(evaluation, _shown={at: _glimpse(llm, prompts, questions, at) for at in shown})
 
-    with keeping_partial(Evaluation, result):
+    with keeping_partial(Evaluation, result), passing_progress():
         sitting.run()
     Evaluation.last = whole = result(StopReason.COMPLETED)
     assert whole is not None
@@ -121,6 +124,8 @@ def _option_columns(
     frame: pd.DataFrame, used: list[str], answers: str, options: Any, metric: grading.Metric, settings: dict[str, Any]
 ) -> tuple[list[Any], bool]:
     """The columns of a multiple-choice set, and whether it is scored by log-likelihood."""
+    if isinstance(settings.get("choices"), str):
+        raise InputError("choices lists the answers that every row may get. Name a column of options with options=.")
     if options is None:
         columns = usual_columns(frame, answers)
     else:
@@ -129,9 +134,7 @@ def _option_columns(
     if columns and not generated and metric in _FOR_OPTIONS:
         return columns, True
     if options is not None and (not columns or metric is not metrics.multiple_choice):
-        raise InputError(
-            'options names the columns of a multiple-choice set. Pass metric="multiple_choice" with it, or leave it out.'
-        )
+        raise InputError('options is for multiple-choice sets. Pass metric="multiple_choice" with it, or leave it out.')
     return (columns if metric is metrics.multiple_choice else []), False
 
 
@@ -160,11 +163,9 @@ def _with_inputs(rows: pd.DataFrame, frame: pd.DataFrame, used: list[str]) -> pd
 
 def _glimpse(llm: LLM, prompts: RowPrompts, questions: Sequence[Question], at: int) -> Glimpse:
     """What cannot be read is left out: the row's error says why."""
-    parts, pictures = [], []
+    pictures = []
     with suppress(NbkitError):
-        parts = prompts.own_parts(at)
-        for part in [part for part in parts if not isinstance(part, str)][:_THUMBNAILS]:
+        for part in [part for part in prompts.own_parts(at) if not isinstance(part, str)][:_THUMBNAILS]:
             image = part.opened(llm._max_pixels) if isinstance(part, ImageFile) else part
             pictures.append(thumbnail(image, _THUMBNAIL_SIDE))
-    text = "\n".join(part for part in parts if isinstance(part, str))
-    return Glimpse(text, "".join(pictures), questions[at].options if questions else {})
+    return Glimpse("\n".join(prompts.texts(at)), "".join(pictures), questions[at].options if questions else {})
