@@ -31,7 +31,9 @@ def load_document(path: str | os.PathLike[str], kind: str, version: int) -> dict
 
 
 def check_version(found: object, newest: int, what: str) -> None:
-    if type(found) is not int or not 1 <= found <= newest:
+    if type(found) is not int or found < 1:
+        raise InputError(f"{what} has the format version {found!r}, which no nbkit writes. Copy or save it again.")
+    if found > newest:
         raise InputError(f"{what} has format version {found!r}, and this nbkit reads up to {newest}. Upgrade nbkit.")
 
 

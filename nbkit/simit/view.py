@@ -123,7 +123,8 @@ def _gauge(result: SIMITResult, budget: int) -> View:
         line = f"Budget: {counted(budget, 'example')}, whatever the confidence."
         return View(block(line, f"{QUIET};margin-top:6px"), line)
     starts = {**config.thresholds(), config.k_max: 0.0}
-    stretches, end = [], 1.0
+    stretches: list[tuple[int, float, float]] = []
+    end = 1.0
     for k, start in starts.items():
         if start < end:
             stretches, end = [(k, start, end), *stretches], start

@@ -35,8 +35,6 @@ class Projector:
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads = on_gpu, context_params.n_threads_batch
         params.print_timings = params.warmup = False
-        if not on_gpu:  # on a CPU it more than doubles the encoder's time
-            params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self._context: Any = mtmd.mtmd_init_from_file(os.fsencode(path), model, params)
         if not self._context:
             raise LoadError(f"llama.cpp cannot use {path} with this model. Pass the model's own mmproj file.")

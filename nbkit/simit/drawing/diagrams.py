@@ -87,7 +87,10 @@ def _network(graph: Any, places: Any, box: str, width: float, height: float) -> 
     for start, end, edge in graph.edges(data=True):
         bend = edge.get("bend", 0.2 * (graph.is_directed() and graph.has_edge(end, start)))
         ends = {"patchA": nodes[start].get_bbox_patch(), "patchB": nodes[end].get_bbox_patch()}
-        looks = {"arrowstyle": "-|>" if graph.is_directed() else "-", "connectionstyle": f"arc3,rad={bend}"}
+        looks: dict[str, Any] = {
+            "arrowstyle": "-|>" if graph.is_directed() else "-",
+            "connectionstyle": f"arc3,rad={bend}",
+        }
         (x0, y0), (x1, y1) = places[start], places[end]
         axes.add_patch(FancyArrowPatch((x0, y0), (x1, y1), mutation_scale=20, color="black", lw=1.8, **ends, **looks))
         if label := wrapped(edge["label"], 10):

@@ -87,7 +87,8 @@ def _geometry(spec: dict[str, Any]) -> Image:
         raise ValueError("a polygon needs three points that are not on one line")
     extent = np.vstack([points, points[0] - radius, points[0] + radius]) if circle else points
     points = (points - (extent.min(axis=0) + extent.max(axis=0)) / 2) / np.ptp(extent, axis=0).max()
-    axes, style = blank(low=-0.72, high=0.72), {"facecolor": PALE, "edgecolor": "black", "linewidth": 2}
+    axes = blank(low=-0.72, high=0.72)
+    style: dict[str, Any] = {"facecolor": PALE, "edgecolor": "black", "linewidth": 2}
     path = points[:2] if circle else points
     if circle:
         axes.add_patch(Circle(points[0], math.dist(*path), **style))
