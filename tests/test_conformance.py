@@ -1,6 +1,7 @@
 """Every backend under the one suite: real engines and servers, and stand-ins where none can run."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -23,7 +24,11 @@ class Declared(Suite):
 
     def load(self):
         llm = nbkit.load(self.source, **{"backend": self.label.partition(":")[0], **self.options})
-        assert llm.capabilities == DECLARED[self.label]
+        declared = DECLARED[self.label]
+        by_model = {
+            kind: getattr(llm.capabilities, kind) for kind in ("images", "audio") if getattr(declared, kind) is None
+        }
+        assert llm.capabilities == replace(declared, **by_model)
         return llm
 
 

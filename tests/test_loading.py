@@ -96,7 +96,7 @@ def test_one_onnx_folder_of_several_is_downloaded_and_its_prompt_limit_kept(hub,
 
 def test_a_quant_downloads_only_its_file_and_then_needs_no_hub(hub):
     reports = []
-    with progress.listening(reports.append), nbkit.load("org/quants:q4_K_m") as llm:
+    with progress.listening(reports.append), nbkit.load("org/quants:q4_K_m", task="generate") as llm:
         assert (llm.info.backend, llm.info.revision) == ("llama_cpp", COMMIT)
     assert hub.downloaded == ["m-Q4_K_M.gguf"]
     assert any(report.unit == "bytes" and report.done == report.total for report in reports)
@@ -104,6 +104,12 @@ def test_a_quant_downloads_only_its_file_and_then_needs_no_hub(hub):
         nbkit.load("org/quants:Q6_K")
     hub.repos.clear()
     nbkit.load("org/quants:Q4_K_M").close()
+
+
+@pytest.mark.filterwarnings("ignore:The model is loaded for text alone")
+def test_a_projector_is_downloaded_with_its_model(hub):
+    nbkit.load("org/quants:Q4_K_M").close()
+    assert hub.downloaded == ["mmproj-Q4_K_M.gguf", "m-Q4_K_M.gguf"]
 
 
 def test_a_model_downloads_only_what_it_needs_and_then_works_offline(hub, monkeypatch):
