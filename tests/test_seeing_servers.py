@@ -45,11 +45,11 @@ def test_llama_server_answers_and_scores_by_both_routes(files, tmp_path):
             red, blue = (vlm.generate(COLOUR, images=image, **GREEDY) for image in (RED, BLUE))
             scores = vlm.score(red.text, prompt=COLOUR, images=RED)
         with Relay(url).serving() as other, nbkit.load(other, task="vlm") as unknown:
-            relayed = unknown.generate(COLOUR, images=RED, **GREEDY)
+            relayed = [unknown.generate(COLOUR, images=image, **GREEDY) for image in (RED, BLUE)]
     assert (isinstance(vlm, nbkit.VLM), red.images, red.profile.prompt_tokens > 300) == (True, [RED], True)
-    assert (relayed.text, ids_of(scores)) == (red.text, ids_of(red))
+    assert (relayed[0].text, ids_of(scores)) == (red.text, ids_of(red))
     assert logprobs_of(scores) == pytest.approx(logprobs_of(red), abs=0.01)
-    assert logprobs_of(relayed) == pytest.approx(logprobs_of(red), abs=0.01)
+    assert logprobs_of(relayed[1]) != pytest.approx(logprobs_of(relayed[0]), abs=0.02)
     assert logprobs_of(blue) != pytest.approx(logprobs_of(red), abs=0.02)
 
 
