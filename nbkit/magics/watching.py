@@ -15,6 +15,8 @@ from nbkit.results.views.pictures import gallery
 from nbkit.results.views.scales import Scale
 from nbkit.results.views.streaming import StreamingView, progress_view
 
+_CPU_FRAME_S = 0.2  # each frame takes some milliseconds from the model's own cores
+
 
 @contextmanager
 def cell_output() -> Iterator[LiveOutput]:
@@ -37,7 +39,7 @@ def watch(job: Job, output: LiveOutput, scale: Scale | None, hints: Sequence[str
     try:
         pictures = gallery(job.images if isinstance(job, GenerationJob) else [])
         view = StreamingView(job.model, scale, hints, pictures)
-        while not job.wait(FRAME_S):
+        while not job.wait(_CPU_FRAME_S if job.model.device == "cpu" else FRAME_S):
             streaming = isinstance(job, GenerationJob) and job.tokens
             output.update(view.of(job.tokens) if streaming else progress_view(job.progress(), hints, pictures))
     finally:
