@@ -313,7 +313,7 @@ class TestRefusals:
     def test_a_damaged_file_opens_or_is_refused(self, kind, data):
         file = bytearray(saved(PICTURE.resize((16, 16)), kind))
         for place, value in data.draw(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 255)), max_size=4)):
-            file[place] = value
+            file[place % len(file)] = value
         try:
             image = open_image(file[: data.draw(st.none() | st.integers(0, len(file)))], max_pixels=10**6)
         except NbkitError:
