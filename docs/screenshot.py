@@ -17,7 +17,7 @@ CELLS = [
     f"%model {SMOL} --quant q8_0 --as q8\n%model {SMOL} --quant q4_k_m --as q4",
     f"%%compare full q8 q4 -n 40\n{QUESTION}",
     f"nbkit.explore(q8, q8.generate({QUESTION!r}, seed=3, max_tokens=40))",
-    "from tests.support.seeing import circle\npicture = circle('red', (270, 50, 470, 250))",
+    "from tests.support.seeing import circle\npicture = circle('red', (275, 100, 363, 188))",
     f"%%generate {SMOLVLM} --image picture --occlusion -t 0 -n 8\n{COLOUR}",
     "",
 ]

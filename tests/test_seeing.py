@@ -118,7 +118,7 @@ def test_an_occlusion_map_is_the_logprob_lost_under_each_cover(small):
         with pytest.raises(NbkitError, match="no image"):
             vlm.occlusion(vlm.generate("Hi", max_tokens=1))
     covered = np.array(RED)
-    covered[:, 256:] = 128
+    covered[:, 256:] = 255
     inputs = seeing.inputs_for(small[2], [nbkit.open_image(covered), "Colour?"], **UNTILED)
     lost = sum(logprobs_of(answer)) - forced(small[1], inputs, ids_of(answer)).sum()
     assert result.drops[0, 1] == pytest.approx(lost, abs=5e-3)

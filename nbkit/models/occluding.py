@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_CELLS_A_SIDE = 16
-_COVER = (128, 128, 128)
 
 
 def occlude(runner: EngineRunner, gen: Generation, grid: object, index: int, output: LiveOutput) -> Occlusion:
@@ -35,7 +34,7 @@ def occlude(runner: EngineRunner, gen: Generation, grid: object, index: int, out
         raise InputError(f"That generation has no {'answer' if gen.images else 'image'}. Ask about an image first.")
     picture = gen.images[checks.whole("image", index, 0, len(gen.images) - 1)]
     shape = _shape(grid, picture)
-    started = time.perf_counter()
+    cover, started = _usual_colour(picture), time.perf_counter()
 
     def logprobs(image: Image) -> list[float]:
         job = runner.start_rescoring(gen, [*gen.images[:index], image, *gen.images[index + 1 :]])
@@ -57,13 +56,20 @@ def occlude(runner: EngineRunner, gen: Generation, grid: object, index: int, out
         whole = logprobs(picture)
         for cell in np.ndindex(shape):
             covered = picture.copy()
-            covered.paste(_COVER, cell_box(picture.size, shape, *cell))
+            covered.paste(cover, cell_box(picture.size, shape, *cell))
             drops[cell] = np.subtract(whole, logprobs(covered))
             output.update(occlusion_view(result))
     except KeyboardInterrupt:
         output.finish(occlusion_view(ended(StopReason.USER)))
         raise
     return ended(StopReason.COMPLETED)
+
+
+def _usual_colour(picture: Image) -> tuple[int, ...]:
+    """Any other would add an object to a plain picture, and the map would show the model's surprise at that."""
+    from PIL.ImageStat import Stat
+
+    return tuple(Stat(picture).median)
 
 
 def _shape(grid: object, picture: Image) -> tuple[int, int]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _SIDE = 340
 _LEAST_RANGE = 0.5  # nats; so that a map of nothing but noise stays pale
 _LABELLED_PX = 34
-_ABOUT = "Each cell was covered in grey, and the answer scored again. Its number is the logprob that the answer lost."
+_ABOUT = "Each cell was painted over, and the answer scored again. Its number is the logprob that the answer lost."
 
 
 def occlusion_view(occlusion: Occlusion) -> View:
