@@ -115,9 +115,9 @@ def schema() -> Iterator[Row]:
 
 
 def drafting() -> Iterator[Row]:
-    """A small model does not rewrite on request, so the prompt shows it how, and opens the answer."""
-    example = "Text: A cat sat by the keeper.\nWith keeper changed to warden: A cat sat by the warden.\n\n"
-    rewriting = f"{example}Text: {_PASSAGE}\nWith keeper changed to warden: The warden of"
+    """A small model does not rewrite on request, so the prompt opens the answer for it."""
+    opening = _PASSAGE[: _PASSAGE.index(" wick")].replace("keeper", "warden")
+    rewriting = f"Draft:\n{_PASSAGE}\n\nFinal version, with keeper changed to warden:\n{opening}"
     cases = [
         ("Rewriting 300 tokens on transformers, `--draft` against none", ">= 2", f"--raw {exactly(300)}", rewriting, 3),
         ("The same for a new story, where guesses fail", ">= 0.97", exactly(128), STORY, 5),
