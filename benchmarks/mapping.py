@@ -59,7 +59,3 @@ def many_rows() -> Iterator[Row]:
         "<= 2",
         f"{long[1] / 1e6:.1f} against {before[1] / 1e6:.1f} MB",
     )
-
-
-if __name__ == "__main__":
-    print(*many_rows(), sep="\n")
