@@ -19,7 +19,7 @@ from nbkit.core.constraints import CONSTRAINTS
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.models.llm import LLM
-from nbkit.models.mapping.prompts import ImageFile, RowPrompts
+from nbkit.models.mapping.prompts import ImageFile, RowPrompts, as_frame
 from nbkit.results.evaluation import SHOWN_ROWS, Evaluation, Glimpse
 from nbkit.results.views.live import passing_progress
 from nbkit.results.views.markup import counted
@@ -55,7 +55,8 @@ def evaluate(
     if not isinstance(llm, LLM):
         checks.refuse("llm", "a language model from nbkit.load", llm)
     function, started = metrics._named(metric), time.perf_counter()
-    prompts = RowPrompts(_checked(frame, "frame"), template, llm._reader(), images=settings.get("images"))
+    frame = _with_rows(frame, "frame")
+    prompts = RowPrompts(frame, template, llm._reader(), images=settings.get("images"))
     labels = column(frame, answers, "answers")
     used = [piece.name for piece in placeholders.split(template, map(str, frame.columns)) if not isinstance(piece, str)]
     columns, weighed = _option_columns(frame, used, answers, options, function, settings)
@@ -110,12 +111,8 @@ def evaluate(
     return whole
 
 
-def _checked(frame: Any, name: str) -> pd.DataFrame:
-    import pandas as pd
-
-    if not isinstance(frame, pd.DataFrame):
-        raise InputError(f"{name} must be a pandas DataFrame, not a {type(frame).__name__}. Convert it first.")
-    if not len(frame):
+def _with_rows(given: Any, name: str) -> pd.DataFrame:
+    if not len(frame := as_frame(given, name)):
         raise InputError(f"{name} has no rows. Give some.")
     return frame
 
@@ -145,7 +142,7 @@ def _examples(
     default = 0 if examples is None else _SHOTS
     if not (count := default if shots is None else checks.whole("shots", shots, 0, _MOST_SHOTS)):
         return None
-    source = frame if examples is None else _checked(examples, "examples")
+    source = frame if examples is None else _with_rows(examples, "examples")
     questions = read_questions(source, columns, answers, "examples")
     return Examples(source, RowPrompts(source, template, llm._reader()), questions, count)
 

@@ -64,8 +64,12 @@ def _process(pid: int) -> psutil.Process:
 
 
 def release_memory() -> None:
-    """Collect garbage and hand freed pages back to the system, which glibc does not do by itself."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Hand freed pages back to the system, which glibc does not do by itself."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

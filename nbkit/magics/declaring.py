@@ -6,10 +6,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from IPython.core.magic import Magics, cell_magic, line_magic, no_var_expand
+from IPython.display import display
 
 from nbkit.magics.arguments import Command
 from nbkit.magics.cells import RawCells
+from nbkit.magics.settings import NbkitMagics
 from nbkit.magics.shelf import Shelf
+from nbkit.models.llm import LLM
+from nbkit.models.loading import default_model
+from nbkit.results.scored_text import ScoredText
+from nbkit.results.views.live import LiveOutput
+from nbkit.results.views.markup import View
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -25,13 +32,29 @@ def magic(command: Command) -> Callable[[Method], Method]:
 
 
 class NotebookMagics(Magics):
-    """Magics that share one notebook's models and cells."""
+    """Magics that share one notebook's models, cells and settings."""
 
-    def __init__(self, shell: Any, shelf: Shelf, cells: RawCells) -> None:
+    def __init__(self, shell: Any, shelf: Shelf, cells: RawCells, settings: NbkitMagics) -> None:
         super().__init__(shell)
         self._shell = shell
         self.shelf = shelf
         self.cells = cells
+        self.settings = settings
 
     def _bind(self, value: object, *variables: str | None) -> None:
         self._shell.user_ns.update(dict.fromkeys(filter(None, variables), value))
+
+    def _language_model(self, names: list[str], output: LiveOutput, hints: list[str], *, sees: bool = False) -> LLM:
+        if sees:
+            if self.settings.default_model and not names:  # it may be one that sees
+                self.shelf.pick(LLM, names, self.settings.default_model, output, [])
+            return self.shelf.pick_for_images(names, default_model("vlm"), output, hints)
+        return self.shelf.pick(LLM, names, self.settings.default_source(), output, hints)
+
+    def _keep(
+        self, result: ScoredText, variables: tuple[str | None, ...], view: View, output: LiveOutput, profile: bool
+    ) -> None:
+        self._bind(result, *variables)
+        output.finish(view)
+        if profile:
+            display(result.profile._repr_mimebundle_(), raw=True)

@@ -60,7 +60,7 @@ class EmbedMagics(NotebookMagics):
                 raise InputError("--nearest and --query-prefix go with a query. Add --query TEXT.")
             k = checks.whole("--nearest", options.pop("nearest", 5), 1)
             views = options.pop("view", ("heatmap", "map") if query is None else ())
-            profile = options.pop("profile", self._shell.magics_manager.registry["NbkitMagics"].profile)
+            profile = options.pop("profile", self.settings.profile)
             body, literal, variables = self.cells.body(cell), options.pop("literal", False), self._shell.user_ns
             hints = [hint] if not literal and (hint := placeholders.hint(body, variables)) else []
             if query is not None and not literal:

@@ -42,8 +42,6 @@ def imagine(
             raise InputError(f"{flag} and --imagine do not go together. Leave one of them out.")
     images = [open_image(image, max_pixels=vlm._max_pixels) for image in options.pop("images", ())]
     prompt = [*images, *([parts] if isinstance(parts, str) else parts)]
-    if all(isinstance(part, str) for part in prompt):
-        raise InputError("--imagine needs a picture to ask about. Add one with --image.")
     if not any(isinstance(part, str) and part.strip() for part in prompt):
         raise InputError("--imagine needs a question. Write it under the first line.")
     simit = _simit(vlm, options.pop("imagine_with", None), variables)

@@ -56,7 +56,7 @@ class InferMagics(NotebookMagics):
         with cell_output() as output:
             names, options = INFER.parse(line)
             variable, task, path = (options.pop(name, None) for name in ("output", "task", "save"))
-            profile = options.pop("profile", self._shell.magics_manager.registry["NbkitMagics"].profile)
+            profile = options.pop("profile", self.settings.profile)
             # What is wrong with the line is refused before any download.
             given, asked = self._image(names.pop() if names else None), InferOptions(**options)
             if task is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbkit.core import placeholders
@@ -12,7 +12,7 @@ from nbkit.magics.cells import filled, take_images
 from nbkit.models.llm import LLM
 from nbkit.models.mapping.answering import Settings
 from nbkit.models.mapping.mapper import Mapper
-from nbkit.models.mapping.prompts import as_frame
+from nbkit.models.mapping.prompts import as_frame, shows_pictures
 from nbkit.models.mapping.view import MapView
 from nbkit.results.views.live import LiveOutput
 
@@ -20,7 +20,7 @@ _NOT_WITH_OVER = ("chat", "explore", "occlusion", "profile", "format", "by")
 
 
 def over(
-    model: LLM,
+    model_for: Callable[[bool], LLM],
     template: str,
     options: Mapping[str, Any],
     defaults: GenerationConfig,
@@ -30,7 +30,8 @@ def over(
 ) -> None:
     """Run a cell on every row of a frame, and show the work. A column hides a variable of the same name.
 
-    The frame of answers is left in `_gen` and in `-o`'s variable, even after an interrupt.
+    `model_for` is told whether the rows have images. The frame of answers is left in `_gen` and in `-o`'s variable,
+    even after an interrupt.
     """
     options = dict(options)
     for name in _NOT_WITH_OVER:
@@ -46,7 +47,7 @@ def over(
         _refuse_columns_in_system(options.get("system", ""), columns)
     filled("", options, variables)
     mapper = Mapper(
-        model,
+        model_for(bool(images) or (not literal and shows_pictures(frame, template))),
         frame,
         template,
         Settings(options, defaults, preferred=True),

@@ -10,7 +10,7 @@ from nbkit.decoding.jobs import GenerationJob
 from nbkit.decoding.worker import POLL_S
 from nbkit.results.views.live import passing_progress
 
-_WINDOW = 128  # twice the most that an engine runs at once
+WINDOW = 128  # twice the most that an engine runs at once
 
 
 def run_all(prompts: Sequence[Any], start: Callable[[Any], GenerationJob], jobs: list[GenerationJob]) -> None:
@@ -19,7 +19,7 @@ def run_all(prompts: Sequence[Any], start: Callable[[Any], GenerationJob], jobs:
     try:
         with passing_progress():
             while unfinished or len(jobs) < len(prompts):
-                while len(unfinished) < _WINDOW and len(jobs) < len(prompts):
+                while len(unfinished) < WINDOW and len(jobs) < len(prompts):
                     unfinished.append(start(prompts[len(jobs)]))
                     jobs.append(unfinished[-1])
                 if not unfinished[0].wait(POLL_S) and jobs[0].elapsed() > 1:

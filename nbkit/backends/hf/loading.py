@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
+from nbkit.backends.hf.pretrained import pretrained, require_whole, unmapped
 from nbkit.backends.hf.running import free_memory
 from nbkit.backends.processor import placeholder_ids
 from nbkit.backends.settings import context_length
@@ -19,6 +19,8 @@ from nbkit.backends.tokenizer import load_tokenizer
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
+
+_TRIM_EVERY = 32 << 20
 
 
 def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
@@ -32,16 +34,11 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
     if config.check_memory:
         _require_memory(folder, settings, dtype, device, n_ctx * (config.n_seq_max or 1))
     tokenizer = load_tokenizer(folder, config.trust_remote_code)
-    with no_progress_bars():
-        loaded: Any = _auto_class(settings).from_pretrained(
-            folder, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
+    with unmapped() if device.type == "cpu" and dtype != stored else nullcontext():
+        model, missing = pretrained(
+            _auto_class(settings), folder, dtype=dtype, trust_remote_code=config.trust_remote_code
         )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise LoadError(
-            f"The weights lack {missing[0]}, so part of the model would be random. "
-            "Name a checkpoint that was trained to generate text."
-        )
+    require_whole(missing, "Name a checkpoint that was trained to generate text.")
     if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
         _store_by_column(model)
     return model.to(device).eval(), tokenizer
@@ -49,9 +46,15 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
 
 def _store_by_column(model: Any) -> None:
     """The same weights, in the order in which MKL multiplies a few rows fastest."""
+    freed = 0
     for module in model.modules():
         if type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter:
             module.weight.data = module.weight.data.t().contiguous().t()
+            freed += module.weight.nbytes
+            if freed > _TRIM_EVERY:  # the loader's threads made the old copies, so this one cannot reuse their room
+                machine.trim_heap()
+                freed = 0
+    machine.trim_heap()
 
 
 def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
@@ -122,14 +125,3 @@ def _require_memory(folder: Path, settings: Any, dtype: torch.dtype, device: tor
     size = weights.weight_bytes(folder) if packed else weights.parameter_count(folder) * dtype.itemsize
     cache = tokens * token_bytes(settings, dtype)
     machine.require_memory(size, cache, free_memory(device), "use dtype bfloat16 or a quant such as q4_k_m")
-
-
-@contextmanager
-def no_progress_bars() -> Iterator[None]:
-    """transformers' bars are widgets, which do not survive saving."""
-    logging = transformers.utils.logging
-    previous = logging.set_tqdm_hook(lambda _, args, options: logging.EmptyTqdm(*args, **options))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from nbkit.backends import weights
-from nbkit.backends.hf.loading import no_progress_bars, require_as_it_is, torch_device
+from nbkit.backends.hf.loading import require_as_it_is, torch_device
+from nbkit.backends.hf.pretrained import muted, pretrained, require_whole
 from nbkit.backends.hf.running import free_memory, identity, release, running, used_memory
 from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
@@ -49,18 +50,9 @@ def _loaded(source: Source, config: ModelConfig, kind: Any, unused: tuple[str, .
         raise LoadError(f"transformers does not know the model type {settings.get('model_type')}. Upgrade it.")
     if config.check_memory:
         require_room(weights.parameter_count(source.folder) * dtype.itemsize, free_memory(device))
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # mutes its table of unused weights
-    try:
-        with no_progress_bars():
-            model, report = kind.from_pretrained(
-                source.folder, dtype=dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
-            )
-    finally:
-        logging.set_verbosity(verbosity)
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-        raise LoadError(f"The weights lack {missing[0]}, so part of the model would be random. Name another model.")
+    with muted():
+        model, missing = pretrained(kind, source.folder, dtype=dtype, trust_remote_code=config.trust_remote_code)
+    require_whole([key for key in missing if not key.startswith(unused)], "Name another model.")
     return model.to(device).eval()
 
 

@@ -12,7 +12,8 @@ import torch
 import transformers
 
 from nbkit.backends import weights
-from nbkit.backends.hf.loading import no_progress_bars, require_as_it_is, torch_device
+from nbkit.backends.hf.loading import require_as_it_is, torch_device
+from nbkit.backends.hf.pretrained import muted, pretrained, require_whole
 from nbkit.backends.hf.running import free_memory
 from nbkit.backends.sources import Source
 from nbkit.backends.weights import require_room
@@ -39,19 +40,16 @@ def load(task: str, folder: Path, config: ModelConfig, dtype_name: str | None) -
         require_room(weights.parameter_count(folder) * dtype.itemsize, free_memory(device))
     own_code = weights.read_settings(folder / "config.json").get("auto_map", {})
     trust = {"trust_remote_code": config.trust_remote_code}
-    with _explaining(), no_progress_bars():
+    with _explaining(), muted():
         settings = transformers.AutoConfig.from_pretrained(folder, **trust)
         auto = _auto_class(task, settings, own_code)
         processor = _processor(folder, trust)
-        model, report = auto.from_pretrained(folder, config=settings, dtype=dtype, output_loading_info=True, **trust)
-    missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
+        model, missing = pretrained(auto, folder, config=settings, dtype=dtype, **trust)
+    missing = [key for key in missing if not key.endswith("num_batches_tracked")]
     if task == "embed-image" and missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None  # ViT has one that most checkpoints never trained
-    elif missing:
-        raise LoadError(
-            f"The weights lack {missing[0]}, so part of the model would be random. "
-            f"Name a checkpoint that was trained to {task}, or leave out task."
-        )
+    else:
+        require_whole(missing, f"Name a checkpoint that was trained to {task}, or leave out task.")
     return model.to(device).eval(), processor
 
 
@@ -86,10 +84,7 @@ def _processor(folder: Path, trust: dict[str, Any]) -> Any:
 
 @contextmanager
 def _explaining() -> Iterator[None]:
-    """Restates what transformers asks for, and mutes its table of unused weights, which `load` judges itself."""
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
+    """Restates what transformers asks for."""
     try:
         yield
     except (ImportError, ValueError) as error:
@@ -99,5 +94,3 @@ def _explaining() -> Iterator[None]:
             if name in str(error).lower() and not importlib.util.find_spec(name):
                 raise LoadError(f"This model needs {name}. Run: %pip install {name}, and restart the kernel.") from None
         raise
-    finally:
-        logging.set_verbosity(verbosity)

@@ -13,13 +13,13 @@ from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob
 from nbkit.decoding.worker import POLL_S
+from nbkit.models.batches import WINDOW
 from nbkit.models.mapping.prompts import ImageFile, Parts
 from nbkit.results.rows import Row
 
 if TYPE_CHECKING:
     from nbkit.models.llm import LLM
 
-_WINDOW = 128  # twice the most that an engine runs at once
 _IMAGE_WEIGHT = 3  # in rows of text, and one more for each megapixel
 
 Tasks: TypeAlias = Iterable[tuple[int, Parts]]
@@ -58,7 +58,7 @@ class Answering:
             for position, parts in tasks:
                 self._start(position, parts)
                 self._collect(0)
-                while sum(each.weight for each in self._open.values()) >= _WINDOW:
+                while sum(each.weight for each in self._open.values()) >= WINDOW:
                     self._collect(POLL_S)
             while self._open:
                 self._collect(POLL_S)

@@ -135,9 +135,7 @@ class RowPrompts:
         if self._names.count(placeholder.name) > 1:
             raise InputError(f"The frame has several columns called {placeholder.name}. Rename or drop all but one.")
         column = self._frame.iloc[:, self._names.index(placeholder.name)]
-        if not pictures and not placeholder.steps and column.dtype == object:
-            pictures = any(_holds_pictures(cell) for cell in column if not isinstance(cell, str))
-        return _Slot(placeholder, column.array, pictures)
+        return _Slot(placeholder, column.array, pictures or (not placeholder.steps and _has_pictures(column)))
 
     def _shared_images(self, source: Any) -> Parts:
         if isinstance(source, str) and not media.is_url(source) and not set(source) & set("./\\"):
@@ -192,13 +190,26 @@ class RowPrompts:
         return []
 
 
-def as_frame(frame: Any) -> pd.DataFrame:
+def shows_pictures(frame: pd.DataFrame, template: str) -> bool:
+    """Whether the template names a column that holds images."""
+    names = [str(column) for column in frame.columns]
+    whole = {
+        piece.name for piece in placeholders.split(template, names) if not isinstance(piece, str) and not piece.steps
+    }
+    return any(_has_pictures(frame.iloc[:, place]) for place, name in enumerate(names) if name in whole)
+
+
+def _has_pictures(column: pd.Series[Any]) -> bool:
+    return column.dtype == object and any(_holds_pictures(cell) for cell in column if not isinstance(cell, str))
+
+
+def as_frame(frame: Any, name: str = "The frame") -> pd.DataFrame:
     import pandas as pd
 
     if isinstance(frame, pd.Series) and frame.name is not None:
         return frame.to_frame()
     if not isinstance(frame, pd.DataFrame):
-        raise InputError(f"The frame must be a pandas DataFrame, not a {type(frame).__name__}. Convert it first.")
+        raise InputError(f"{name} must be a pandas DataFrame, not a {type(frame).__name__}. Convert it first.")
     return frame
 
 

@@ -1,0 +1,59 @@
+"""`%%score` and `%%compare`."""
+
+from __future__ import annotations
+
+from IPython.core.magic import magics_class
+
+from nbkit.analysis.compare import compare
+from nbkit.core.config import GenerationConfig
+from nbkit.core.errors import InputError
+from nbkit.core.messages import checked_prompt
+from nbkit.magics.cells import filled, filled_prompt, take_images
+from nbkit.magics.commands import COMPARE, SCORE
+from nbkit.magics.declaring import NotebookMagics, magic
+from nbkit.magics.watching import cell_output, watch
+from nbkit.models.llm import LLM
+from nbkit.results.views.cards import scores_view
+from nbkit.results.views.comparing import comparison_view
+
+
+@magics_class
+class ScoringMagics(NotebookMagics):
+    @magic(COMPARE)
+    def compare(self, line: str, cell: str) -> None:
+        with cell_output() as output:
+            names, options = COMPARE.parse(line)
+            fill = filled if options.get("text") else filled_prompt
+            body, hints = fill(self.cells.body(cell), options, self._shell.user_ns)
+            if images := take_images(options, self._shell.user_ns):
+                if options.get("text"):
+                    raise InputError("--image goes with a prompt, and --text makes the body a text. Leave one out.")
+                body = checked_prompt(body, images)
+            if len(set(names)) < max(2, len(names)):
+                raise InputError("%%compare needs two or more different models, as in: %%compare full q4")
+            variable, given = options.pop("output", None), "text" if options.pop("text", False) else "prompt"
+            if given == "prompt" and self.settings.system and "raw" not in options:
+                options.setdefault("system", self.settings.system)
+            comparison = compare({name: self.shelf.find(name, LLM) for name in names}, **{given: body}, **options)
+            self._bind(comparison, "_comparison", variable)
+            output.finish(comparison_view(comparison, hints))
+
+    @magic(SCORE)
+    def score(self, line: str, cell: str) -> None:
+        with cell_output() as output:
+            names, options = SCORE.parse(line)
+            text, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
+            _, by, profile, variable = self.settings.showing(options)
+            prompt, echo = options.pop("prompt", None), options.pop("echo", False)
+            images = take_images(options, self._shell.user_ns)
+            defaults = self.settings.sampling(raw=prompt is None or "raw" in options)
+            defaults = {name: defaults[name] for name in defaults.keys() & {"system", "top_logprobs"}}
+            config = GenerationConfig(**{**defaults, **options})
+            model = self._language_model(names, output, hints, sees=bool(images) or isinstance(prompt, list))
+            job = model._start_scoring(text, prompt, config, echo, images)
+
+            def keep() -> None:
+                scores = job.result()
+                self._keep(scores, ("_scores", variable), scores_view(scores, by, hints), output, profile)
+
+            watch(job, output, None, hints, keep)
