@@ -5,8 +5,14 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Jupyter refuses to start as root, as in a container, unless it is told to.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 FAST_MLX := $(if $(filter Linux,$(shell uname -s)),.venv/.fast-mlx)
+CREATE := CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --override-channels --channel conda-forge --prefix
+TWO_AT_A_TIME := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+ELSEWHERE := colab oldest newest
+FRONT_END := $(patsubst %,tests/test_%.py,magics browser terminal widgets seeing_cells simit_cell embedding_views infer_magic \
+	bench_magic map_cell views results arguments)
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab setup lint test test-all test-vllm bench screenshot browser servers
+.PHONY: lab setup lint test test-all test-vllm $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_ARGS) notebooks/01-first-tokens.ipynb
@@ -19,16 +25,25 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint browser servers .venv/timm/.done $(FAST_MLX)
-	$(BIN)/pytest -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg tests notebooks
+test: lint browser servers .venv/plain/.done .venv/timm/.done $(FAST_MLX)
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests
 
-test-all: test test-vllm
+test-all: test $(ELSEWHERE:%=test-%) test-vllm
+
+$(ELSEWHERE:%=test-%): test-%: browser .venv/%/.done
+	.venv/$*/bin/python -m pytest $(TWO_AT_A_TIME) -m 'not extras' $(FRONT_END)
 
 test-vllm: setup .venv/vllm/.done
 	$(BIN)/pytest -m vllm
 
 bench: setup .venv/guidance/.done
 	$(BIN)/python -m benchmarks $(ONLY)
+
+binder: browser
+	CONDA=$(CONDA) $(BIN)/python -m benchmarks.binder
+
+notebooks: setup
+	$(BIN)/python -m docs.tutorials $(ONLY)
 
 screenshot: setup browser
 	$(BIN)/python -m docs.screenshot
@@ -47,7 +62,7 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 .venv/openblas/.done: PACKAGE := libopenblas=0.3.34
 .venv/llama-server/.done .venv/ollama/.done .venv/openblas/.done: | $(BIN)/python
 	@command -v $(CONDA) >/dev/null || { echo "The tests need micromamba, or CONDA=conda, to install servers."; exit 1; }
-	CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge '$(PACKAGE)'
+	$(CREATE) $(CURDIR)/$(@D) '$(PACKAGE)'
 	touch $@
 
 # MLX's Linux wheel brings the reference BLAS, on which one image takes minutes. The tests give it OpenBLAS.
@@ -59,6 +74,27 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 # DETR needs timm, which needs torchvision and a newer torch. The other tests run without them, as a plain install does.
 .venv/timm/.done: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) torch==2.14.1 torchvision==0.29.1 timm
+	touch $@
+
+.venv/plain/.done: pyproject.toml constraints.txt | $(BIN)/python
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt . ipykernel
+	touch $@
+
+# Other Pythons. nbkit goes in as a user would install it, with nothing pinned, and the last step fails if that replaced a pin.
+.venv/colab/.done: PACKAGE := python=3.13
+.venv/oldest/.done: PACKAGE := python=3.10 pytorch-cpu=2.6
+.venv/newest/.done: PACKAGE := python=3.15
+$(ELSEWHERE:%=.venv/%/.done): .venv/%/.done: pyproject.toml tests/environments/%.txt .venv/wheels/.done
+	test -x $(@D)/bin/python || $(CREATE) $(CURDIR)/$(@D) pip $(PACKAGE)
+	$(@D)/bin/python -m pip install --quiet --requirement tests/environments/$*.txt
+	$(@D)/bin/python -m pip install --quiet --find-links .venv/wheels --editable '.[llama-cpp,simit,test]'
+	$(@D)/bin/python -m pip install --no-index --no-deps --requirement tests/environments/$*.txt --dry-run --quiet
+	touch $@
+
+# This wheel suits every Python, so it is compiled once.
+.venv/wheels/.done: constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir $(@D) llama-cpp-python
 	touch $@
 
 # A peer for the benchmarks. It pins an older llguidance than nbkit's.

@@ -1,32 +1,18 @@
-"""nbval ignores display updates, so it would compare a streamed answer's first frame. This gives it the last."""
+"""What the tests and the notebooks share: their settings, and the cores."""
 
-from collections import deque
+import os
 
-from nbval.kernel import RunningKernel
+from tests.support import conversions
 
-_receive = RunningKernel.get_message
-_ready = deque()
-
-
-def _with_updates_applied(kernel, stream, timeout=None):
-    if stream != "iopub":
-        return _receive(kernel, stream, timeout)
-    displays = {}
-    while not _ready or (displays and _ready[-1]["content"].get("execution_state") != "idle"):
-        message = _receive(kernel, stream, timeout)
-        display_id = message["content"].get("transient", {}).get("display_id")
-        if message["msg_type"] == "update_display_data":
-            displays[display_id]["content"] = message["content"]
-            continue
-        if display_id:
-            displays[display_id] = message
-        _ready.append(message)
-    return _ready.popleft()
+pytest_plugins = ["tests.support.nbval_updates"]
 
 
-RunningKernel.get_message = _with_updates_applied
-
-
-def pytest_collectstart(collector):
-    if hasattr(collector, "skip_compare"):  # a chart's data is all timings
-        collector.skip_compare += ("application/vnd.plotly.v1+json",)
+def pytest_configure(config):
+    os.environ["NBKIT_CACHE_DIR"] = str(conversions.folder())
+    os.environ["NBKIT_DEFAULT_MODEL"] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if not hasattr(config, "workerinput"):
+        conversions.prune()
+    elif hasattr(os, "sched_setaffinity"):
+        # Engines spin while they wait, so two that share cores are many times slower than two that split them.
+        cores, worker = sorted(os.sched_getaffinity(0)), int(config.workerinput["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[worker :: config.workerinput["workercount"]] or cores)

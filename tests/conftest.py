@@ -40,15 +40,6 @@ def tiny_tokenizer(tiny_folder):
     return transformers.AutoTokenizer.from_pretrained(tiny_folder)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Every run converts afresh, and leaves nothing in the user's cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NBKIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("NBKIT_DEFAULT_MODEL", SMOL)
-        yield
-
-
 @pytest.fixture(scope="session")
 def tiny_gguf(tiny_folder):
     return nbkit.convert(tiny_folder, "llama_cpp", "f32")

@@ -5,6 +5,7 @@ import time
 
 import nbconvert
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.hostile import HOSTILE
@@ -75,3 +76,24 @@ llm = saying(*{[text + " " for text in HOSTILE]!r}, name="$5 or $6 <b id=x>").ll
             assert "$3 or $4" in notebook.output(index).inner_text()
         assert notebook.page.locator("#x, .nbkit img, .nbkit mjx-container, [title=y]").count() == 0
         assert not [url for url in requests if "x.png" in url]
+
+
+@pytest.mark.extras
+def test_notebook_7_streams_charts_and_branches(lab, browser):
+    cells = [
+        f"%load_ext nbkit\n%model {SMOL} --backend llama_cpp",
+        f"%%generate -t 0 -n 24 --profile --explore\n{QUESTION}",
+    ]
+    lab.write("seven.ipynb", cells)
+    with browser.new_context(viewport={"width": 1120, "height": 1500}) as context:
+        page = context.new_page()
+        page.goto(f"{lab.url}/notebooks/seven.ipynb?token={lab.token}")
+        expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+        page.locator(".jp-Cell .cm-content").first.click()
+        for _ in cells:
+            page.keyboard.press("Shift+Enter")
+        expect(page.locator(TINTED).first).to_be_visible()
+        expect(page.locator(".js-plotly-plot")).to_contain_text("decode")
+        page.locator(".nbkit-text span").nth(3).click()
+        page.locator(".nbkit-rows:not(.nbkit-stale) button").nth(1).click()
+        expect(page.locator(".nbkit-tree button")).to_have_count(2)

@@ -140,6 +140,7 @@ def test_an_interrupt_keeps_the_vectors_so_far(kernel):
     assert kernel.value("_embeddings[0].tolist()") == pytest.approx(kept[1], abs=1e-5)
 
 
+@pytest.mark.extras
 def test_an_interrupt_keeps_the_transcript_so_far(kernel, tmp_path):
     said = [voice.spoken("The train left the station early in the morning."), np.zeros(voice.RATE * 8)]
     soundfile.write(path := tmp_path / "long.flac", np.tile(np.concatenate(said), 100), voice.RATE)

@@ -40,6 +40,7 @@ def test_with_no_model_it_classifies_and_says_so(kernel):
     assert kernel.value("(_results[0] == found[0], _results.profile.load_time_s)") == (True, None)
 
 
+@pytest.mark.extras
 def test_a_task_picks_its_model_for_one_line(kernel, folder):
     cell = kernel.check("%infer note.png --task ocr --save read.png")
     assert "Hello kernel" in cell.text

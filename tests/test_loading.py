@@ -246,7 +246,7 @@ def test_an_interrupted_conversion_leaves_nothing(tiny_gguf):
             raise KeyboardInterrupt
 
     def stored():
-        return {path for path in cache_dir().rglob("*") if "gguf" in path.parts and path.suffix != ".lock"}
+        return {path for path in cache_dir().rglob("*SmolLM2*-f16.gguf*") if path.suffix != ".lock"}
 
     before, running = stored(), psutil.Process().children()
     with pytest.raises(KeyboardInterrupt), progress.listening(interrupt_while_writing):

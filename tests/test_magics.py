@@ -246,7 +246,10 @@ def test_a_first_download_shows_progress_and_opens_no_widget(tiny_folder, tmp_pa
     assert in_python.text == ""
 
 
-@pytest.mark.parametrize("backend", ["transformers", "llama_cpp", "mlx", "onnx"])
+@pytest.mark.parametrize(
+    "backend",
+    ["transformers", "llama_cpp", *(pytest.param(name, marks=pytest.mark.extras) for name in ("mlx", "onnx"))],
+)
 def test_unloading_frees_the_weights_though_outputs_and_tracebacks_remain(kernel, backend):
     kernel.check(f"%model {SMOL} --backend {backend} --dtype float32 --device cpu --n-ctx 256 --as big\nbig")
     assert "The sky is" in kernel.check(f"%%generate -t 0 -n 3\n{QUESTION}").text

@@ -32,6 +32,9 @@ def test_with_no_model_chosen_an_image_selects_smolvlm(kernel):
     assert ("red" in kernel.value("_gen.text").lower(), "low detail" in cell.text) == (True, True)
     assert all("<img" in frame["content"]["data"]["text/html"] for frame in cell.frames[-2:])
     assert not cell.of_type("comm_open", "stream")
+    kernel.check("import pandas as pd\npictures = pd.DataFrame({'photo': [red]})")
+    kernel.check(f"%%generate --over pictures -t 0 -n 6\n{{{{photo}}}}{seeing.COLOUR}")
+    assert "red" in kernel.value("_gen.output[0]").lower()
     kernel.check("%unload")
 
 

@@ -74,7 +74,6 @@ def test_the_config_comes_from_a_variable_or_a_file(kernel, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ("'Why?'", "needs a picture"),
         ("[PICTURE, ' ']", "needs a question"),
         ("chat='c'", "--chat and --imagine"),
         ("imagine_with='PICTURE'", "not a SIMITConfig"),

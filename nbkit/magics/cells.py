@@ -10,7 +10,7 @@ from typing import Any
 from nbkit.core import placeholders
 from nbkit.core.errors import InputError, did_you_mean
 
-_MAGIC_LINES = re.compile(r"\s*(?:%%(?:time|capture)\b[^\n]*\n)*%%[^\n]*\n")
+_MAGIC_LINES = re.compile(r"\s*(?:%%(?:time|capture)\b[^\n]*\n)*(%%[^\n]*\n)")
 
 
 class RawCells:
@@ -34,14 +34,17 @@ class RawCells:
     def body(self, cell: str) -> str:
         """The body as typed, less one final newline. A magic that code calls keeps the body it was given."""
         raw, self._raw = self._raw, ""
-        if head := _MAGIC_LINES.match(raw):
-            lines = raw.splitlines(keepends=True)
-            lines[-1] += "" if lines[-1].endswith("\n") else "\n"
-            for clean in self._shell.input_transformer_manager.cleanup_transforms:
-                lines = clean(lines)
-            if _MAGIC_LINES.sub("", "".join(lines), count=1) == cell:
-                cell = raw[head.end() :]
+        # Under %%time, IPython 7 cleans the inner magic as a cell of its own.
+        if (head := _MAGIC_LINES.match(raw)) and cell in map(self._cleaned_body, (raw, raw[head.start(1) :])):
+            cell = raw[head.end() :]
         return cell.replace("\r\n", "\n").removesuffix("\n")
+
+    def _cleaned_body(self, raw: str) -> str:
+        lines = raw.splitlines(keepends=True)
+        lines[-1] += "" if lines[-1].endswith("\n") else "\n"
+        for clean in self._shell.input_transformer_manager.cleanup_transforms:
+            lines = clean(lines)
+        return _MAGIC_LINES.sub("", "".join(lines), count=1)
 
 
 def filled(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[str, list[str]]:

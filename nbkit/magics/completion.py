@@ -26,19 +26,22 @@ _VALUES: dict[str, Iterable[str]] = {
 
 
 def add_completion(shell: Any, shelf: Shelf, commands: list[Command]) -> None:
-    if not hasattr(completer, "context_matcher"):  # before IPython 8.6, as on Colab
-        for command in commands:
-            hook = lambda _, event: _candidates(event.text_until_cursor, shelf, commands)  # noqa: E731
-            shell.set_hook("complete_command", hook, str_key=command.name)
-        return
+    def words(line: str, start: str) -> list[str]:
+        return [word for word in _candidates(line, shelf, commands) if word.startswith(start)]
 
     def nbkit_matcher(context: Any) -> dict[str, Any]:
-        candidates = _candidates(context.text_until_cursor, shelf, commands)
-        words = [word for word in candidates if word.startswith(context.token)]
+        found = words(context.text_until_cursor, context.token)
         # Suppressing the other matchers keeps Python's names out of the list.
-        return {"completions": [completer.SimpleCompletion(word) for word in words], "suppress": bool(words)}
+        return {"completions": [completer.SimpleCompletion(word) for word in found], "suppress": bool(found)}
 
-    shell.Completer.custom_matchers.append(completer.context_matcher(priority=100)(nbkit_matcher))
+    def nbkit_argument_matcher(_: str) -> list[str]:
+        line = shell.Completer.text_until_cursor
+        return words(line, shell.Completer.splitter.split_line(line))
+
+    if hasattr(completer, "context_matcher"):
+        shell.Completer.custom_matchers.append(completer.context_matcher(priority=100)(nbkit_matcher))
+    else:  # before IPython 8.6, as on Colab
+        shell.Completer.magic_arg_matchers.append(nbkit_argument_matcher)
 
 
 def _candidates(line: str, shelf: Shelf, commands: list[Command]) -> list[str]:

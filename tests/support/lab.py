@@ -35,7 +35,7 @@ def chromium():
 
 
 @contextmanager
-def jupyter_lab(folder, browser, env=None):
+def jupyter_lab(folder, browser, env=None, python=(sys.executable,)):
     port, token = free_port(), secrets.token_hex(12)
     for name, values in _SETTINGS.items():
         path = folder / ".settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
@@ -48,7 +48,7 @@ def jupyter_lab(folder, browser, env=None):
         "JUPYTER_DATA_DIR": folder / ".data",
         "PYTHONPATH": ROOT,
     }
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
+    command = [*python, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
     command += [f"--IdentityProvider.token={token}", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     url = f"http://127.0.0.1:{port}"
@@ -61,14 +61,17 @@ class Lab:
     def __init__(self, folder, browser, url, token):
         self.folder, self.browser, self.url, self.token = folder, browser, url, token
 
+    def write(self, name, cells):
+        new = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        new.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(new, self.folder / name)
+
     @contextmanager
-    def notebook(self, name, cells=None, height=1000, scale=1):
-        """Open a notebook: a new one with these cells, or an existing one with no kernel."""
+    def notebook(self, name, cells=None, height=1000, scale=1, kernel=False):
+        """Open a new notebook with these cells, or an existing one, which gets a kernel only on request."""
         if cells is not None:
-            kernelspec = {"name": "python3", "display_name": "Python 3"}
-            new = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-            new.metadata.kernelspec = kernelspec
-            nbformat.write(new, self.folder / name)
+            self.write(name, cells)
+            kernel = True
         context = self.browser.new_context(viewport={"width": 1120, "height": height}, device_scale_factor=scale)
         try:
             page = context.new_page()
@@ -78,13 +81,9 @@ class Lab:
             page.evaluate("() => jupyterapp.restored.then(() => {})")
             notebook = Notebook(page, self.folder / name)
             notebook.command("application:toggle-left-area")
-            notebook.command(
-                "docmanager:open",
-                path=name,
-                kernelPreference={"shouldStart": cells is not None, "canStart": cells is not None},
-            )
+            notebook.command("docmanager:open", path=name, kernelPreference={"shouldStart": kernel, "canStart": kernel})
             page.wait_for_selector(".jp-Notebook .jp-Cell")
-            if cells is not None:
+            if kernel:
                 notebook.wait_idle()
             yield notebook
             page.evaluate("() => jupyterapp.serviceManager.sessions.shutdownAll?.()")
@@ -119,6 +118,9 @@ class Notebook:
         for index in indices:
             self.start(index)
             self.wait(index)
+
+    def run_all(self):
+        self.page.evaluate("() => jupyterapp.commands.execute('notebook:run-all-cells')")
 
     def wait_idle(self):
         session = "jupyterapp.shell.currentWidget?.sessionContext?.session"

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import contextmanager
 
 import nbkit
+from nbkit.core.machine import cpu_count
 from tests.support.kernel import ROOT
 from tests.support.reference import SMOL
 from tests.support.servers import free_port, serving
@@ -34,7 +35,7 @@ def llama_server(folder):
 def llama_server_for(folder, *model):
     port = free_port()
     command = [program("llama-server"), *model]
-    command += ["--host", "127.0.0.1", "--port", port, "-np", 1, "--metrics", "-fa", "off"]
+    command += ["--host", "127.0.0.1", "--port", port, "-t", cpu_count(), "-np", 1, "--metrics", "-fa", "off"]
     with serving(command, f"http://127.0.0.1:{port}/health", folder / "log"):
         yield f"http://127.0.0.1:{port}"
 
@@ -48,6 +49,7 @@ def ollama_for(folder, *files):
     host = f"127.0.0.1:{free_port()}"
     env = {**os.environ, "HOME": str(folder), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(folder)}
     with serving([program("ollama"), "serve"], f"http://{host}/api/version", folder / "log", env=env):
-        (folder / "Modelfile").write_text("".join(f"FROM {file}\n" for file in files))
+        lines = [*(f"FROM {file}" for file in files), f"PARAMETER num_thread {cpu_count()}"]
+        (folder / "Modelfile").write_text("\n".join(lines))
         subprocess.run([program("ollama"), "create", "smol"], cwd=folder, env=env, check=True, capture_output=True)
         yield f"http://{host}"

@@ -4,7 +4,6 @@ from functools import cache
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from piper import PiperVoice, SynthesisConfig
 
 RATE = 22_050
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -12,11 +11,15 @@ _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 @cache
 def _voice():
+    from piper import PiperVoice  # it needs ONNX Runtime, which the newest Python lacks
+
     return PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", _VOICE + ending) for ending in ("", ".json")))
 
 
 @cache
 def spoken(text):
     """Float samples at `RATE`. With no noise, they are the same every time."""
+    from piper import SynthesisConfig
+
     chunks = _voice().synthesize(text, SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0))
     return np.concatenate([chunk.audio_float_array for chunk in chunks])

@@ -12,6 +12,7 @@ from typing import Any
 from nbkit.core import progress
 from nbkit.results.views.markup import View
 from nbkit.results.views.streaming import progress_view
+from nbkit.results.views.terminal import PassingText
 
 FRAME_S = 0.125
 
@@ -22,7 +23,7 @@ def in_kernel() -> bool:
 
 
 class LiveOutput:
-    """A terminal cannot replace an output, so there only the progress line and the last view are shown."""
+    """In a terminal, updates are passing text, and only the last view is displayed."""
 
     def __init__(self) -> None:
         self._handle: Any = None
@@ -30,23 +31,27 @@ class LiveOutput:
         self._shown_at = 0.0
         self._lock = threading.Lock()  # downloads report from threads of their own
         self._in_kernel = in_kernel()
-        self._on_terminal = False
+        self._terminal = PassingText()
         self._finished = False
 
     def update(self, view: View) -> None:
         """Show `view`, unless the last update was less than a frame ago."""
         with self._lock:
             due = time.monotonic() - self._shown_at >= FRAME_S
-            if self._in_kernel and due and not self._finished and view != self._shown:
+            if not due or self._finished or view == self._shown:
+                return
+            if self._in_kernel:
                 self._show(view)
+            else:
+                self._terminal.show(view.text)
+                self._shown, self._shown_at = view, time.monotonic()
 
     def finish(self, view: View | None) -> None:
         """Leave `view` as the output, or leave nothing. The first call wins."""
         with self._lock:
             if self._finished:
                 return
-            if self._on_terminal:
-                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._terminal.show("")
             if view is not None or self._handle is not None:
                 self._show(view)
             self._finished = True
@@ -54,13 +59,9 @@ class LiveOutput:
     @contextmanager
     def showing_progress(self, hints: Sequence[str] = ()) -> Iterator[None]:
         def show(state: progress.Progress) -> None:
-            if self._in_kernel:
-                if state.done is None:
-                    self._shown_at = 0.0  # a new stage, which may not report again
-                self.update(progress_view(state, hints))
-            elif sys.stderr and sys.stderr.isatty():
-                self._on_terminal = True
-                print(f"\r\x1b[K{progress_view(state).text}", end="", file=sys.stderr, flush=True)
+            if state.done is None:
+                self._shown_at = 0.0  # a new stage, which may not report again
+            self.update(progress_view(state, hints))
 
         with progress.listening(show):
             yield

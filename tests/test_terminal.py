@@ -1,0 +1,37 @@
+"""Terminal IPython, as a terminal emulator shows it."""
+
+import os
+import sys
+
+import pexpect
+import pyte
+
+from tests.support.reference import QUESTION, SMOL
+
+
+def test_an_answer_streams_stops_and_is_left_once(tmp_path):
+    screen = pyte.Screen(60, 40)
+    stream = pyte.Stream(screen)
+    env = {**os.environ, "IPYTHONDIR": str(tmp_path), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    env = {name: value for name, value in env.items() if name not in ("COLUMNS", "LINES")}
+    command = ["-m", "IPython", "--no-banner", "--ext", "nbkit"]
+
+    def shown():
+        return " ".join("".join(screen.display).split())
+
+    def wait_for(text):
+        while text not in shown():
+            stream.feed(shell.read_nonblocking(65536, timeout=300))
+
+    with pexpect.spawn(sys.executable, command, env=env, dimensions=(40, 60), encoding="utf-8") as shell:
+        wait_for("In [1]")
+        shell.send(f"%model {SMOL} --backend llama_cpp\r")
+        wait_for("In [2]")
+        shell.send(f"%%generate --profile -t 0 --min-tokens 4000 -n 4000\r{QUESTION}\r\r\r")
+        wait_for("Rayleigh scattering")
+        wait_for("generating…")
+        shell.sendintr()
+        wait_for("KeyboardInterrupt")
+        assert (shown().count("The sky is blue"), shown().count("interrupted (user)")) == (1, 1)
+        assert "generating…" not in shown()
+        assert "prefill" in shown()
