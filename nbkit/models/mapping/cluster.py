@@ -54,7 +54,7 @@ class RayExecutor:
     def __init__(self, mapper: Mapper, workers: int | None, address: str | None) -> None:
         llm, config, self._stage = mapper.llm, mapper.config, mapper.enter
         if importlib.util.find_spec("ray") is None or importlib.util.find_spec("pyarrow") is None:
-            raise NbkitError("executor='ray' needs Ray Data. Install it with: pip install 'nbkit-llm[ray]'")
+            raise NbkitError("executor='ray' needs Ray Data. Run: %pip install 'ray[data]'")
         if (origin := llm._origin) is None or origin.source is None:
             raise InputError("Ray's workers cannot load a model that is only in memory. Save it, and load the folder.")
         if origin.changed():
