@@ -108,12 +108,13 @@ class MapView:
         label, (given, picture) = self._label(position), self._inputs[position]
         error = error or row.error
         said = _excerpt(error or row.output or "", 160)
-        sure = "" if error or row.confidence is None or math.isnan(row.confidence) else f"{row.confidence:.0%}"
+        share = (row.choice_probs or {}).get(row.output or "", row.confidence)
+        sure = "" if error or share is None or math.isnan(share) else f"{share:.0%}"
         cells = [
             f"<span style='opacity:.6'>{escape(label)}</span>",
             f"{picture}<span style='opacity:.72'>{escape(given)}</span>",
             f"{_dot(_ORANGE)}<i>{escape(said)}</i>" if error else f"<span style='font-size:13px'>{escape(said)}</span>",
-            sure and f"{markup.bar(row.confidence or 0, BLUE, width='44px')} {sure}",
+            sure and f"{markup.bar(share or 0, BLUE, width='44px')} {sure}",
         ]
         return cells, [label, _excerpt(given, 40), _excerpt(f"error: {said}" if error else said, 60), sure]
 
