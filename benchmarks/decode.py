@@ -52,8 +52,8 @@ def _peer(ours: Kernel, making: str, count: int, overlay: str | None = None) -> 
 def _against_llama_peers(source: str, label: str, with_guidance: bool) -> Iterator[Row]:
     path = str(nbkit.convert(source, "llama_cpp", "q8_0"))
     peers = [
-        ("bare", "a bare `llama_decode` loop", ">= 0.93", 128, 15, None),
-        ("completion", "`create_completion(logprobs=5)`", ">= 6", 48, 3, None),
+        ("bare", "a bare `llama_decode` loop", ">= 0.93", 128, 31, None),
+        ("completion", "`create_completion(logprobs=5)`", ">= 6", 48, 7, None),
         *[("guidance", "guidance with its token monitor", ">= 1.15", 128, 7, "guidance")] * with_guidance,
     ]
     with notebook(f'"{path}" --n-ctx 2048') as kernel:

@@ -254,6 +254,20 @@ def test_an_interrupted_conversion_leaves_nothing(tiny_gguf):
     assert (stored(), psutil.Process().children()) == (before, running)
 
 
+@pytest.mark.parametrize("backend", ["llama_cpp", "transformers"])
+def test_a_model_outlives_the_overwriting_of_its_file(folder, tiny_gguf, backend):
+    gguf = shutil.copy(tiny_gguf, folder.parent / "m.gguf")
+    source, weights = (gguf, gguf) if backend == "llama_cpp" else (folder, folder / "model.safetensors")
+    program = f"""
+import nbkit
+llm = nbkit.load({str(source)!r})
+before = llm.score("one two three").logprob
+open({str(weights)!r}, "wb").close()
+assert llm.score("one two three").logprob == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_long_word_does_not_overflow_llama_cpps_stack(tmp_path):
     """DeepSeek's pre-tokenizer goes through std::regex, which recurses once for each letter."""
     data = nbkit.convert(SMOL, "llama_cpp").read_bytes()

@@ -82,6 +82,26 @@ def test_draws_follow_the_distribution(ops, top_k):
     assert scipy.stats.chisquare([counts[1], counts[2], counts[3]], [600, 1500, 900]).pvalue > 0.01
 
 
+@given(
+    st.integers(0, 999),
+    st.fixed_dictionaries(
+        {
+            "temperature": st.sampled_from([0, 0.3, 1, 5]),
+            "top_k": st.integers(1, 70),
+            "top_p": st.sampled_from([0, 0.01, 0.6, 0.95, 1]),
+            "min_p": st.sampled_from([0, 0.1, 1]),
+        }
+    ),
+    st.sets(st.integers(0, 59), max_size=8),
+)
+def test_the_short_cut_draws_what_the_whole_row_does(seed, settings, banned):
+    row = np.random.default_rng(seed).normal(0, 2, 60).astype(np.float32)
+    row[::3] = -math.inf
+    quick, whole = (Sampler(GenerationConfig(seed=seed, **settings), NumpyOps(), []) for _ in range(2))
+    for _ in range(20):
+        assert quick.draw(row, banned, None)[0] == whole.pick(whole.adjusted(row, banned))
+
+
 @pytest.mark.parametrize(
     ("penalty", "expected"),
     [

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import random
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.decoding.arrays import Array, ArrayOps, Top
+from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps, Top
 
 # Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-6
@@ -27,6 +28,7 @@ class Sampler:
         self._seen = set(prompt_ids)
         self._generated: Counter[int] = Counter()
         self._greedy = (config.temperature is not None and config.temperature < _GREEDY_BELOW) or config.top_p == 0
+        self._temperature = 1.0 if self._greedy or config.temperature is None else config.temperature
         penalises = config.repetition_penalty != 1 or config.presence_penalty or config.frequency_penalty
         self._width = None if penalises or config.accept else 1 if self._greedy else config.top_k
 
@@ -36,6 +38,8 @@ class Sampler:
             return self.pick(self.adjusted(logits, banned, bias)), None
         width = min(max(self._width + len(banned), self._config.top_logprobs), len(logits))
         values, ids = top = self._ops.top(logits, width)
+        if isinstance(self._ops, NumpyOps):
+            return self._pick_ranked(values.tolist(), ids.tolist(), banned), top
         for token in banned:
             values = self._ops.where(ids == token, -math.inf, values)
         return ids[self.pick(values)], top
@@ -65,22 +69,34 @@ class Sampler:
 
     def candidates(self, logits: Array) -> tuple[Array | None, Array]:
         """The ids in the draw (`None` for all, in order) and their unnormalised weights."""
-        config, ops, greedy = self._config, self._ops, self._greedy
-        temperature = 1.0 if config.temperature is None else config.temperature
-        k = 1 if greedy else min(config.top_k or len(logits), len(logits))
+        config, ops = self._config, self._ops
+        k = 1 if self._greedy else min(config.top_k or len(logits), len(logits))
         nucleus = config.top_p is not None and 0 < config.top_p < 1
         ids = None
         if config.accept is not None:
             logits, ids = self._top_accepted(logits, k, config.accept)
         elif k < len(logits) or nucleus:
             logits, ids = ops.top(logits, k)
-        weights = ops.exp((logits - logits.max()) / (1.0 if greedy else temperature))
+        weights = ops.exp((logits - logits.max()) / self._temperature)
         if nucleus:
             bounds = ops.cumsum(weights)
             weights = weights * (bounds - weights < config.top_p * bounds[-1])
         if config.min_p:
             weights = weights * (weights >= config.min_p)
         return ids, weights
+
+    def _pick_ranked(self, values: list[float], ids: list[int], banned: Collection[int]) -> int:
+        """`pick`, for a few logits in falling order. With the caches that a model leaves cold, lists beat numpy."""
+        config = self._config
+        allowed = [at for at, token in enumerate(ids) if token not in banned][: self._width] or [0]
+        peak, bounds = values[allowed[0]], [0.0]
+        weights = [math.exp((values[at] - peak) / self._temperature) for at in allowed]
+        enough = config.top_p * sum(weights) if config.top_p else math.inf
+        for weight in weights:
+            if bounds[-1] >= enough or weight < (config.min_p or 0):
+                break
+            bounds.append(bounds[-1] + weight)
+        return ids[allowed[bisect_left(bounds, (1 - self._random.random()) * bounds[-1], 1) - 1]]
 
     def _penalised(self, logits: Array) -> Array:
         config, ops = self._config, self._ops

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
-from nbkit.backends.hf.pretrained import pretrained, require_whole, unmapped
+from nbkit.backends.hf.pretrained import pretrained, require_whole
 from nbkit.backends.hf.running import free_memory
 from nbkit.backends.processor import placeholder_ids
 from nbkit.backends.settings import context_length
@@ -34,10 +33,10 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
     if config.check_memory:
         _require_memory(folder, settings, dtype, device, n_ctx * (config.n_seq_max or 1))
     tokenizer = load_tokenizer(folder, config.trust_remote_code)
-    with unmapped() if device.type == "cpu" and dtype != stored else nullcontext():
-        model, missing = pretrained(
-            _auto_class(settings), folder, dtype=dtype, trust_remote_code=config.trust_remote_code
-        )
+    mapped = device.type != "cpu" or (dtype == stored and not config.check_memory)
+    model, missing = pretrained(
+        _auto_class(settings), folder, mapped=mapped, dtype=dtype, trust_remote_code=config.trust_remote_code
+    )
     require_whole(missing, "Name a checkpoint that was trained to generate text.")
     if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
         _store_by_column(model)

@@ -51,7 +51,9 @@ def _loaded(source: Source, config: ModelConfig, kind: Any, unused: tuple[str, .
     if config.check_memory:
         require_room(weights.parameter_count(source.folder) * dtype.itemsize, free_memory(device))
     with muted():
-        model, missing = pretrained(kind, source.folder, dtype=dtype, trust_remote_code=config.trust_remote_code)
+        model, missing = pretrained(
+            kind, source.folder, mapped=device.type != "cpu", dtype=dtype, trust_remote_code=config.trust_remote_code
+        )
     require_whole([key for key in missing if not key.startswith(unused)], "Name another model.")
     return model.to(device).eval()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from nbkit.core.errors import LoadError
 _HAS_PREAD = tuple(map(int, safetensors.__version__.split(".")[:2])) >= (0, 8)
 
 
-def pretrained(kind: Any, folder: Path, **options: Any) -> tuple[Any, list[str]]:
+def pretrained(kind: Any, folder: Path, *, mapped: bool, **options: Any) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its files lack. Progress bars are off: they are widgets."""
     logging = transformers.utils.logging
     hook = logging.set_tqdm_hook(lambda _, args, options: logging.EmptyTqdm(*args, **options))
     try:
-        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+        with nullcontext() if mapped else _unmapped():
+            model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
     finally:
         logging.set_tqdm_hook(hook)
     return model, sorted(report["missing_keys"])
@@ -45,10 +46,10 @@ def muted() -> Iterator[None]:
 
 
 @contextmanager
-def unmapped() -> Iterator[None]:
-    """Read tensors one by one. A mapped file stays resident until its last tensor has been copied to another type.
+def _unmapped() -> Iterator[None]:
+    """Read tensors one by one, as transformers does on Windows. It has no option for that.
 
-    transformers reads so on Windows, and has no option for it.
+    A mapped file stays resident beside a copy in another type, and kills the process if it is overwritten.
     """
     module: Any = modeling_utils
     usual = getattr(module, "safe_open", None)

@@ -64,7 +64,7 @@ class LlamaEngine:
             machine.require_memory(self.weight_bytes, cache, machine.available_memory(), "use a smaller quant")
 
         with ExitStack() as stack:
-            model = native.load_model(path, gpu_layers)
+            model = native.load_model(path, gpu_layers, config)
             stack.callback(lib.llama_model_free, model)
             vocabulary = LlamaVocabulary(model, end_ids)
             stack.callback(vocabulary.close)

@@ -44,7 +44,7 @@ def load(task: str, folder: Path, config: ModelConfig, dtype_name: str | None) -
         settings = transformers.AutoConfig.from_pretrained(folder, **trust)
         auto = _auto_class(task, settings, own_code)
         processor = _processor(folder, trust)
-        model, missing = pretrained(auto, folder, config=settings, dtype=dtype, **trust)
+        model, missing = pretrained(auto, folder, mapped=device.type != "cpu", config=settings, dtype=dtype, **trust)
     missing = [key for key in missing if not key.endswith("num_batches_tracked")]
     if task == "embed-image" and missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None  # ViT has one that most checkpoints never trained
