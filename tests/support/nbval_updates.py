@@ -1,8 +1,13 @@
-"""nbval ignores display updates, so it would compare a streamed answer's first frame. This gives it the last."""
+"""nbval ignores display updates, so it would compare a streamed answer's first frame. This gives it the last.
+
+Widgets are left out, as they are from the stored notebooks.
+"""
 
 from collections import deque
 
 from nbval.kernel import RunningKernel
+
+from docs.tutorials import WIDGET
 
 _receive = RunningKernel.get_message
 _ready = deque()
@@ -17,6 +22,8 @@ def _with_updates_applied(kernel, stream, timeout=None):
         display_id = message["content"].get("transient", {}).get("display_id")
         if message["msg_type"] == "update_display_data":
             displays[display_id]["content"] = message["content"]
+            continue
+        if WIDGET in message["content"].get("data", {}) and message["msg_type"] == "display_data":
             continue
         if display_id:
             displays[display_id] = message
