@@ -51,9 +51,9 @@ class BenchMagics(NotebookMagics):
                 result = bench(models, **options)
             except KeyboardInterrupt:
                 if Benchmark.last is not None and Benchmark.last is not earlier:
-                    self._keep(Benchmark.last, variable, output)
+                    self._keep_benchmark(Benchmark.last, variable, output)
                 raise
-            self._keep(result, variable, output)
+            self._keep_benchmark(result, variable, output)
 
     def _subject(self, name: str, on_backends: bool) -> LLM | str:
         """A source that is loaded means that model, with its options, unless it is to run on other backends."""
@@ -67,7 +67,7 @@ class BenchMagics(NotebookMagics):
             raise InputError("No model is current. Load one with %model, or name some, as in: %bench full q4")
         return model
 
-    def _keep(self, result: Benchmark, variable: str | None, output: LiveOutput) -> None:
+    def _keep_benchmark(self, result: Benchmark, variable: str | None, output: LiveOutput) -> None:
         self._bind(result, "_benchmark", variable)
         output.finish(bench_view(result))
         if any(row.profiles for row in result.rows):

@@ -42,7 +42,7 @@ def occlusion_view(occlusion: Occlusion) -> View:
     time_s = occlusion.profile.total_time_s
     facts = [f"{drops.shape[0]} × {drops.shape[1]} cells", time_s is not None and markup.seconds(time_s)]
     line = footer_line(occlusion.model, facts)
-    grid = markup.aligned([["?" if math.isnan(drop) else f"{drop:6.2f}" for drop in row] for row in drops])
+    grid = markup.aligned([["?" if math.isnan(drop) else f"{drop:6.2f}" for drop in row] for row in drops.round(2) + 0])
     return View(markup.card(body, footer(line)), visible("\n\n".join([answer, _ABOUT, grid, state, line])))
 
 
