@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import nbformat
 from nbclient import NotebookClient
@@ -16,12 +17,18 @@ METADATA = {
 }
 
 
+def is_stored(output: dict[str, Any]) -> bool:
+    """A widget is only an error message without its kernel, and a progress bar leaves an empty output."""
+    data = output.get("data")
+    return data is None or (WIDGET not in data and any(data.values()))
+
+
 def execute(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, record_timing=False, store_widget_state=False).execute(cwd=FOLDER)
     for cell in notebook.cells:
-        if cell.cell_type == "code":  # without its kernel, a widget is only an error message
-            cell.outputs = [output for output in cell.outputs if WIDGET not in output.get("data", {})]
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if is_stored(output)]
     notebook.metadata = METADATA
     nbformat.write(notebook, path)
 

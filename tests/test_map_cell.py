@@ -43,7 +43,7 @@ def test_a_cell_fills_in_columns_and_then_variables(kernel):
 def test_under_choices_a_row_shows_the_probability_of_its_choice(kernel):
     kernel.check(f"%model {SMOL} --backend llama_cpp --as smol\nsoups = pd.DataFrame({{'review': ['Cold soup.']}})")
     cell = kernel.check("%%generate smol --over soups --choices good bad -t 0\nIs this good or bad? {{review}}")
-    output, chosen = kernel.value("_gen.output[0], float(max(_gen.p_good[0], _gen.p_bad[0]))")
+    output, chosen = kernel.value("[_gen.output[0], float(max(_gen.p_good[0], _gen.p_bad[0]))]")
     assert kernel.value("float(_gen.confidence[0])") < 0.4
     assert f"{output}  {chosen:.0%}" in cell.text
 

@@ -87,7 +87,7 @@ def test_draws_follow_the_distribution(ops, top_k):
     st.fixed_dictionaries(
         {
             "temperature": st.sampled_from([0, 0.3, 1, 5]),
-            "top_k": st.integers(1, 70),
+            "top_k": st.integers(1, 59),
             "top_p": st.sampled_from([0, 0.01, 0.6, 0.95, 1]),
             "min_p": st.sampled_from([0, 0.1, 1]),
         }

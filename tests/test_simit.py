@@ -72,7 +72,7 @@ def test_decomposed_synthesis_takes_three_calls_and_stops_at_a_repeated_question
     whole = ["question", "answer", "description", "route", "spec", "critic", "scored"]
     assert model.stages == ["first", *whole, "question", *whole, "final"]
     assert reasons(result) == ["Too hard: below 0.2.", "The question is a repeat.", None]
-    assert "Is it red?" in model.of("question")[1].text
+    assert ["Is it red?" in call.text for call in model.of("question")] == [False, True, False]
     assert all(call.images == [PICTURE] for stage in whole[:3] for call in model.of(stage))
 
 

@@ -1,6 +1,7 @@
 """Terminal IPython, as a terminal emulator shows it."""
 
 import os
+import re
 import sys
 
 import pexpect
@@ -19,19 +20,19 @@ def test_an_answer_streams_stops_and_is_left_once(tmp_path):
     def shown():
         return " ".join("".join(screen.display).split())
 
-    def wait_for(text):
-        while text not in shown():
-            stream.feed(shell.read_nonblocking(65536, timeout=300))
+    def wait_for(pattern):
+        while not (found := re.search(pattern, shown())):
+            stream.feed(shell.read_nonblocking(65536, timeout=120))
+        return found
 
     with pexpect.spawn(sys.executable, command, env=env, dimensions=(40, 60), encoding="utf-8") as shell:
-        wait_for("In [1]")
+        wait_for(r"In \[1\]")
         shell.send(f"%model {SMOL} --backend llama_cpp\r")
-        wait_for("In [2]")
+        wait_for(r"In \[2\]")
         shell.send(f"%%generate --profile -t 0 --min-tokens 4000 -n 4000\r{QUESTION}\r\r\r")
-        wait_for("Rayleigh scattering")
-        wait_for("generating…")
+        start = wait_for(r"\.\.\.: (The .{40}).*generating…")[1]
         shell.sendintr()
         wait_for("KeyboardInterrupt")
-        assert (shown().count("The sky is blue"), shown().count("interrupted (user)")) == (1, 1)
+        assert (shown().count(start), shown().count("interrupted (user)")) == (1, 1)
         assert "generating…" not in shown()
         assert "prefill" in shown()

@@ -41,6 +41,8 @@ class Studio:
     image_generator: Callable[[str], Any] | None
     lead: str = ""
     asked: dict[str, str] = field(default_factory=dict)
+    reminds: bool = True
+    """Whether a prompt for one question lists those to avoid. A small model copies them, so a repeat switches this."""
 
     def write(self, parts: Sequence[Any], random: Random, **settings: Any) -> Steps[str]:
         usual = {"temperature": self.config.temperature, "seed": random.getrandbits(31)}
@@ -88,7 +90,7 @@ class Attempt:
         self._claim_question()
 
     def _decomposed(self) -> Steps[None]:
-        images, asked = self._studio.images, list(self._studio.asked.values())
+        images, asked = self._studio.images, list(self._studio.asked.values()) if self._studio.reminds else []
         yield from self._fill("question", [*images, prompts.question(self._kind, asked)], _QUESTION)
         self._claim_question()
         yield from self._fill("answer", [*images, prompts.answer(self.example)], _ANSWER)
@@ -102,6 +104,7 @@ class Attempt:
     def _claim_question(self) -> None:
         question = str(self.example.question)
         if (key := " ".join(re.findall(r"\w+", question.casefold()))) in self._studio.asked:
+            self._studio.reminds = not self._studio.reminds
             raise UnusableError("The question is a repeat.")
         self._studio.asked[key] = question
 

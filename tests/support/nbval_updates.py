@@ -1,13 +1,13 @@
 """nbval ignores display updates, so it would compare a streamed answer's first frame. This gives it the last.
 
-Widgets are left out, as they are from the stored notebooks.
+It also leaves out what the stored notebooks do.
 """
 
 from collections import deque
 
 from nbval.kernel import RunningKernel
 
-from docs.tutorials import WIDGET
+from docs.tutorials import is_stored
 
 _receive = RunningKernel.get_message
 _ready = deque()
@@ -23,12 +23,13 @@ def _with_updates_applied(kernel, stream, timeout=None):
         if message["msg_type"] == "update_display_data":
             displays[display_id]["content"] = message["content"]
             continue
-        if WIDGET in message["content"].get("data", {}) and message["msg_type"] == "display_data":
-            continue
         if display_id:
             displays[display_id] = message
         _ready.append(message)
-    return _ready.popleft()
+    message = _ready.popleft()
+    if message["msg_type"] == "display_data" and not is_stored(message["content"]):
+        return _with_updates_applied(kernel, stream, timeout)
+    return message
 
 
 RunningKernel.get_message = _with_updates_applied
