@@ -112,7 +112,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/.lab: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[lab]'
+	$(INSTALL) '.[lab,simit]'
 	touch $@
 
 # llama-cpp-python compiles for some minutes the first time; pip keeps the wheel.

@@ -7,6 +7,7 @@ import transformers
 from hypothesis import given, settings
 
 import nbkit
+from nbkit.decoding.drafting import Drafter
 from tests.support import reference as expected
 from tests.support import tiny
 from tests.support.reference import SMOL, ids_of, logprobs_of
@@ -84,3 +85,11 @@ def test_wrong_guesses_leave_no_trace_in_any_cache(backend, family, tmp_path):
 def test_a_server_refuses_it(llama_server):
     with nbkit.load(llama_server) as llm, pytest.raises(nbkit.NbkitError, match="cannot honour draft"):
         llm.generate("Hi", draft=True)
+
+
+def test_a_long_copy_is_guessed_however_many_guesses_have_failed():
+    drafter = Drafter()
+    for _ in range(20):
+        drafter.learn(0)
+    assert drafter.guess([*range(100), *range(20)], 4) == []
+    assert drafter.guess([*range(100), *range(60)], 4) == [60, 61, 62, 63]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 _SHORTEST_MATCH = 3
+_SURE_MATCH = 48  # worth a guess, however many have failed
 _LONGEST_MATCH = 96
 _LONGEST_GUESS = 15
 _PLACES_TRIED = 8
@@ -35,7 +36,7 @@ class Drafter:
     def learn(self, right: int) -> None:
         """This many tokens of the last guess were right."""
         if right == 0:
-            self._needed *= 2
+            self._needed = min(2 * self._needed, _SURE_MATCH)
         elif right > 2:
             self._needed = max(_SHORTEST_MATCH, self._needed // 2)
 

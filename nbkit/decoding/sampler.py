@@ -15,6 +15,7 @@ from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps, Top
 # Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-6
 _FEW_BANNED = 8
+_FEW_LOGITS = 128
 NO_TOKEN_LEFT = "No token is left to pick: accept, min_tokens and the constraint rule out all of them. Allow more."
 
 
@@ -38,7 +39,7 @@ class Sampler:
             return self.pick(self.adjusted(logits, banned, bias)), None
         width = min(max(self._width + len(banned), self._config.top_logprobs), len(logits))
         values, ids = top = self._ops.top(logits, width)
-        if isinstance(self._ops, NumpyOps):
+        if isinstance(self._ops, NumpyOps) and width <= _FEW_LOGITS:
             return self._pick_ranked(values.tolist(), ids.tolist(), banned), top
         for token in banned:
             values = self._ops.where(ids == token, -math.inf, values)

@@ -88,13 +88,14 @@ class MapView:
         shares = [(mapper.resumed, _GREY), (mapper.done - mapper.resumed - failed, BLUE), (failed, _ORANGE)]
         self._inputs = {at: self._inputs.get(at) or self._input(at) for at in positions}
         rows = [self._row(at, row, (errors or {}).get(at)) for at in positions if (row := mapper.rows[at])]
+        measure = "probability" if mapper.config.choices else "confidence"
         hints, line = [*self._hints, *mapper.notes], self._footer()
         html = markup.card(
             markup.notes(hints),
             head,
             _track(shares, total),
             _choice_bars(choices),
-            _grid([cells for cells, _ in rows], wraps=mapper.ending is not None),
+            _grid([cells for cells, _ in rows], measure, wraps=mapper.ending is not None),
             markup.notes(remarks),
             footer(line),
         )
@@ -197,11 +198,11 @@ def _choice_bars(choices: Sequence[tuple[str, int]]) -> str:
     return markup.table([*rows, *rest], "margin-bottom:10px")
 
 
-def _grid(rows: Sequence[Sequence[str]], *, wraps: bool) -> str:
+def _grid(rows: Sequence[Sequence[str]], measure: str, *, wraps: bool) -> str:
     """While the rows change, each is one line, so that the page holds still."""
     if not rows:
         return ""
-    head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", "confidence")]
+    head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", measure)]
 
     def line(cells: Sequence[str], style: str) -> str:
         spans = "".join(
