@@ -50,6 +50,18 @@ def forced(model, inputs, ids):
     return rows.double().log_softmax(-1)[range(len(ids)), ids].numpy()
 
 
+@pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3"])
+def test_a_16_bit_checkpoint_gives_float32_numbers_from_less_memory(family, tmp_path):
+    model, processor = seeing.saved_model(family, tmp_path)
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    with nbkit.load(tmp_path) as vlm:
+        generation = vlm.generate([RED, "What?"], **GREEDY)
+        assert vlm._engine_runner().weight_bytes < sum(weight.nbytes for weight in model.parameters())
+    options = UNTILED if family == "idefics3" else {}
+    assert_matches(generation, model, seeing.inputs_for(processor, [RED, "What?"], **options))
+
+
 def test_images_between_texts(vlm, small):
     parts = ["Is ", RED, " like\n", BLUE, "?"]
     generation = vlm.generate(parts, **GREEDY)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nbkit.backends.hf.caches import Batch, is_attention_only, is_whole, roomy, sharing
+from nbkit.backends.hf.layout import weight_bytes
 from nbkit.backends.hf.loading import token_bytes, trained_context
 from nbkit.backends.hf.media import TileInputs
 from nbkit.backends.hf.ops import TorchOps
@@ -68,7 +69,7 @@ class TransformersEngine:
         self.ops: ArrayOps = NumpyOps() if self._on_cpu else TorchOps(self._device)
         self.n_ctx = context_length(config, trained_context(model.config))
         self.max_prompt = self.n_ctx
-        self.weight_bytes = sum(tensor.nbytes for tensor in model.parameters())
+        self.weight_bytes = weight_bytes(model)
         self.n_sequences, self.pool = sequence_limits(config, self.n_ctx, token_bytes(model.config, model.dtype))
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
         self.info = identity(source, model, self.n_ctx)

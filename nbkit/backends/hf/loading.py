@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
+from nbkit.backends.hf.layout import arrange
 from nbkit.backends.hf.pretrained import pretrained, require_whole
 from nbkit.backends.hf.running import free_memory
 from nbkit.backends.processor import placeholder_ids
@@ -18,8 +19,6 @@ from nbkit.backends.tokenizer import load_tokenizer
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
-
-_TRIM_EVERY = 32 << 20
 
 
 def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
@@ -38,22 +37,9 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
         _auto_class(settings), folder, mapped=mapped, dtype=dtype, trust_remote_code=config.trust_remote_code
     )
     require_whole(missing, "Name a checkpoint that was trained to generate text.")
-    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
-        _store_by_column(model)
+    if device.type == "cpu" and dtype == torch.float32:
+        arrange(model, stored)
     return model.to(device).eval(), tokenizer
-
-
-def _store_by_column(model: Any) -> None:
-    """The same weights, in the order in which MKL multiplies a few rows fastest."""
-    freed = 0
-    for module in model.modules():
-        if type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter:
-            module.weight.data = module.weight.data.t().contiguous().t()
-            freed += module.weight.nbytes
-            if freed > _TRIM_EVERY:  # the loader's threads made the old copies, so this one cannot reuse their room
-                machine.trim_heap()
-                freed = 0
-    machine.trim_heap()
 
 
 def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
