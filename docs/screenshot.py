@@ -13,7 +13,7 @@ from tests.support.seeing import COLOUR, SMOLVLM
 
 CELLS = [
     f"%load_ext nbkit\nimport nbkit\n%model {SMOL} --as full",
-    f"%%generate --profile -t 0 -n 48\n{QUESTION}",
+    f"%%generate --profile -t 0 -n 45\n{QUESTION}",
     f"%model {SMOL} --quant q8_0 --as q8\n%model {SMOL} --quant q4_k_m --as q4",
     f"%%compare full q8 q4 -n 40\n{QUESTION}",
     f"nbkit.explore(q8, q8.generate({QUESTION!r}, seed=3, max_tokens=40))",
