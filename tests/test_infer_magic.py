@@ -30,8 +30,10 @@ def test_with_no_model_it_classifies_and_says_so(kernel):
     cell = kernel.check('%infer "my cat.png" --top-k 3 -o found --profile')
     view, profile = cell.outputs
     assert view.keys() == {"text/html", "text/plain"}
+    share = kernel.value("found[0].confidence")
+    assert share == pytest.approx(0.498, abs=0.03)  # torchvision, where there is one, resizes a little differently
     for shown in view.values():
-        assert all(part in shown for part in ("uses microsoft/resnet-50", "Egyptian cat", "49.8%", "3 labels"))
+        assert all(part in shown for part in ("uses microsoft/resnet-50", "Egyptian cat", f"{share:.1%}", "3 labels"))
     assert PLOTLY in profile
     assert "run: " in profile["text/plain"]
     assert not cell.of_type("comm_open", "stream")

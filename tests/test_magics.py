@@ -210,7 +210,7 @@ def test_code_goes_to_a_new_cell_and_is_not_run(kernel):
 def test_help_and_completion(kernel):
     page = kernel.check("%%generate?").reply["payload"][0]["data"]["text/plain"]
     assert "--repetition-penalty X" in page
-    assert kernel.complete("%%generate --top-") == ["--top-k", "--top-logprobs", "--top-p"]
+    assert sorted(kernel.complete("%%generate --top-")) == ["--top-k", "--top-logprobs", "--top-p"]
     assert kernel.complete("%%generate ec") == ["echo"]
     assert kernel.complete("%%generate echo --by=e") == ["entropy"]
     assert kernel.complete("%model m --backend ll") == ["llama_cpp"]

@@ -41,6 +41,9 @@ def jupyter_lab(folder, browser, env=None, python=(sys.executable,)):
         path = folder / ".settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))
+    page_config = folder / ".config/labconfig/page_config.json"  # JupyterLab 3 ignores the flag for this
+    page_config.parent.mkdir(parents=True, exist_ok=True)
+    page_config.write_text(json.dumps({"exposeAppInBrowser": True}))
     private = {
         "JUPYTERLAB_SETTINGS_DIR": folder / ".settings",
         "JUPYTERLAB_WORKSPACES_DIR": folder / ".workspaces",

@@ -10,7 +10,7 @@ import transformers
 
 from nbkit.backends import weights
 from nbkit.backends.hf.layout import arrange
-from nbkit.backends.hf.pretrained import pretrained, require_whole
+from nbkit.backends.hf.pretrained import muted, pretrained, require_whole
 from nbkit.backends.hf.running import free_memory
 from nbkit.backends.processor import placeholder_ids
 from nbkit.backends.settings import context_length
@@ -83,7 +83,8 @@ def _model_settings(folder: Path, config: ModelConfig) -> Any:
         if "auto_map" in raw:
             raise weights.refuse_remote_code("This model")
         raise LoadError(f"transformers does not know the model type {raw.get('model_type')}. Upgrade transformers.")
-    settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+    with muted():  # some releases warn about the token ids of SmolVLM, to no purpose
+        settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     heads = settings.architectures or ["ForCausalLM"]
     causal = any(head.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration")) for head in heads)
     supported = own_code or _takes_media(settings) or type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
