@@ -55,8 +55,8 @@ def test_a_kill_loses_no_row_and_repeats_none(path, limit):
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -(signal.SIGXFSZ if limit else signal.SIGKILL)
-    assert not limit or not path.read_bytes().endswith(b"\n")
-    saved = whole_lines(path)
+    assert not limit or path.stat().st_size == limit
+    saved = [line for line in path.read_bytes().split(b"\n")[1:] if line.endswith(b"}")]  # with or without a newline
     assert 20 < len(saved) < 200
     result, answered = run(path, MANY, "row {{n}}")
     assert answered == 200 - len(saved)

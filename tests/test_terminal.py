@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 
 import pexpect
@@ -25,7 +26,11 @@ def test_an_answer_streams_stops_and_is_left_once(tmp_path):
             stream.feed(shell.read_nonblocking(65536, timeout=120))
         return found
 
-    with pexpect.spawn(sys.executable, command, env=env, dimensions=(40, 60), encoding="utf-8") as shell:
+    def heed_interrupts():  # a job in the background hands down an ignored SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    options = {"env": env, "dimensions": (40, 60), "encoding": "utf-8", "preexec_fn": heed_interrupts}
+    with pexpect.spawn(sys.executable, command, **options) as shell:
         wait_for(r"In \[1\]")
         shell.send(f"%model {SMOL} --backend llama_cpp\r")
         wait_for(r"In \[2\]")
