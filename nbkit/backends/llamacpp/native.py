@@ -37,7 +37,7 @@ def load_model(path: Path, gpu_layers: int, config: ModelConfig) -> Any:
     params = lib.llama_model_default_params()
     params.n_gpu_layers = gpu_layers
     if config.check_memory and not gpu_layers:
-        # Mapped weights are slower to read, and kill the process if their file is rewritten.
+        # Mapped weights kill the process if their file is rewritten.
         params.load_mode = lib.LLAMA_LOAD_MODE_NONE
     return made(lib.llama_model_load_from_file(os.fsencode(path), params), "load the weights")
 
