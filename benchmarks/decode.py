@@ -15,7 +15,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import nbkit
-from benchmarks.harness import STORY, Row, Side, cell_speed, exactly, notebook, ratio
+from benchmarks.harness import STORY, Row, Side, cell_speed, exactly, notebook, ratio, row_of, turns
 from tests.support.kernel import ROOT, Kernel
 from tests.support.reference import SMOL
 
@@ -50,16 +50,22 @@ def _peer(ours: Kernel, making: str, count: int, overlay: str | None = None) -> 
 
 
 def _against_llama_peers(source: str, label: str, with_guidance: bool) -> Iterator[Row]:
+    """Two kernels that run the same loop differ by some percent, so the close races use several pairs of them."""
     path = str(nbkit.convert(source, "llama_cpp", "q8_0"))
     peers = [
-        ("bare", "a bare `llama_decode` loop", ">= 0.93", 128, 31, None),
-        ("completion", "`create_completion(logprobs=5)`", ">= 6", 48, 7, None),
-        *[("guidance", "guidance with its token monitor", ">= 1.15", 128, 7, "guidance")] * with_guidance,
+        ("bare", "a bare `llama_decode` loop", ">= 0.93", 128, 6, None),
+        ("completion", "`create_completion(logprobs=5)`", ">= 6", 48, 2, None),
+        *[("guidance", "guidance with its token monitor", ">= 1.15", 128, 1, "guidance")] * with_guidance,
     ]
-    with notebook(f'"{path}" --n-ctx 2048') as kernel:
-        for name, words, target, count, rounds, overlay in peers:
-            with _peer(kernel, f"{name}({path!r})", count, overlay) as theirs:
-                yield ratio(f"{label}, against {words}", target, cell_speed(kernel, exactly(count)), theirs, rounds)
+    for name, words, target, count, starts, overlay in peers:
+        pairs = []
+        for _ in range(starts):
+            with (
+                notebook(f'"{path}" --n-ctx 2048') as kernel,
+                _peer(kernel, f"{name}({path!r})", count, overlay) as theirs,
+            ):
+                pairs += turns(cell_speed(kernel, exactly(count)), theirs, 6)
+        yield row_of(f"{label}, against {words}", target, pairs)
 
 
 def llama_cpp() -> Iterator[Row]:

@@ -31,15 +31,22 @@ class Row:
         return f"| {' | '.join(cells)} |"
 
 
-def ratio(
-    name: str, target: str, ours: Side, theirs: Side, rounds: int, unit: str = "tokens/s", warm: bool = False
-) -> Row:
+def turns(ours: Side, theirs: Side, rounds: int, warm: bool = False) -> list[tuple[float, float]]:
     """After a warm-up, each round runs both sides, and the side that goes first alternates."""
     if not warm:
         ours(), theirs()
-    pairs = [(ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1] for turn in range(rounds)]
+    return [(ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1] for turn in range(rounds)]
+
+
+def row_of(name: str, target: str, pairs: list[tuple[float, float]], unit: str = "tokens/s") -> Row:
     one, other = (statistics.median(side) for side in zip(*pairs, strict=True))
     return Row(name, [a / b for a, b in pairs], target, f"{one:.3g} against {other:.3g} {unit}")
+
+
+def ratio(
+    name: str, target: str, ours: Side, theirs: Side, rounds: int, unit: str = "tokens/s", warm: bool = False
+) -> Row:
+    return row_of(name, target, turns(ours, theirs, rounds, warm), unit)
 
 
 @contextmanager
