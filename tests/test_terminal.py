@@ -35,7 +35,7 @@ def test_an_answer_streams_stops_and_is_left_once(tmp_path):
         shell.send(f"%model {SMOL} --backend llama_cpp\r")
         wait_for(r"In \[2\]")
         shell.send(f"%%generate --profile -t 0 --min-tokens 4000 -n 4000\r{QUESTION}\r\r\r")
-        start = wait_for(r"\.\.\.: (The .{20}).* \d\d+ tokens.*generating…")[1]
+        start = wait_for(r"\.\.\.: (The .{20}).* \d\d+ tokens ·.*generating…")[1]
         shell.sendintr()
         wait_for("KeyboardInterrupt")
         assert (shown().count(start), shown().count("interrupted (user)")) == (1, 1)
