@@ -55,7 +55,8 @@ def hub(tiny_folder, tiny_gguf, tmp_path, monkeypatch):
 def test_importing_nbkit_imports_no_engine():
     code = "import sys, nbkit, nbkit.magics.extension; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=ROOT)
-    heavy = {"torch", "transformers", "llama_cpp", "mlx", "onnxruntime_genai", "pandas", "plotly", "huggingface_hub"}
+    engines = {"torch", "transformers", "llama_cpp", "mlx", "onnxruntime_genai"}
+    heavy = {*engines, "pandas", "plotly", "huggingface_hub", "httpx"}
     assert heavy.isdisjoint(modules.stdout.split())
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+from typing import TYPE_CHECKING
 
 from nbkit.backends.base import Request
 from nbkit.backends.local import EngineRunner
 from nbkit.backends.runner import BackendRunner, Runner
-from nbkit.backends.servers.tokenizing import TokenizingServer
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import ScoringJob
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan
 from nbkit.decoding.sequences import Scoring
+
+if TYPE_CHECKING:
+    from nbkit.backends.servers.tokenizing import TokenizingServer
 
 _NO_ALTERNATIVES = GenerationConfig(top_logprobs=0)
 
@@ -46,6 +49,8 @@ class ServerScorer:
 
 
 def scorer_for(runner: Runner) -> EngineScorer | ServerScorer:
+    from nbkit.backends.servers.tokenizing import TokenizingServer  # httpx is slow to import
+
     if isinstance(runner, EngineRunner):
         return EngineScorer(runner)
     if isinstance(runner, BackendRunner) and isinstance(runner._backend, TokenizingServer):
