@@ -49,8 +49,16 @@ def _peer(ours: Kernel, making: str, count: int, overlay: str | None = None) -> 
         yield run
 
 
+def _race(path: str, peer: str, count: int, starts: int, overlay: str | None = None) -> list[tuple[float, float]]:
+    """Two kernels that run the same loop differ by some percent, so a close race starts several pairs of them."""
+    pairs = []
+    for _ in range(starts):
+        with notebook(f'"{path}" --n-ctx 2048') as kernel, _peer(kernel, f"{peer}({path!r})", count, overlay) as theirs:
+            pairs += turns(cell_speed(kernel, exactly(count)), theirs, 6)
+    return pairs
+
+
 def _against_llama_peers(source: str, label: str, with_guidance: bool) -> Iterator[Row]:
-    """Two kernels that run the same loop differ by some percent, so the close races use several pairs of them."""
     path = str(nbkit.convert(source, "llama_cpp", "q8_0"))
     peers = [
         ("bare", "a bare `llama_decode` loop", ">= 0.93", 128, 6, None),
@@ -58,14 +66,7 @@ def _against_llama_peers(source: str, label: str, with_guidance: bool) -> Iterat
         *[("guidance", "guidance with its token monitor", ">= 1.15", 128, 1, "guidance")] * with_guidance,
     ]
     for name, words, target, count, starts, overlay in peers:
-        pairs = []
-        for _ in range(starts):
-            with (
-                notebook(f'"{path}" --n-ctx 2048') as kernel,
-                _peer(kernel, f"{name}({path!r})", count, overlay) as theirs,
-            ):
-                pairs += turns(cell_speed(kernel, exactly(count)), theirs, 6)
-        yield row_of(f"{label}, against {words}", target, pairs)
+        yield row_of(f"{label}, against {words}", target, _race(path, name, count, starts, overlay))
 
 
 def llama_cpp() -> Iterator[Row]:
@@ -97,8 +98,7 @@ def transformers() -> Iterator[Row]:
 
 def onnx() -> Iterator[Row]:
     folder = str(nbkit.convert(SMOL, "onnx", "fp32"))
-    with notebook(f'"{folder}" --n-ctx 2048') as kernel, _peer(kernel, f"onnx({folder!r})", 64) as theirs:
-        yield ratio("ONNX fp32, against its own loop", ">= 0.93", cell_speed(kernel, exactly(64)), theirs, 7)
+    yield row_of("ONNX fp32, against its own loop", ">= 0.93", _race(folder, "onnx", 64, 6))
 
 
 def mlx() -> Iterator[Row]:

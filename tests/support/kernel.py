@@ -55,7 +55,7 @@ class Kernel:
     def __init__(self, python=sys.executable, cwd=ROOT, env=None):
         self.manager = KernelManager()
         self.manager._kernel_spec = KernelSpec(
-            argv=[str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            argv=[str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
         )
         self.manager.start_kernel(cwd=str(cwd), env={**os.environ, **(env or {})})
         self.client = self.manager.client()
