@@ -37,6 +37,13 @@ def test_a_source_on_a_backend_is_loaded_afresh(kernel):
     assert kernel.value("[row.model.n_ctx for row in _benchmark.rows]") == [512]
 
 
+def test_progress_names_every_run_however_short(kernel):
+    cell = kernel.check("%bench slow -p 8 16 -n 2 -r 2")
+    shown = [frame["content"]["data"]["text/plain"].split(":")[0] for frame in cell.frames]
+    stages = ("warming up", "run 1 of 2", "run 2 of 2")
+    assert shown[:6] == [f"slow, {length} prompt tokens, {stage}" for length in (8, 16) for stage in stages]
+
+
 def test_an_interrupt_shows_and_keeps_the_rows_so_far(kernel):
     cell, _ = kernel.interrupt_when("%bench slow -p 8 9000 -n 2 -r 2", lambda cell: "9,000 prompt tokens" in cell.text)
     assert cell.reply["ename"] == "KeyboardInterrupt"

@@ -95,7 +95,7 @@ class _Session:
             stage = f"run {number} of {work.repeats}" if number else "warming up"
             done = len(self._rows) + number / (work.repeats + 1)
             label = f"{name}, {length:,} prompt tokens, {stage}"
-            progress.report(progress.Progress(label, done, len(self._entries) * len(work.lengths)))
+            progress.report(progress.Progress(label, done, len(self._entries) * len(work.lengths), once=True))
 
         before, why = len(self._rows), "it has no files that nbkit could load in a process of its own"
         if entry.recipe:

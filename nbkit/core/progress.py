@@ -15,6 +15,8 @@ class Progress:
     done: float | None = None
     total: float | None = None
     unit: Literal["bytes", "tokens", "percent"] = "percent"
+    once: bool = False
+    """Nothing more may be reported for a long time, so a display must not skip this."""
 
 
 Listener: TypeAlias = Callable[[Progress], None]

@@ -40,7 +40,7 @@ def serve(request: tuple[str, Any, ModelConfig, Workload], send: Callable[[objec
     try:
         with progress.listening(send):
             llm = load(source, config=config)
-        with llm, progress.listening(lambda _: None):
+        with llm:
             if not isinstance(llm, LLM):
                 raise InputError(f"{source} is of the kind {type(llm).__name__}. Name a model that generates text.")
             for row in measure(name, llm, work, lambda *run: send(run), alone=llm.capabilities.logits):

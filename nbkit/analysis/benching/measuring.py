@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkit.core import machine
+from nbkit.core import machine, progress
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.models.llm import LLM
 from nbkit.results.benchmark import BenchRow
@@ -44,7 +44,8 @@ def measure(
 
     def run(length: int, number: int) -> ProfilingData:
         on_run(length, number)
-        return llm.generate(_fresh_prompt(llm, length), max_tokens=work.new_tokens, **options).profile
+        with progress.listening(lambda _: None):  # a display would take time from the run
+            return llm.generate(_fresh_prompt(llm, length), max_tokens=work.new_tokens, **options).profile
 
     for length in work.lengths:
         row = BenchRow(name=name, model=llm.info, prompt_tokens=length)

@@ -59,7 +59,7 @@ class LiveOutput:
     @contextmanager
     def showing_progress(self, hints: Sequence[str] = ()) -> Iterator[None]:
         def show(state: progress.Progress) -> None:
-            if state.done is None:
+            if state.done is None or state.once:
                 self._shown_at = 0.0  # a new stage, which may not report again
             self.update(progress_view(state, hints))
 
