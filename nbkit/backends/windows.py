@@ -49,10 +49,10 @@ class ServerScorer:
 
 
 def scorer_for(runner: Runner) -> EngineScorer | ServerScorer:
-    from nbkit.backends.servers.tokenizing import TokenizingServer  # httpx is slow to import
-
     if isinstance(runner, EngineRunner):
         return EngineScorer(runner)
+    from nbkit.backends.servers.tokenizing import TokenizingServer  # httpx is slow to import
+
     if isinstance(runner, BackendRunner) and isinstance(runner._backend, TokenizingServer):
         return ServerScorer(runner, runner._backend)
     raise InputError(
