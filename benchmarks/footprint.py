@@ -9,7 +9,7 @@ from itertools import pairwise
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from benchmarks.harness import STORY, Row, exactly, notebook, ratio
+from benchmarks.harness import STORY, Row, exactly, notebook, ratio, row_of
 from tests.support.kernel import Kernel
 from tests.support.reference import SMOL
 
@@ -57,9 +57,9 @@ def long_answer() -> Iterator[Row]:
         for _ in range(5):
             kernel.check(f"%%generate llm {exactly(8100)}\n{STORY}")
             gaps = [after - before for before, after in pairwise(kernel.value("_gen.profile.token_times_s"))]
-            pairs.append([statistics.median(gaps[at - 50 : at + 50]) for at in (8000, 100)])
-    detail = " against ".join(f"{1000 * statistics.median(side):.2g}" for side in zip(*pairs, strict=True))
-    yield Row("Own time a token at 8,000, against at 100", [a / b for a, b in pairs], "<= 1.2", f"{detail} ms")
+            late, early = (1000 * statistics.median(gaps[at - 50 : at + 50]) for at in (8000, 100))
+            pairs.append((late, early))
+    yield row_of("Own time a token at 8,000, against at 100", "<= 1.2", pairs, "ms")
 
 
 def saved_output() -> Iterator[Row]:
