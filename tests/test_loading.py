@@ -15,7 +15,7 @@ from huggingface_hub import constants
 import nbkit
 from nbkit import NbkitError
 from nbkit.backends import registry
-from nbkit.backends.llamacpp import files
+from nbkit.backends.llamacpp import files, inspection
 from nbkit.core import machine, progress
 from nbkit.core.files import cache_dir
 from tests.support.hub import COMMIT, Hub
@@ -238,7 +238,7 @@ def test_a_model_is_converted_once_and_again_when_it_changes(folder):
     made = path.stat().st_mtime_ns
     assert nbkit.convert(folder, "llama_cpp", "f32").stat().st_mtime_ns == made
     edit(folder / "config.json", max_position_embeddings=256)
-    assert files.inspect(nbkit.convert(folder, "llama_cpp", "f32")).trained_context == 256
+    assert inspection.inspect(nbkit.convert(folder, "llama_cpp", "f32")).trained_context == 256
 
 
 def test_an_interrupted_conversion_leaves_nothing(tiny_gguf):

@@ -16,7 +16,7 @@ from nbkit.backends.embedding.local import Tokenize, tokenizing, with_limit
 from nbkit.backends.embedding.pooling import pool
 from nbkit.backends.embedding.recipe import Recipe, read_recipe
 from nbkit.backends.llamacpp import native
-from nbkit.backends.llamacpp.files import GgufFacts
+from nbkit.backends.llamacpp.inspection import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
 from nbkit.backends.settings import context_length
 from nbkit.backends.sources import Source

@@ -70,7 +70,7 @@ def _backend(source: Source, config: ModelConfig) -> str:
 
 
 def _open_llama(source: Source, config: ModelConfig) -> EmbeddingEngine:
-    from nbkit.backends.llamacpp import files
+    from nbkit.backends.llamacpp import inspection
     from nbkit.backends.llamacpp.backend import ready_file, wanted_quant
     from nbkit.backends.llamacpp.convert import convert
 
@@ -79,7 +79,7 @@ def _open_llama(source: Source, config: ModelConfig) -> EmbeddingEngine:
     path = ready or convert(source, quant)
 
     def load() -> Encoder:
-        facts = files.inspect(path)
+        facts = inspection.inspect(path)
         if source.path == path and quant not in (None, facts.quant):
             raise InputError(f"{source.name} is {facts.quant}, not {quant}. Leave out quant and dtype.")
 

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from nbkit.backends import weights
-from nbkit.backends.llamacpp import files
+from nbkit.backends.llamacpp import files, inspection
 from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert, convert_projector
 from nbkit.backends.local import IN_PROCESS, EngineRunner
 from nbkit.backends.runner import Runner
@@ -32,7 +32,7 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
     projector = _projector(source, ready, quant, config)
 
     def open_engine() -> Engine:
-        facts = files.inspect(path)
+        facts = inspection.inspect(path)
         if not facts.generates:
             raise LoadError(f"{path} is not a causal language model. Choose one that continues text.")
         if source.path == path and quant not in (None, facts.quant):
@@ -57,7 +57,7 @@ def only_embeds(source: Source, config: ModelConfig) -> bool:
     if not importlib.util.find_spec("llama_cpp"):
         return False
     path = ready_file(source, wanted_quant(source, config))
-    return path is not None and not files.inspect(path).generates
+    return path is not None and not inspection.inspect(path).generates
 
 
 def wanted_quant(source: Source, config: ModelConfig) -> str | None:
@@ -73,7 +73,7 @@ def _task(config: ModelConfig) -> str | None:
 def _fits(projector: Path, model: Path, config: ModelConfig) -> bool:
     """One that nobody asked for is left out if it is unusable."""
     try:
-        files.check_projector(model, projector)
+        inspection.check_projector(model, projector)
     except LoadError as error:
         if config.projector is not None or config.task is not None:
             raise

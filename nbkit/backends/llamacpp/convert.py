@@ -11,7 +11,7 @@ import tarfile
 from pathlib import Path, PurePosixPath
 
 from nbkit.backends import children, conversions, weights
-from nbkit.backends.llamacpp.files import TOOLS
+from nbkit.backends.llamacpp.inspection import TOOLS
 from nbkit.backends.sources import Source
 from nbkit.core import machine
 from nbkit.core.errors import InputError, LoadError, did_you_mean

@@ -12,7 +12,7 @@ import llama_cpp as lib
 import numpy as np
 
 from nbkit.backends.llamacpp import native
-from nbkit.backends.llamacpp.files import GgufFacts
+from nbkit.backends.llamacpp.inspection import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
 from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.backends.sources import Source

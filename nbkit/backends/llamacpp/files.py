@@ -1,32 +1,11 @@
-"""Choosing a GGUF file, and finding out safely what is in it."""
+"""Choosing a model's GGUF file and its projector, by their names."""
 
 from __future__ import annotations
 
-import json
 import re
-import sys
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 
-from nbkit.backends import children
-from nbkit.backends.weights import refuse_pointer
-from nbkit.core.errors import LoadError
-
-TOOLS = [sys.executable, str(Path(__file__).with_name("tools.py"))]
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])((?:ud-)?(?:i?q|tq)\d(?:_[a-z0-9]{1,3})*|b?fp?(?:16|32)|mxfp4(?:_moe)?)(?![a-z0-9])")
-
-
-@dataclass(frozen=True)
-class GgufFacts:
-    weight_bytes: int
-    cache_values: int
-    """Keys and values that one token adds to the cache."""
-    trained_context: int
-    quant: str | None
-    generates: bool
-    recurrent: bool
 
 
 def model_files(names: list[str]) -> list[str]:
@@ -73,47 +52,7 @@ def projector_for(model: str, names: list[str]) -> str | None:
     return min(own or unnamed, key=place, default=None)
 
 
-def check_projector(model: Path, projector: Path) -> None:
-    """A child opens it first, as with a model."""
-    if not projector.is_file():
-        raise LoadError(f"There is no projector file {projector}. Check the path.")
-    refuse_pointer(projector)
-    outcome = children.run([*TOOLS, "project", model, projector])
-    if outcome.code != 0:
-        raise LoadError(
-            f"llama.cpp cannot use {projector} with {model.name} ({outcome.complaint()}). "
-            "Pass the model's own mmproj file as projector, or download it again."
-        )
-
-
 def _family(name: str) -> str:
     """A file's name without its quantization, shard and role."""
     stem = _QUANT.sub("", _SHARD.sub("", name.rpartition("/")[2].lower()).removesuffix(".gguf"))
     return re.sub(r"mmproj|model|[\W_]", "", stem)
-
-
-def inspect(path: Path) -> GgufFacts:
-    try:
-        refuse_pointer(path)
-        with path.open("rb") as file:
-            magic = file.read(4)
-    except OSError as error:
-        raise LoadError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
-    if magic != b"GGUF":
-        raise LoadError(f"{path} is not a GGUF file. Name a .gguf file, a model's folder or a hub id.")
-    return _inspected(path, path.stat().st_size, path.stat().st_ctime_ns)
-
-
-@lru_cache(maxsize=16)
-def _inspected(path: Path, *_stamp: int) -> GgufFacts:
-    outcome = children.run([*TOOLS, "inspect", path])
-    if outcome.code != 0:
-        log = "\n".join(outcome.lines)
-        if re.search(r"file bounds|failed to read|gguf_init", log):
-            raise LoadError(f"{path} is truncated or damaged. Download it again.")
-        reason = re.search(r"error loading model: (.*)", log)
-        raise LoadError(
-            f"llama.cpp cannot load {path} ({reason[1] if reason else outcome.complaint()}). "
-            "Download it again, or upgrade llama-cpp-python."
-        )
-    return GgufFacts(**json.loads(next(line for line in reversed(outcome.lines) if line.startswith("{"))))
