@@ -16,8 +16,13 @@ def folder():
 
 
 def prune():
-    """Drop older caches, and what earlier runs converted from their temporary folders."""
+    """Drop older caches, and what was converted from temporary folders. llama.cpp's source is kept."""
     current = folder()
+    for tool in sorted(_HOME.glob("*/*/tools/llama-cpp-python-*")):
+        kept = current.joinpath(*tool.parts[-3:])
+        if not kept.exists():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            tool.rename(kept)
     stale = [other for other in _HOME.glob("*") if other != current]
     stale += [entry for entry in current.glob("*/*/*") if not entry.name.startswith(_FROM_THE_HUB)]
     for path in stale:

@@ -75,12 +75,13 @@ def _run_converter(source: Source, target: Path, making: str, *options: str) -> 
     settings = [weights.read_settings(source.folder / name) for name in ("config.json", "tokenizer_config.json")]
     if not source.trust_remote_code and any("auto_map" in each for each in settings):
         raise weights.refuse_remote_code(source.name)
-    command: list[str | Path] = [sys.executable, _converter() / _SCRIPT, source.folder, "--outfile", target, *options]
+    script = llama_cpp_source() / _SCRIPT
+    command: list[str | Path] = [sys.executable, script, source.folder, "--outfile", target, *options]
     conversions.run(command, f"Converting {source.name} to {making}")
 
 
-def _converter() -> Path:
-    """The converter is in no wheel. It comes from the user's checkout, or llama-cpp-python's source archive."""
+def llama_cpp_source() -> Path:
+    """The converter and `models/templates`, which are in no wheel: the user's checkout, or from the source archive."""
     if checkout := os.environ.get("NBKIT_LLAMA_CPP_DIR"):
         if not (user_path(checkout) / _SCRIPT).is_file():
             raise LoadError(f"NBKIT_LLAMA_CPP_DIR is {checkout}, which has no {_SCRIPT}. Name a llama.cpp checkout.")
