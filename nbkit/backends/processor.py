@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nbkit.backends import weights
+from nbkit.backends import tekken, weights
+from nbkit.backends.hearing import Hearing
 from nbkit.core.audio import RATE
 from nbkit.core.errors import InputError, LoadError, NbkitError, detached
 from nbkit.decoding.engine import Vocabulary
@@ -37,7 +38,8 @@ def load_processor(folder: Path, trust_remote_code: bool) -> Any:
     files = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
     names = (weights.read_settings(folder / file).get("processor_class") or "" for file in files)
     kind = next(filter(None, (getattr(transformers, name, None) for name in names)), transformers.AutoProcessor)
-    return kind.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    options = tekken.USUAL if (folder / tekken.FILE).exists() else {}
+    return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
 
 
 def processor_template(folder: Path) -> str | None:
@@ -60,6 +62,7 @@ class ProcessorSenses:
         self._placeholders = placeholders
         self._vocabulary = vocabulary
         self._positions = positions
+        self._hearing = Hearing(self._hear)
 
     def marker(self, kind: str, written: str | None) -> str:
         return str(getattr(self._processor, f"{kind}_token"))
@@ -112,7 +115,9 @@ class ProcessorSenses:
     def _processor(self) -> Any:
         """Opened at the first image, so that a model whose processor needs more packages still takes text."""
         try:
-            return self._open_processor()
+            processor = self._open_processor()
+            folder = tekken.folder_of(getattr(processor, "tokenizer", None))
+            return load_processor(folder, trust_remote_code=False) if folder else processor
         except Exception as error:
             wanted = [name for name in ("torchvision", "num2words", "timm", "librosa") if name in str(error).lower()]
             cure = f"Run: %pip install {' '.join(wanted)}" if wanted else "Check that the model's files are complete."
@@ -135,12 +140,11 @@ class ProcessorSenses:
         extractor = self._processor.feature_extractor
         if extractor.sampling_rate != RATE:
             raise InputError(f"This model takes sound at {extractor.sampling_rate} Hz, and nbkit gives only {RATE}.")
-        if len(audio.samples) > getattr(extractor, "n_samples", len(audio.samples)):
-            raise InputError(
-                f"The audio lasts {audio.duration_s:.0f} s, and this model takes {extractor.n_samples / RATE:.0f} s. "
-                "Send it in parts."
-            )
-        return self._run("audio", audio=[audio.samples], sampling_rate=RATE)
+        self._hearing.require_whole(len(audio.samples))
+        return self._hear(audio.samples)
+
+    def _hear(self, samples: Any) -> Any:
+        return self._run("audio", audio=[samples], sampling_rate=RATE)
 
     def _run(self, kind: str, **given: Any) -> Any:
         return self._processor(text=self.marker(kind, None), add_special_tokens=False, return_tensors="pt", **given)

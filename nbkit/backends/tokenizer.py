@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from nbkit.backends import weights
+from nbkit.backends import tekken, weights
 from nbkit.core.errors import LoadError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -22,6 +22,8 @@ _BYTE_OF = {
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
+    if (folder / tekken.FILE).exists():
+        return tekken.load(folder, trust_remote_code)
     if not weights.has_tokenizer(folder):
         raise LoadError(f"{folder} has no tokenizer.json. Save the model's tokenizer there too.")
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -39,6 +41,8 @@ def piece_bytes(text: str, name: str) -> bytes:
 
 class TokenizerVocabulary:
     def __init__(self, tokenizer: Any, size: int, end_ids: frozenset[int]) -> None:
+        if folder := tekken.folder_of(tokenizer):
+            tokenizer = load_tokenizer(folder, trust_remote_code=False)
         self._tokenizer = tokenizer
         self._lock = threading.RLock()
         self._pieces: dict[int, bytes] = {}

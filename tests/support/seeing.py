@@ -120,6 +120,34 @@ def _gemma3(folder):
     )
 
 
+def gemma_tokenizer(folder):
+    marks = {f"{name}_token": f"<{name}>" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")}
+    tokenizer, text = _tokenizer(folder, spaced=False, **marks)
+    tokenizer.pad_token = tokenizer.unk_token
+    return tokenizer, text
+
+
+def _gemma4(folder):
+    tokenizer, text = gemma_tokenizer(folder)
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(max_soft_tokens=70),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(),
+        chat_template=_TEMPLATE.replace("MARK", "<{{ p.type }}>"),
+    )
+    text |= {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer), "global_head_dim": 32}
+    text |= {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
+    return transformers.Gemma4Config(
+        text_config={**text, "hidden_size_per_layer_input": 8, "use_bidirectional_attention": "vision"},
+        vision_config={**_EYE, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64},
+        audio_config={"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32},
+        image_token_id=tokenizer.image_token_id,
+        audio_token_id=tokenizer.audio_token_id,
+        video_token_id=processor.video_token_id,
+    ), processor
+
+
 def _qwen2_vl(folder):
     marks = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>", "start_token": "<s1>", "end_token": "<e1>"}
     tokenizer, text = _tokenizer(folder, **marks)

@@ -43,7 +43,21 @@ class TileInputs:
             # Where these exist, they let an image's tokens attend to each other in both directions.
             kinds = torch.cat([torch.zeros(1, length, dtype=torch.long), self._is_image(ids)], 1).to(device)
             options |= {name: kinds for name in ("token_type_ids", "mm_token_type_ids") if name in self._arguments}
+            self._fit_next_mask()
         return options
+
+    def _fit_next_mask(self) -> None:
+        """transformers 5.15 makes Gemma's sliding mask as wide as the prompt, though the cache holds only a window."""
+
+        def fit(_: Any, __: Any, given: dict[str, Any]) -> None:
+            hook.remove()
+            masks, cache = given.get("attention_mask"), given.get("past_key_values", given.get("cache"))
+            mask = masks.get("sliding_attention") if isinstance(masks, dict) else None
+            if isinstance(mask, torch.Tensor) and True in (sliding := getattr(cache, "is_sliding", [])):
+                width = cache.get_mask_sizes(mask.shape[-2], sliding.index(True))[0]
+                masks["sliding_attention"] = mask[..., -width:]
+
+        hook = self._model.get_decoder().register_forward_pre_hook(fit, with_kwargs=True)
 
     def _encode(self, inputs: dict[str, Any]) -> Any:
         encode = self._model.base_model.get_image_features
