@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 
 import httpx
+import numpy as np
 import trustme
 
 from tests.support.servers import in_thread
@@ -180,3 +181,66 @@ class MindIE(Relay):
                     }
             yield event
         yield "data: [DONE]"
+
+
+class Proxy(StandIn):
+    """Passes everything on to a real server, but for `hidden` routes. `alter(route, value)` edits each JSON value."""
+
+    def __init__(self, upstream, hidden=(), alter=lambda route, value: None):
+        super().__init__()
+        self.upstream, self.hidden, self.alter = upstream, hidden, alter
+
+    def answer(self, method, path, body, handler):
+        if (route := path.partition("?")[0]) in self.hidden:
+            return 404, {}
+        response = httpx.request(method, self.upstream + path, json=body, trust_env=False, timeout=120)
+        lines = [line.removeprefix("data: ") for line in response.text.split("\n")]
+        values = [json.loads(line) for line in lines if line.startswith("{")]
+        for value in values:
+            self.alter(route, value)
+        return response.status_code, [json.dumps(value) for value in values]
+
+
+class Sampling(StandIn):
+    """A model that always has these `LOGITS`, whose logprobs come `after` the named stages of its sampler.
+
+    It also has vLLM's tokenizer routes, in which a token is a character.
+    """
+
+    LOGITS = {"a": 3.0, "b": 2.5, "c": 1.0, "d": 0.5, "e": 0.0, "f": -1.0}  # noqa: RUF012
+
+    def __init__(self, owner, *after):
+        super().__init__()
+        self.owner, self.after = owner, after
+
+    def answer(self, method, path, body, handler):
+        if path == "/v1/models":
+            return 200, {"data": [{"id": "m", "owned_by": self.owner, "max_model_len": 512}]}
+        if path == "/tokenize":
+            return 200, {"tokens": list(map(ord, body.get("prompt", "chat")))}
+        if path == "/detokenize":
+            return 200, {"prompt": "".join(map(chr, body["tokens"]))}
+        if "prompt_logprobs" in body:
+            row = {ord(text): {"logprob": value} for text, value in self._numbers({"temperature": 1}).items()}
+            return 200, {"choices": [{"prompt_logprobs": [None] + [row] * (len(body["prompt"]) - 1)}]}
+        name = (lambda text: f"token_id:{ord(text)}") if body.get("return_tokens_as_token_ids") else str
+        top = [{"token": name(text), "logprob": value} for text, value in self._numbers(body).items()]
+        logprobs = {"content": [{**top[0], "top_logprobs": top[:5]}]} if body.get("logprobs") else None
+        return 200, [chunk("a", "length", logprobs)]
+
+    def _numbers(self, body):
+        logits = np.array(list(self.LOGITS.values()))
+        if "penalty" in self.after:
+            logits[0] -= body.get("presence_penalty", 0) + body.get("repetition_penalty", 1.1) - 1
+        if "constraint" in self.after and body.keys() & {"response_format", "structured_outputs"}:
+            logits[2:] = -np.inf
+        if "temperature" in self.after and body["temperature"]:
+            logits /= body["temperature"]
+        if "top_p" in self.after:
+            shares = np.exp(logits) / np.exp(logits).sum()
+            logits[shares.cumsum() - shares > body.get("top_p", 1)] = -np.inf
+        if "greedy" in self.after and not body["temperature"]:
+            logits[1:] = -np.inf
+        if "no softmax" not in self.after:
+            logits -= np.log(np.exp(logits).sum())
+        return dict(zip(self.LOGITS, logits.clip(-9999).tolist(), strict=True))

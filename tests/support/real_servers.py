@@ -36,7 +36,8 @@ def llama_server_for(folder, *model):
     port = free_port()
     command = [program("llama-server"), *model]
     command += ["--host", "127.0.0.1", "--port", port, "-t", cpu_count(), "-np", 1, "--metrics", "-fa", "off"]
-    with serving(command, f"http://127.0.0.1:{port}/health", folder / "log"):
+    env = {**os.environ, "LLAMA_CACHE": str(folder / "cache")}  # a router also lists the models in its cache
+    with serving(command, f"http://127.0.0.1:{port}/health", folder / "log", env=env):
         yield f"http://127.0.0.1:{port}"
 
 

@@ -12,8 +12,10 @@ import numpy as np
 from nbkit.backends.embedding.engine import Batch, Cutter, EmbeddingEngine
 from nbkit.backends.servers.compatible import find_model
 from nbkit.backends.servers.connection import Connection, MissingRouteError, RefusedError
-from nbkit.backends.servers.ollama import Ollama
+from nbkit.backends.servers.llama_server import describe
+from nbkit.backends.servers.ollama import Ollama, loaded_context
 from nbkit.backends.servers.openai import server_kind
+from nbkit.backends.servers.vllm import context_length
 from nbkit.core.config import ModelConfig
 from nbkit.core.embedding import EmbeddingConfig, Item
 from nbkit.core.errors import EngineError, InputError
@@ -26,9 +28,9 @@ def open_server(url: str, config: ModelConfig) -> EmbeddingEngine:
     connection = Connection(url, config)
     with connection.closing_on_error():
         model = find_model(connection, config.model)
-        own = {"llamacpp": _LlamaServer, "vllm": _Vllm}.get(model.get("owned_by", ""))
+        own = {"llamacpp": _LlamaServer, "vllm": _Vllm}.get(str(model.get("owned_by")))
         if kind := _Ollama if server_kind(connection, model) is Ollama else own:
-            with suppress(MissingRouteError, KeyError, TypeError):  # behind a proxy, its own routes may be out of reach
+            with suppress(MissingRouteError):  # behind a proxy, its own routes may be out of reach
                 return kind(connection, model, config)
         return _Server(connection, model, config)
 
@@ -138,7 +140,7 @@ class _Tokenizing(_Server):
 
     def _encode(self, text: str, special: bool) -> list[int]:
         body = {"model": self._model, **self._tokenizing(text, special)}
-        return list(self._connection.call(f"{self._connection.root}/tokenize", body)["tokens"])
+        return list(self._connection.call(f"{self._connection.root}/tokenize", body, shape={"tokens": [int]})["tokens"])
 
     def _tokenizing(self, text: str, special: bool) -> dict[str, object]:
         raise NotImplementedError
@@ -147,8 +149,9 @@ class _Tokenizing(_Server):
 class _LlamaServer(_Tokenizing):
     def _most_tokens(self, model: Mapping[str, Any]) -> int:
         """With a causal model it refuses a text that fills its context."""
-        n_ctx = self._connection.call(f"{self._connection.root}/props")["default_generation_settings"]["n_ctx"]
-        return int(min(n_ctx - 1, model["meta"]["n_ctx_train"]))
+        props, meta = describe(self._connection, model, "n_ctx_train")
+        n_ctx = props["default_generation_settings"]["n_ctx"]
+        return int(min(n_ctx - 1, meta.get("n_ctx_train", n_ctx)))
 
     def _tokenizing(self, text: str, special: bool) -> dict[str, object]:
         return {"content": text, "add_special": special}
@@ -162,7 +165,7 @@ class _LlamaServer(_Tokenizing):
 
 class _Vllm(_Tokenizing):
     def _most_tokens(self, model: Mapping[str, Any]) -> int:
-        return int(model["max_model_len"])
+        return context_length(self._connection, model)
 
     def _tokenizing(self, text: str, special: bool) -> dict[str, object]:
         return {"prompt": text, "add_special_tokens": special}
@@ -176,8 +179,7 @@ class _Ollama(_Server):
     def _limit(self, model: Mapping[str, Any], n_ctx: int | None) -> int | None:
         self._extra |= {"num_ctx": n_ctx} if n_ctx else {}
         self._request(["a"])  # it settles on a context when it loads the model
-        loaded = self._connection.call(f"{self._connection.root}/api/ps")["models"]
-        limit: int | None = next((each.get("context_length") for each in loaded if each["name"] == self._model), None)
+        limit = loaded_context(self._connection, self._model)
         if n_ctx and limit != n_ctx:
             raise InputError(f"Ollama's context is {limit or 'unknown'}, whatever n_ctx says. Leave n_ctx out.")
         return limit

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nbkit.backends.base import Backend, Capabilities, Report, Request
+from nbkit.backends.servers import rawness
 from nbkit.backends.servers.connection import DONE, Connection, MissingRouteError, RefusedError
-from nbkit.backends.servers.replies import Reply, steps_in, timings_report
+from nbkit.backends.servers.replies import LOGPROBS, TIMINGS, Reply, steps_in, timings_report
+from nbkit.backends.servers.shapes import checked, unexpected
 from nbkit.backends.servers.wire import openai_messages
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, LoadError, did_you_mean
@@ -20,34 +24,49 @@ STANDARD = frozenset(
     {"temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "system", "raw", "top_logprobs", "schema"}
 )
 _PER_REQUEST = ("max_tokens", "n_predict", "num_predict", "logprobs", "top_logprobs", "messages", "prompt", "stream")
-NO_LOGPROBS = "This server sent no logprobs, so the text is not tinted."
+_DELTA = {"content?": str, "reasoning_content?": str, "reasoning?": str}
+_EVENT = {
+    "choices?": [{"delta?": _DELTA, "message?": _DELTA, "text?": str, "finish_reason?": str, "logprobs?": LOGPROBS}],
+    "usage?": {"prompt_tokens?": int, "completion_tokens?": int, "prompt_tokens_details?": {"cached_tokens?": int}},
+    "timings?": TIMINGS,
+}
+_TRIAL_PROMPT = "Say any word."
 
 
 def find_model(connection: Connection, wanted: str | None) -> dict[str, Any]:
     """The server's entry for the model, which also tells what kind of server it is."""
     try:
-        listing = connection.call(f"{connection.api}/models")
+        listing = connection.call(f"{connection.api}/models", shape={"data?": [{"id": str}]})
     except MissingRouteError:
         if wanted:
             return {"id": wanted}
         raise
-    data = listing.get("data") if isinstance(listing, dict) else None
-    models = {
-        entry["id"]: entry for entry in data or [] if isinstance(entry, dict) and isinstance(entry.get("id"), str)
-    }
+    checked(listing, {"data": object}, f"{connection.api}/models")
+    models: dict[str, dict[str, Any]] = {entry["id"]: entry for entry in listing["data"] or []}
     if wanted is None and len(models) == 1:
         return next(iter(models.values()))
-    if found := models.get(wanted) or models.get(f"{wanted}:latest"):
-        return dict(found)
-    if len(models) == 1 and (only := next(iter(models.values()))).get("owned_by") == "llamacpp":
-        return only  # llama-server answers to any name
+    if wanted and (found := models.get(wanted) or models.get(f"{wanted}:latest")):
+        return found
+    for entry in models.values():
+        aliased = isinstance(aliases := entry.get("aliases"), list) and wanted in aliases
+        # llama-server answers to any name, unless it is a router.
+        if entry.get("owned_by") == "llamacpp" and (aliased or (len(models) == 1 and not is_routed(entry))):
+            return entry
     problem = f"has no model {wanted}.{did_you_mean(wanted, models)}" if wanted else f"has {len(models)} models."
     cure = f"Pass model= (--model) with one of: {', '.join(list(models)[:20])}" if models else "Load one there first"
     raise LoadError(f"{connection.root} {problem} {cure}.")
 
 
+def is_routed(model: Mapping[str, Any]) -> bool:
+    """Whether llama-server lists this model as a router does, which loads it on demand."""
+    return "status" in model
+
+
 class CompatibleServer(Backend):
     capabilities = Capabilities(logprobs=None, images=None, audio=None, detail=True, options=STANDARD)
+    rule = rawness.UNKNOWN
+    note: str | None = None
+    """Said with the first answer."""
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
         self.connection = connection
@@ -57,6 +76,7 @@ class CompatibleServer(Backend):
         """Fields that the caller wants in every request."""
         if taken := self.extra.keys() & {*self._sampling(GenerationConfig()), *_PER_REQUEST}:
             raise InputError(f"nbkit sends {min(taken)} with each request. Pass it to generate, not in engine_args.")
+        self.rawness = rawness.Rawness(self.rule)
         n_ctx = self._context_length(model, config)
         if config.n_ctx and n_ctx != config.n_ctx:
             raise InputError(f"The server's context is {n_ctx or 'unknown'}, whatever n_ctx says. Leave n_ctx out.")
@@ -64,8 +84,19 @@ class CompatibleServer(Backend):
             source=self.model, backend=config.backend or "openai", device=connection.root, n_ctx=n_ctx
         )
 
+    def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
+        config = super().settle(config, asked)
+        if not (reason := self.rawness.ruled_out(self._stages(config))):
+            return config
+        if "top_logprobs" in asked and config.top_logprobs:
+            raise InputError(f"{reason} Or leave out top_logprobs.")
+        return replace(config, top_logprobs=0)
+
     def stream(self, request: Request) -> Iterator[Step | Report]:
         reply = Reply(request.config, self.info.n_ctx)
+        reply.without_logprobs = self.rawness.ruled_out(self._stages(request.config))
+        note, self.note = self.note, None
+        yield Report(note=note)
         if request.config.constraint:
             from nbkit.decoding.grammars import compiled
 
@@ -78,6 +109,7 @@ class CompatibleServer(Backend):
             if not (refused_logprobs and usual and type(self) is CompatibleServer):
                 raise
             reply.without_logprobs = f"The text is not tinted, because the server refused logprobs: {error}"
+            self.capabilities = replace(self.capabilities, logprobs=False)
             yield from self._stream(request, reply)
 
     def close(self) -> None:
@@ -91,7 +123,7 @@ class CompatibleServer(Backend):
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
-        wanted = not reply.without_logprobs
+        wanted = not reply.without_logprobs or self.capabilities.token_ids  # ids come with the logprobs
         n_top = max(1, config.top_logprobs)  # some servers send nothing for 0
         body: dict[str, Any]
         if config.raw:
@@ -107,19 +139,17 @@ class CompatibleServer(Backend):
 
     def _read(self, route: str, body: dict[str, Any], request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
-        streaming = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         body = {
             "max_tokens": config.max_tokens,
             **self._sampling(config),
             **self._constraint(config),
             **body,
             **self.extra,
-            **streaming,
         }
         finish = None
         usage: dict[str, Any] = {}
         timings: dict[str, Any] = {}
-        for event in self.connection.events(f"{self.connection.api}/{route}", body, request):
+        for event in self._judged_events(route, body, request, reply):
             if event is DONE:
                 finish = finish or "stop"
             usage, timings = event.get("usage") or usage, event.get("timings") or timings
@@ -135,15 +165,68 @@ class CompatibleServer(Backend):
             facts = replace(facts, cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
         yield from reply.end(finish, usage.get("completion_tokens"), facts)
 
+    def _events(self, route: str, body: Mapping[str, Any], request: Request) -> Generator[dict[str, Any]]:
+        url = f"{self.connection.api}/{route}"
+        streaming = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        keys: set[str] = set()
+        for event in self.connection.events(url, {**body, **streaming}, request, _EVENT):
+            keys.update(event)
+            yield event
+        if keys and "choices" not in keys:
+            raise unexpected(url, "choices is missing")
+
+    def _judged_events(
+        self, route: str, body: Mapping[str, Any], request: Request, reply: Reply
+    ) -> Iterator[dict[str, Any]]:
+        """The first logprobs wait for any trials that they need, so a server that sends none is spared them."""
+        stages = self._stages(request.config)
+        reply.without_logprobs = reply.without_logprobs or self.rawness.failed(stages)
+        events = self._events(route, body, request)
+        try:
+            for event in events:
+                if not reply.without_logprobs and (first := _first_step(event)):
+                    if trials := self.rawness.untried(stages, first):
+                        if not reply.begun:  # it is sent anew, since the server may take one request at a time
+                            events.close()
+                            events = self._events(route, body, request)
+                        self.rawness.try_out(trials, partial(self._trial, route, request))
+                    reply.without_logprobs = self.rawness.failed(stages)
+                    if reply.begun or not trials:
+                        yield event
+                    break
+                yield event
+            yield from events
+        finally:
+            events.close()
+
+    def _trial(self, route: str, request: Request, fields: Mapping[str, Any]) -> Step | None:
+        """The first token of a fixed prompt, under no stage of sampling but those in `fields`."""
+        body: dict[str, Any] = {name: value for name, value in self.extra.items() if not rawness.stage_of(name)}
+        body |= self._sampling(GenerationConfig(temperature=1, top_k=None, top_p=None, seed=0))
+        if route == "completions":
+            body |= {"prompt": _TRIAL_PROMPT, "logprobs": 5}
+        else:
+            body |= {"messages": [{"role": "user", "content": _TRIAL_PROMPT}], "logprobs": True, "top_logprobs": 5}
+        try:
+            with closing(self._events(route, {**body, **fields, "max_tokens": 1}, request)) as events:
+                return next(filter(None, map(_first_step, events)), None)
+        except RefusedError as error:
+            if error.status not in (400, 422):
+                raise
+            return None
+
+    def _stages(self, config: GenerationConfig) -> list[str]:
+        constraint = {"grammar": True} if config.constraint else {}
+        return rawness.stages_in(
+            {**self._sampling(config), "min_tokens": config.min_tokens, **self.extra, **constraint}
+        )
+
     def _take(
         self, reply: Reply, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False
     ) -> Iterator[Step | Report]:
         """The first text of an answer shows whether there are logprobs. Its thinking may have none."""
-        first = not reply.has_text
         ready = list(reply.take(text, steps, thinking, ended=ended))
-        if first and reply.has_text and not reply.has_logprobs:
-            yield Report(note=reply.without_logprobs or NO_LOGPROBS, chunked=True)
-        if reply.has_text and not self.capabilities.logprobs:
+        if reply.has_text and not self.capabilities.logprobs and not reply.without_logprobs:
             self.capabilities = replace(self.capabilities, logprobs=reply.has_logprobs)
         yield from ready
 
@@ -157,11 +240,16 @@ class CompatibleServer(Backend):
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         """Every value that the server is known to take is sent, so that its own default does not apply."""
-        greedy = config.top_p == 0
+        greedy = 0 in (config.top_p, config.temperature)
         return {
             "temperature": 0 if greedy else 1 if config.temperature is None else config.temperature,
-            "top_p": config.top_p or 1,
+            "top_p": 1 if greedy else config.top_p or 1,
             "presence_penalty": config.presence_penalty,
             "frequency_penalty": config.frequency_penalty,
             "seed": config.seed,
         }
+
+
+def _first_step(event: Mapping[str, Any]) -> Step | None:
+    steps = (step for choice in (event.get("choices") or [])[:1] for step in steps_in(choice.get("logprobs"), 5))
+    return next((step for step in steps if step.logprob is not None), None)

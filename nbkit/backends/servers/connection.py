@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 
 from nbkit.backends.base import Request
+from nbkit.backends.servers.shapes import Shape, checked
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import EngineError, InputError
 from nbkit.core.files import user_path
@@ -66,15 +67,17 @@ class Connection:
             limits=httpx.Limits(max_keepalive_connections=0),
         )
 
-    def call(self, url: str, body: Mapping[str, Any] | None = None, request: Request | None = None) -> Any:
+    def call(
+        self, url: str, body: Mapping[str, Any] | None = None, request: Request | None = None, *, shape: Shape = dict
+    ) -> Any:
         with self._response(url, body, request) as response:
-            return self._parsed(response.read())
+            return checked(self._parsed(response.read(), url), shape, url)
 
     def text(self, url: str) -> str:
         with self._response(url, None, None) as response:
             return response.read().decode(errors="replace")
 
-    def events(self, url: str, body: Mapping[str, Any], request: Request) -> Iterator[dict[str, Any]]:
+    def events(self, url: str, body: Mapping[str, Any], request: Request, shape: Shape) -> Iterator[dict[str, Any]]:
         """The objects of a reply, be it server-sent events, JSON lines or one JSON document."""
         with self._response(url, body, request) as response:
             pending = b""
@@ -88,8 +91,8 @@ class Connection:
                     if line.split() == [b"data:", b"[DONE]"] or line.strip() == b"data:[DONE]":
                         yield DONE
                         return
-                    yield from self._event(line)
-            yield from self._event(pending)
+                    yield from self._event(line, shape, url)
+            yield from self._event(pending, shape, url)
 
     def close(self) -> None:
         self._client.close()
@@ -102,16 +105,16 @@ class Connection:
             self.close()
             raise
 
-    def _event(self, line: bytes) -> Iterator[dict[str, Any]]:
+    def _event(self, line: bytes, shape: Shape, url: str) -> Iterator[dict[str, Any]]:
         field, _, value = line.strip().partition(b":")
         if field == b"error":
             raise EngineError(f"The server failed ({self._complaint(value)}). Look at its log.")
         payload = value.strip() if field == b"data" else line if field.startswith(b"{") else b""
         if payload and payload != b"[DONE]":
-            event = self._parsed(payload)
-            if not isinstance(event, dict) or event.get("error") or event.get("object") == "error":
+            event = checked(self._parsed(payload, url), dict, url)
+            if event.get("error") or event.get("object") == "error":
                 raise EngineError(f"The server failed ({self._complaint(payload)}). Look at its log.")
-            yield event
+            yield checked(event, shape, url)
 
     @contextmanager
     def _response(self, url: str, body: Mapping[str, Any] | None, request: Request | None) -> Iterator[httpx.Response]:
@@ -159,12 +162,12 @@ class Connection:
         kind = MissingRouteError if status in (404, 405, 501) else RefusedError
         return kind(f"{response.url} answered {status} ({self._complaint(response.read())}). {cure}.", status)
 
-    def _parsed(self, data: bytes) -> Any:
+    def _parsed(self, data: bytes, url: str) -> Any:
         try:
             return json.loads(data.decode(errors="replace"))
         except ValueError:
             raise EngineError(
-                f"{self.root} sent something that is not JSON ({self._complaint(data)}). Check the address."
+                f"{url} sent something that is not JSON ({self._complaint(data)}). Check the address."
             ) from None
 
     def _complaint(self, data: bytes) -> str:

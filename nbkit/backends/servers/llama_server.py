@@ -7,16 +7,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 from nbkit.backends.base import OPTIONS, Capabilities, Report, Request
-from nbkit.backends.servers.connection import Connection
-from nbkit.backends.servers.replies import Reply, listed_step, ranked, timings_report
+from nbkit.backends.servers import rawness
+from nbkit.backends.servers.compatible import find_model, is_routed
+from nbkit.backends.servers.connection import Connection, RefusedError
+from nbkit.backends.servers.replies import LISTED, TIMINGS, Reply, listed_step, ranked, timings_report
+from nbkit.backends.servers.shapes import Shape, checked, unexpected
 from nbkit.backends.servers.tokenizing import TokenizingServer
 from nbkit.backends.servers.wire import file_of
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.constraints import is_gbnf
-from nbkit.core.errors import InputError
+from nbkit.core.errors import InputError, LoadError
+from nbkit.core.progress import Progress, report
 from nbkit.decoding.media import Attachments
 from nbkit.decoding.prompts import NO_ECHO, PromptEncoder, ScoringPlan, attachments_of
 from nbkit.decoding.transcript import Step
@@ -25,6 +30,49 @@ _step = partial(listed_step, id_key="id")
 _FORCE = 1000.0
 # The order of nbkit's own sampler; llama.cpp's default applies the temperature last.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+_LARGEST_VOCABULARY = 2**20
+_DRAFTED = (
+    "This llama-server sends no logprobs for the tokens that come from speculative decoding, so those are not tinted. "
+    "Start it without a draft model or --spec-type, or update it."
+)
+_PROPS = {
+    "default_generation_settings": {"n_ctx": int},
+    "modalities?": dict,
+    **dict.fromkeys(("chat_template?", "bos_token?", "eos_token?", "media_marker?"), str),
+}
+_EVENT = {
+    "content": str,
+    "tokens_predicted": int,
+    "tokens?": [int],
+    "completion_probabilities?": LISTED,
+    "stop_type?": str,
+    "tokens_evaluated?": int,
+    "timings?": TIMINGS,
+}
+
+
+def describe(connection: Connection, model: Mapping[str, Any], *facts: str) -> tuple[dict[str, Any], dict[str, int]]:
+    """The server's `/props`, and the `facts` from its list of models, which an older router leaves out."""
+    routed = is_routed(model)
+    if routed:
+        report(Progress(f"llama-server is loading {model['id']}"))
+    try:
+        props = connection.call(_url(connection, model, "props"), shape=_PROPS)
+    except RefusedError as error:
+        if "model is not loaded" not in str(error):
+            raise
+        raise LoadError(
+            f"llama-server has not loaded {model['id']}. Load it there, or start it without --no-models-autoload."
+        ) from None
+    if routed and "meta" not in model:  # it lists them once the model is loaded
+        model = find_model(connection, model["id"])
+    checked(model, {"meta?" if routed else "meta": dict.fromkeys(facts, int)}, f"{connection.api}/models")
+    return props, model.get("meta") or {}
+
+
+def _url(connection: Connection, model: Mapping[str, Any], route: str) -> str:
+    """For a GET, which has no body to tell a router the model."""
+    return f"{connection.root}/{route}" + (f"?model={quote(model['id'], safe='')}" if is_routed(model) else "")
 
 
 def llama_sampling(config: GenerationConfig) -> dict[str, Any]:
@@ -48,7 +96,8 @@ class _Vocabulary:
         self.special_tokens = {name: props[name] for name in ("bos_token", "eos_token") if name in props}
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        tokens = self._post("tokenize", content=text, add_special=add_special, with_pieces=True)["tokens"]
+        shape = {"tokens": [{"id": int, "piece": (str, [int])}]}
+        tokens = self._post("tokenize", shape, content=text, add_special=add_special, with_pieces=True)["tokens"]
         for token in tokens:
             piece = token["piece"]
             self._pieces[token["id"]] = piece.encode() if isinstance(piece, str) else bytes(piece)
@@ -63,10 +112,10 @@ class _Vocabulary:
         return self._pieces[token]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._post("detokenize", tokens=list(ids))["content"])
+        return str(self._post("detokenize", {"content": str}, tokens=list(ids))["content"])
 
-    def _post(self, route: str, **body: object) -> Any:
-        return self._connection.call(f"{self._connection.root}/{route}", {"model": self._model, **body})
+    def _post(self, route: str, shape: Shape, **body: object) -> Any:
+        return self._connection.call(f"{self._connection.root}/{route}", {"model": self._model, **body}, shape=shape)
 
 
 class _Encoder(PromptEncoder):
@@ -89,11 +138,13 @@ class LlamaServer(TokenizingServer):
         audio=None,
         options=OPTIONS - {"min_tokens", "accept", "regex"},
     )
+    rule = rawness.ALWAYS_RAW
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
-        self._props = connection.call(f"{connection.root}/props")
+        self._entry = model
+        self._props, meta = describe(connection, model, "n_vocab")
         super().__init__(connection, model, config)
-        vocabulary = _Vocabulary(connection, self.model, self._props, model["meta"]["n_vocab"])
+        vocabulary = _Vocabulary(connection, self.model, self._props, meta.get("n_vocab", _LARGEST_VOCABULARY))
         self.encoder = _Encoder(vocabulary, self.info.n_ctx or 0)
         takes = self._props.get("modalities") or {}
         self.capabilities = replace(self.capabilities, images=bool(takes.get("vision")), audio=bool(takes.get("audio")))
@@ -130,12 +181,18 @@ class LlamaServer(TokenizingServer):
         written = {kind: self.encoder.written_marker(kind) or f"<__{kind}__>" for kind in attachments.items}
         text = self.encoder.text_with_media(request.messages, request.config, written)
         pieces = list(attachments.split(text, written))
-        marker = self._props.get("media_marker", "<__media__>")
+        # Each process draws a marker of its own, and a router starts another whenever it loads the model again.
+        marker = self.connection.call(self._url("props"), None, request, shape=_PROPS).get(
+            "media_marker", "<__media__>"
+        )
         marked = "".join(piece if isinstance(piece, str) else marker for piece in pieces)
         # Unlike ids, a text gets the server's own opening token.
         opening = self.encoder.vocabulary.decode(self.encoder.vocabulary.encode("", add_special=True))
         files = [file_of({"type": each[0], each[0]: each[1]}) for each in pieces if not isinstance(each, str)]
         return text, {"prompt_string": marked.removeprefix(opening), "multimodal_data": files}
+
+    def _url(self, route: str) -> str:
+        return _url(self.connection, self._entry, route)
 
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int:
         return int(self._props["default_generation_settings"]["n_ctx"])
@@ -159,15 +216,17 @@ class LlamaServer(TokenizingServer):
         }
         seen, last = 0, {}
         for last in self.connection.events(
-            f"{self.connection.root}/completion", {**body, "model": self.model}, request
+            f"{self.connection.root}/completion", {**body, "model": self.model}, request, _EVENT
         ):
             steps = [_step(entry, config.top_logprobs) for entry in last.get("completion_probabilities") or []]
+            if not steps and last.get("tokens") and not last.get("stop"):
+                steps, reply.why_missing = [Step(id=token, piece=b"") for token in last["tokens"]], _DRAFTED
             # It says nothing of the tokens that leave a character unfinished, except by its count.
-            skipped, seen = last.get("tokens_predicted", 0) - seen - len(steps), last.get("tokens_predicted", 0)
-            yield from self._take(reply, last.get("content", ""), [Step(piece=b"")] * skipped + steps)
-        finish = {"limit": "length", "eos": "stop", "word": "stop"}.get(last.get("stop_type", ""))
+            skipped, seen = last["tokens_predicted"] - seen - len(steps), last["tokens_predicted"]
+            yield from self._take(reply, last["content"], [Step(piece=b"")] * skipped + steps)
+        finish = {"limit": "length", "eos": "stop", "word": "stop"}.get(last.get("stop_type") or "")
         yield from reply.end(
-            finish, seen, replace(timings_report(last.get("timings", {})), prompt_tokens=last.get("tokens_evaluated"))
+            finish, seen, replace(timings_report(last.get("timings") or {}), prompt_tokens=last.get("tokens_evaluated"))
         )
 
     def _constraint(self, config: GenerationConfig) -> dict[str, Any]:
@@ -200,4 +259,8 @@ class LlamaServer(TokenizingServer):
     def _forced(self, ids: list[int] | Mapping[str, Any], token: int, n_probs: int, request: Request) -> Any:
         body = {"model": self.model, "prompt": ids, "n_predict": 1, "n_probs": n_probs, "temperature": 0}
         body |= {"logit_bias": [[token, _FORCE]], "response_fields": ["completion_probabilities"]}
-        return self.connection.call(f"{self.connection.root}/completion", body, request)["completion_probabilities"][0]
+        url = f"{self.connection.root}/completion"
+        shape = {"completion_probabilities": [{**LISTED[0], "logprob": float}]}
+        if entries := self.connection.call(url, body, request, shape=shape)["completion_probabilities"]:
+            return entries[0]
+        raise unexpected(url, "completion_probabilities is empty")

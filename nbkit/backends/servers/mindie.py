@@ -6,14 +6,15 @@ Only the routes named here are ever called, because `GET /stopService` shuts the
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Capabilities, Report, Request
 from nbkit.backends.runner import BackendRunner, Runner
+from nbkit.backends.servers import rawness
 from nbkit.backends.servers.compatible import STANDARD, CompatibleServer, find_model
 from nbkit.backends.servers.connection import Connection, MissingRouteError
 from nbkit.backends.servers.replies import Reply
+from nbkit.backends.servers.shapes import unexpected
 from nbkit.backends.sources import Source
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, ModelConfig
@@ -22,55 +23,49 @@ from nbkit.core.parts import text_of
 from nbkit.decoding.prompts import require_room
 from nbkit.decoding.transcript import Step
 
-_NOT_RAW = "MindIE gives logprobs after temperature and penalties, so they are shown only at temperature 0 without any."
+_METRICS = {"result": [{"metric": [{"__name__": str}], "value": (str, float)}]}
 
 
 class MindIE(CompatibleServer):
     capabilities = Capabilities(logprobs=True, images=None, options=STANDARD | {"top_k", "repetition_penalty", "think"})
+    rule = rawness.MINDIE
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
-        config = super().settle(config, asked)
         checks.whole("On MindIE, top_logprobs", config.top_logprobs, 0, 5 if config.raw else 20)
         checks.whole("On MindIE, seed", config.seed or 0, 0, 2**63 - 1)
         checks.real("On MindIE, repetition_penalty", config.repetition_penalty, 0, 2)
         checks.real("On MindIE, presence_penalty", config.presence_penalty, -2, 2)
         checks.real("On MindIE, frequency_penalty", config.frequency_penalty, -2, 2)
-        if self._wants_logprobs(config):
-            return config
-        if "top_logprobs" in asked and config.top_logprobs:
-            raise InputError(f"{_NOT_RAW} Leave out top_logprobs, or set temperature to 0.")
-        return replace(config, top_logprobs=0)
+        return super().settle(config, asked)
 
     def server_stats(self) -> dict[str, float]:
+        url = f"{self._management or self.connection.root}/metrics-json"
         try:
-            results = self.connection.call(f"{self._management or self.connection.root}/metrics-json")["result"]
+            results = self.connection.call(url, shape=_METRICS)["result"]
         except MissingRouteError:
             raise InputError(
                 "MindIE keeps its statistics on its management port, usually 1026. "
                 "Load the model with engine_args={'management_url': ...}."
             ) from None
-        return {each["metric"][0]["__name__"]: float(each["value"]) for each in results if each["value"]}
+        try:
+            return {each["metric"][0]["__name__"]: float(each["value"]) for each in results if each["value"]}
+        except (IndexError, ValueError):
+            raise unexpected(url, "a metric has no name, or its value is not a number") from None
 
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
         """Only the management port tells. Without it, `n_ctx` stands for the server's `maxSeqLen`."""
         self._management = str(self.extra.pop("management_url", "")).rstrip("/")
         if not self._management:
             return config.n_ctx
-        return int(self.connection.call(f"{self._management}/v1/config")["maxSeqLen"])
+        return int(self.connection.call(f"{self._management}/v1/config", shape={"maxSeqLen": int})["maxSeqLen"])
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         if self.info.n_ctx:
             text = "".join(text_of(message["content"]) for message in request.messages)
-            counted = self.connection.call(
-                f"{self.connection.api}/tokenizer", {"inputs": text, "do_decode": False}, request
-            )
+            url, body = f"{self.connection.api}/tokenizer", {"inputs": text, "do_decode": False}
+            counted = self.connection.call(url, body, request, shape={"token_number": int})
             require_room(counted["token_number"], self.info.n_ctx)
-        reply.without_logprobs = None if self._wants_logprobs(request.config) else _NOT_RAW
         yield from super()._stream(request, reply)
-
-    def _wants_logprobs(self, config: GenerationConfig) -> bool:
-        penalties = (config.repetition_penalty - 1, config.presence_penalty, config.frequency_penalty)
-        return config.temperature == 0 and not any(penalties)
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         own: dict[str, Any] = {"top_k": config.top_k or -1, "repetition_penalty": config.repetition_penalty}

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Capabilities, Report, Request
+from nbkit.backends.servers import rawness
 from nbkit.backends.servers.compatible import STANDARD, CompatibleServer
-from nbkit.backends.servers.connection import RefusedError
+from nbkit.backends.servers.connection import Connection, RefusedError
 from nbkit.backends.servers.llama_server import llama_sampling
-from nbkit.backends.servers.replies import Reply, listed_step, speed
+from nbkit.backends.servers.replies import LISTED, Reply, listed_step, speed
 from nbkit.backends.servers.wire import ollama_messages
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
@@ -18,22 +19,42 @@ from nbkit.core.progress import Progress, report
 from nbkit.decoding.prompts import raw_text
 from nbkit.decoding.transcript import Step
 
+# From 0.30 on, Ollama loads a model anew for a request whose `shift` differs from the last one's.
+_WHOLE_PROMPT = {"truncate": False, "shift": False}
+_EVENT = {
+    "thinking?": str,
+    "logprobs?": LISTED,
+    "done_reason?": str,
+    "prompt_eval_count?": int,
+    "eval_count?": int,
+    "eval_duration?": float,
+}
+
+
+def loaded_context(connection: Connection, model: str) -> int | None:
+    shape = {"models": [{"name": str, "context_length?": int}]}
+    loaded = connection.call(f"{connection.root}/api/ps", shape=shape)["models"]
+    return next((each.get("context_length") for each in loaded if each["name"] == model), None)
+
 
 class Ollama(CompatibleServer):
     capabilities = Capabilities(
         logprobs=None, images=None, options=STANDARD | {"top_k", "min_p", "repetition_penalty", "think"}
     )
+    rule = rawness.ALWAYS_RAW
 
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
         """Ollama settles on one when it loads the model, which a request with no messages does."""
         report(Progress(f"Ollama is loading {self.model}"))
         self.extra |= {"num_ctx": config.n_ctx} if config.n_ctx else {}
         root = self.connection.root
-        self.connection.call(f"{root}/api/chat", {"model": self.model, "messages": [], "options": self.extra})
-        if listed := self.connection.call(f"{root}/api/show", {"model": self.model}).get("capabilities"):
+        named = {"model": self.model}
+        self.connection.call(f"{root}/api/chat", {**named, "messages": [], "options": self.extra, **_WHOLE_PROMPT})
+        if listed := self.connection.call(f"{root}/api/show", named, shape={"capabilities?": [str]}).get(
+            "capabilities"
+        ):
             self.capabilities = replace(self.capabilities, images="vision" in listed)
-        loaded = self.connection.call(f"{root}/api/ps")["models"]
-        return next((each.get("context_length") for each in loaded if each["name"] == self.model), config.n_ctx)
+        return loaded_context(self.connection, self.model) or config.n_ctx
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         return super()._sampling(config) | llama_sampling(config)
@@ -57,7 +78,7 @@ class Ollama(CompatibleServer):
             "num_predict": config.max_tokens,
             **self.extra,
         }
-        body = {"model": self.model, "options": options, "truncate": False, "shift": False}
+        body = {"model": self.model, "options": options, **_WHOLE_PROMPT}
         body |= {} if config.schema is None else {"format": config.schema}
         if config.raw:
             url = f"{self.connection.root}/api/generate"
@@ -68,17 +89,20 @@ class Ollama(CompatibleServer):
                 {} if config.think is None else {"think": config.think}
             )
             rendering = {**body, "_debug_render_only": True, "stream": False, "options": {**options, "num_predict": 1}}
-            rendered = self.connection.call(url, rendering, request).get("_debug_info") or {}
-            yield Report(prompt=rendered.get("rendered_template"))
+            rendered = self.connection.call(
+                url, rendering, request, shape={"_debug_info?": {"rendered_template?": str}}
+            )
+            yield Report(prompt=(rendered.get("_debug_info") or {}).get("rendered_template"))
         last: dict[str, Any] = {}
         body |= {"logprobs": True, "top_logprobs": max(1, config.top_logprobs)}
-        for last in self.connection.events(url, body, request):
-            message = last.get("message") or {"content": last.get("response"), "thinking": last.get("thinking")}
+        text = {"response": str} if config.raw else {"message": {"content": str, "thinking?": str}}
+        for last in self.connection.events(url, body, request, {**text, **_EVENT}):
+            message = {"content": last["response"], "thinking": last.get("thinking")} if config.raw else last["message"]
             steps = [listed_step(entry, config.top_logprobs) for entry in last.get("logprobs") or []]
-            yield from self._take(reply, message.get("content") or "", steps, message.get("thinking") or "")
+            yield from self._take(reply, message["content"], steps, message.get("thinking") or "")
         # It does not say how much of the prompt was cached, so its prompt time would give a wrong speed.
         facts = Report(
             prompt_tokens=last.get("prompt_eval_count"),
-            decoding_speed=speed(last.get("eval_count"), last.get("eval_duration", 0) / 1e9),
+            decoding_speed=speed(last.get("eval_count"), (last.get("eval_duration") or 0) / 1e9),
         )
         yield from reply.end(last.get("done_reason"), last.get("eval_count"), facts)

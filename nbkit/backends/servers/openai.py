@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from nbkit.backends.runner import BackendRunner, Runner
+from nbkit.backends.servers import rawness
 from nbkit.backends.servers.compatible import CompatibleServer, find_model
-from nbkit.backends.servers.connection import Connection, MissingRouteError
+from nbkit.backends.servers.connection import Connection, MissingRouteError, RefusedError
 from nbkit.backends.servers.llama_server import LlamaServer
 from nbkit.backends.servers.mindie import MindIE
 from nbkit.backends.servers.ollama import Ollama
@@ -29,18 +29,39 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
     connection = Connection(source.name, config)
     with connection.closing_on_error():
         model = find_model(connection, config.model)
-        # Behind a proxy, a known server's own routes may be out of reach.
-        if (kind := server_kind(connection, model)) is not CompatibleServer:
-            with suppress(MissingRouteError, KeyError, TypeError):
-                return BackendRunner(kind(connection, model, config))
-        return BackendRunner(CompatibleServer(connection, model, config))
+        if (kind := server_kind(connection, model)) is CompatibleServer:
+            return BackendRunner(_plain(connection, model, config, "/api/version was refused."))
+        try:
+            return BackendRunner(kind(connection, model, config))
+        except MissingRouteError as error:  # behind a proxy, a known server's own routes may be out of reach
+            return BackendRunner(_plain(connection, model, config, str(error)))
 
 
 def server_kind(connection: Connection, model: Mapping[str, Any]) -> type[CompatibleServer]:
-    if kind := _BY_OWNER.get(model.get("owned_by", "")):
+    if kind := _BY_OWNER.get(str(model.get("owned_by"))):
         return kind
     if ":" in model["id"]:  # Ollama's names always have a tag
-        with suppress(EngineError, TypeError):
-            if "version" in connection.call(f"{connection.root}/api/version"):
-                return Ollama
+        try:
+            connection.call(f"{connection.root}/api/version", shape={"version": str})
+        except EngineError as error:
+            if _is_ollamas(model) and not isinstance(error, RefusedError):
+                raise
+        else:
+            return Ollama
     return CompatibleServer
+
+
+def _plain(connection: Connection, model: Mapping[str, Any], config: ModelConfig, why: str) -> CompatibleServer:
+    """Through the OpenAI routes alone, with what is known of this kind of server's logprobs."""
+    server, owner = CompatibleServer(connection, model, config), str(model.get("owned_by"))
+    if owner == "sglang":
+        server.rawness = rawness.Rawness(rawness.SGLANG)
+        server.extra.setdefault("repetition_penalty", 1)  # or the model's own would apply, and reach the logprobs
+    elif kind := Ollama if _is_ollamas(model) else _BY_OWNER.get(owner):
+        server.rawness = rawness.Rawness(kind.rule)
+        server.note = f"Only this server's OpenAI routes are used, which offer less than its own: {why}"
+    return server
+
+
+def _is_ollamas(model: Mapping[str, Any]) -> bool:
+    return model.get("owned_by") == "library" and ":" in model["id"]

@@ -9,12 +9,29 @@ from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Report
+from nbkit.backends.servers.rawness import NOT_LOGPROBS, are_logprobs
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import EngineError
 from nbkit.core.tokens import Alternative, StopReason
 from nbkit.decoding.transcript import Step
 
 _IMPOSSIBLE = -9999.0  # what servers send for -inf
+_NO_LOGPROBS = "This server sent no logprobs, so the text is not tinted."
+_SOME_LOGPROBS = (
+    "This server sent no logprobs for some tokens, as happens under speculative decoding (a draft model), "
+    "so those are not tinted."
+)
+
+_TOKEN = {"token?": str, "bytes?": [int], "logprob?": float}
+_LOGPROB = (float, type(None))
+LISTED = [{**_TOKEN, "top_logprobs?": [_TOKEN]}]
+LOGPROBS = {
+    "content?": LISTED,
+    "tokens?": [str],
+    "token_logprobs?": [_LOGPROB],
+    "top_logprobs?": [({str: _LOGPROB}, type(None))],
+}
+TIMINGS = {"cache_n?": int, "prompt_ms?": float, "predicted_n?": int, "predicted_ms?": float}
 
 
 def listed_step(entry: Mapping[str, Any], n_top: int, id_key: str = "") -> Step:
@@ -65,10 +82,16 @@ class Reply:
     """Lines a reply's text up with its logprobs. The text is what counts; they only say how it splits."""
 
     def __init__(self, config: GenerationConfig, n_ctx: int | None) -> None:
+        self.begun = False
         self.has_text = False
         self.has_logprobs = False
         self.without_logprobs: str | None = None
-        """Why none are asked for, if so."""
+        """Why none are shown, if so."""
+        self.why_missing: str | None = None
+        """Why the server leaves some out, if that is known."""
+        self._noted = False
+        self._has_steps = False
+        self._has_ranks = False
         self._config = config
         self._texts: list[str] = []
         self._n_ctx = n_ctx
@@ -76,8 +99,18 @@ class Reply:
         self._thinking = False
         self._held: Step | None = None  # it has no text, so it may be the end token
 
-    def take(self, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False) -> Iterator[Step]:
+    def take(self, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False) -> Iterator[Step | Report]:
         """`ended` is whether this chunk also says that the model chose to stop."""
+        steps = [self._vetted(step) for step in steps]
+        self._has_steps |= bool(steps)
+        self.has_logprobs |= any(step.logprob is not None for step in steps)
+        # Thinking that a server splits off may have no logprobs, though its answer does.
+        lacking = text and (not steps or steps[-1].logprob is None)
+        if (lacking or (thinking and self.without_logprobs)) and not self._noted:
+            self._noted = True
+            usual = _SOME_LOGPROBS if self.has_logprobs else _NO_LOGPROBS
+            yield Report(note=self.without_logprobs or self.why_missing or usual, chunked=not self._has_steps)
+        self.begun |= bool(text or thinking or steps)
         self.has_text |= bool(text)
         self._texts.append(text)
         if thinking:  # a server that splits the thinking off has dropped its tags
@@ -87,7 +120,6 @@ class Reply:
             )
         elif text and self._thinking:
             text, self._thinking = f"</think>{text}", False
-        self.has_logprobs |= any(step.logprob is not None for step in steps)
         data = _bytes(text)
         if not steps:
             steps = [Step(piece=data)] if data else []
@@ -109,7 +141,7 @@ class Reply:
             yield Report(note=f"The server ended the answer for a reason of its own: {finish}.")
         if finish != "length":
             self._check_constraint()
-            count = max(self._count, generated - 1) if generated and not self.has_logprobs else None
+            count = max(self._count, generated - 1) if generated and not self._has_steps else None
             yield replace(facts, stop_reason=StopReason.EOS, end_token=self._held, generated_tokens=count)
             return
         yield from self._release()
@@ -120,6 +152,15 @@ class Reply:
             else:
                 yield Report(note=f"The server stopped at {generated} tokens, which is a limit of its own.")
         yield facts
+
+    def _vetted(self, step: Step) -> Step:
+        """Without numbers that are not the model's own."""
+        if not are_logprobs(step):
+            self.without_logprobs = NOT_LOGPROBS
+        # In a reply that is not streamed, llama-server fills in 0, and no alternatives, for a drafted token.
+        made_up = self._has_ranks and step.logprob == 0 and step.rank is None
+        self._has_ranks |= step.rank is not None
+        return Step(piece=step.piece, id=step.id) if made_up or self.without_logprobs else step
 
     def _check_constraint(self) -> None:
         """A server that ignores a constraint still answers 200."""

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from nbkit.backends.base import Report, Request
 from nbkit.backends.servers.compatible import CompatibleServer
 from nbkit.backends.servers.replies import Reply
+from nbkit.backends.servers.shapes import unexpected
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan, attachments_of
 from nbkit.decoding.transcript import Step
 
-_METRIC = re.compile(r"^([\w:]+)(?:\{.*\})? (\S+)$", re.MULTILINE)
+_METRIC = re.compile(r"^([\w:]+)(?:\{.*\})? ([-+]?(?:\d*\.?\d+(?:[eE][-+]?\d+)?|(?i:inf|nan)))$", re.MULTILINE)
 
 
 class TokenizingServer(CompatibleServer):
@@ -37,10 +38,16 @@ class TokenizingServer(CompatibleServer):
     def server_stats(self) -> dict[str, float]:
         """Prometheus metrics, summed over their labels, without the histograms' buckets."""
         totals: dict[str, float] = {}
-        for name, value in _METRIC.findall(self.connection.text(f"{self.connection.root}/metrics")):
+        url = self._url("metrics")
+        if not (metrics := _METRIC.findall(self.connection.text(url))):
+            raise unexpected(url, "it has no Prometheus metrics")
+        for name, value in metrics:
             if not name.endswith(("_bucket", "_created")):
                 totals[name] = totals.get(name, 0) + float(value)
         return totals
+
+    def _url(self, route: str) -> str:
+        return f"{self.connection.root}/{route}"
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         if attachments_of(request.prompt, request.config):  # only the server knows what tokens they become

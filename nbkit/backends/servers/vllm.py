@@ -10,16 +10,17 @@ from typing import Any
 
 from nbkit.backends.base import OPTIONS, Capabilities, Report, Request
 from nbkit.backends.runner import BackendRunner, Runner
-from nbkit.backends.servers import vllm_process
+from nbkit.backends.servers import rawness, vllm_process
 from nbkit.backends.servers.compatible import find_model
 from nbkit.backends.servers.connection import Connection, RefusedError
 from nbkit.backends.servers.replies import Reply, number, ranked, steps_in
+from nbkit.backends.servers.shapes import Shape, checked, unexpected
 from nbkit.backends.servers.tokenizing import TokenizingServer
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import piece_bytes
 from nbkit.core.chat_template import thinking_switches
 from nbkit.core.config import GenerationConfig, ModelConfig
-from nbkit.core.errors import InputError
+from nbkit.core.errors import EngineError, InputError
 from nbkit.core.messages import Message
 from nbkit.core.tokens import Alternative
 from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, ScoringPlan, require_room
@@ -27,6 +28,14 @@ from nbkit.decoding.transcript import Step
 
 _SEPARATOR = "\n|nbkit|\n"
 _START_UP_OPTIONS = ("dtype", "quant", "revision", "tensor_parallel_size", "gpu_memory_utilization")
+_SCORED = {"choices": [{"prompt_logprobs": [({str: {"logprob": float, "rank?": int}}, type(None))]}]}
+
+
+def context_length(connection: Connection, model: Mapping[str, Any]) -> int:
+    if model.get("max_model_len"):
+        return int(checked(model, {"max_model_len": int}, f"{connection.api}/models")["max_model_len"])
+    probe = {"model": model["id"], "prompt": "a"}
+    return int(connection.call(f"{connection.root}/tokenize", probe, shape={"max_model_len": int})["max_model_len"])
 
 
 class _Vocabulary:
@@ -47,7 +56,7 @@ class _Vocabulary:
         return self.tokenize(prompt=text, add_special_tokens=add_special)
 
     def tokenize(self, **body: object) -> list[int]:
-        reply = self._post("tokenize", return_token_strs=True, **body)
+        reply = self._post("tokenize", {"tokens": [int], "token_strs?": [str]}, return_token_strs=True, **body)
         self._names.update(zip(reply["tokens"], reply.get("token_strs") or [], strict=False))
         return list(reply["tokens"])
 
@@ -63,13 +72,15 @@ class _Vocabulary:
         if new := [token for token in dict.fromkeys(ids) if token not in self._texts]:
             framed = [*self._separator, *(each for token in new for each in (token, *self._separator))]
             texts = self.decode(framed).removeprefix(self._lead).split(self._between)
+            if len(texts) != len(new) + 1:
+                raise unexpected(f"{self._connection.root}/detokenize", "the text is not that of the tokens sent")
             self._texts.update(zip(new, texts[:-1], strict=True))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._post("detokenize", tokens=list(ids))["prompt"])
+        return str(self._post("detokenize", {"prompt": str}, tokens=list(ids))["prompt"])
 
-    def _post(self, route: str, **body: object) -> Any:
-        return self._connection.call(f"{self._connection.root}/{route}", {"model": self._model, **body})
+    def _post(self, route: str, shape: Shape, **body: object) -> Any:
+        return self._connection.call(f"{self._connection.root}/{route}", {"model": self._model, **body}, shape=shape)
 
 
 class _Encoder(PromptEncoder):
@@ -107,6 +118,7 @@ class Vllm(TokenizingServer):
     capabilities = Capabilities(
         logprobs=True, token_ids=True, score=True, tokenize=True, images=None, audio=None, options=OPTIONS - {"accept"}
     )
+    rule = rawness.VLLM
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
         super().__init__(connection, model, config)
@@ -119,11 +131,7 @@ class Vllm(TokenizingServer):
         self.resources.close()
 
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int:
-        probe = {"model": self.model, "prompt": "a"}
-        return int(
-            model.get("max_model_len")
-            or self.connection.call(f"{self.connection.root}/tokenize", probe)["max_model_len"]
-        )
+        return context_length(self.connection, model)
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         own = {"top_k": config.top_k or -1, "min_p": config.min_p, "repetition_penalty": config.repetition_penalty}
@@ -150,18 +158,18 @@ class Vllm(TokenizingServer):
     def _steps(self, choice: Mapping[str, Any], n_top: int) -> list[Step]:
         logprobs = choice.get("logprobs") or {}
         for entry in logprobs.get("content") or []:  # the chat route: only `token` has the id
-            for each in (entry, *entry.get("top_logprobs", [])):
+            for each in (entry, *(entry.get("top_logprobs") or [])):
                 each.pop("bytes", None)
         steps = steps_in(logprobs, n_top)
         self._vocabulary.learn(
-            _id(name) for step in steps for name in (step.piece.decode(), *(t.text for t in step.top))
+            self._id(name) for step in steps for name in (step.piece.decode(), *(t.text for t in step.top))
         )
         return [
             replace(
                 step,
-                id=_id(step.piece.decode()),
-                piece=self._vocabulary.piece(_id(step.piece.decode())),
-                top=[self._alternative(_id(other.text), other.logprob) for other in step.top],
+                id=self._id(step.piece.decode()),
+                piece=self._vocabulary.piece(self._id(step.piece.decode())),
+                top=[self._alternative(self._id(other.text), other.logprob) for other in step.top],
             )
             for step in steps
         ]
@@ -169,16 +177,24 @@ class Vllm(TokenizingServer):
     def _score(self, plan: ScoringPlan, request: Request) -> Iterator[Step]:
         require_room(len(plan.ids), self.info.n_ctx or 0)  # it insists on generating one token
         n_top = request.config.top_logprobs
-        body = {"model": self.model, "prompt": plan.ids, "max_tokens": 1, "prompt_logprobs": n_top}
-        rows = self.connection.call(f"{self.connection.api}/completions", body, request)["choices"][0][
-            "prompt_logprobs"
-        ]
-        first = max(plan.first, 1)
-        self._vocabulary.learn(int(token) for row in rows[first:] for token in row)
-        for token, row in zip(plan.ids[first:], rows[first:], strict=True):
-            top = [self._alternative(int(other), entry["logprob"]) for other, entry in row.items()]
-            own = row[str(token)]
-            yield ranked(Step(piece=b"", logprob=number(own["logprob"]), rank=own.get("rank")), top, n_top)
+        body = {"model": self.model, "prompt": plan.ids, "max_tokens": 1, "prompt_logprobs": max(1, n_top)}
+        url, first = f"{self.connection.api}/completions", max(plan.first, 1)
+        choices = self.connection.call(url, body, request, shape=_SCORED)["choices"]
+        ids, rows = plan.ids[first:], choices[0]["prompt_logprobs"][first:] if choices else []
+        if len(rows) != len(ids) or any(str(token) not in (row or ()) for token, row in zip(ids, rows, strict=True)):
+            raise unexpected(url, "prompt_logprobs lacks a token of the prompt")
+        self._vocabulary.learn(self._id(token) for row in rows for token in row)
+        for token, row in zip(ids, rows, strict=True):
+            top = [self._alternative(self._id(other), entry["logprob"]) for other, entry in row.items()]
+            own = Step(piece=b"", logprob=number(row[str(token)]["logprob"]), rank=row[str(token)].get("rank"))
+            if not rawness.are_logprobs(ranked(own, top, 1)):
+                raise EngineError(f"{rawness.NOT_LOGPROBS} Start it without that option.")
+            yield ranked(own, top, n_top)
+
+    def _id(self, name: str) -> int:
+        if not (digits := name.removeprefix("token_id:")).isdecimal():
+            raise unexpected(self.connection.api, f"the token {name[:40]!r} is not named by its id")
+        return int(digits)
 
     def _alternative(self, token: int, logprob: float) -> Alternative:
         return Alternative(token, self._vocabulary.piece(token).decode(errors="backslashreplace"), logprob)
@@ -215,7 +231,3 @@ def _connect(connection: Connection, config: ModelConfig) -> Vllm:
 def _by_id(config: GenerationConfig) -> dict[str, Any]:
     """Tokens are asked for by id, since alternatives that are keyed by their text overwrite each other."""
     return {"return_tokens_as_token_ids": True, "skip_special_tokens": False, "stop_token_ids": config.stop_ids}
-
-
-def _id(name: str) -> int:
-    return int(name.removeprefix("token_id:"))
