@@ -30,7 +30,7 @@ def save(notebook: Notebook, index: int, name: str) -> None:
 def draw(notebook: Notebook) -> None:
     notebook.run(*range(7))
     notebook.cell(7).click()
-    notebook.output(1).locator(".main-svg").first.wait_for()
+    expect(notebook.plots(1)).to_contain_text("decode")
     notebook.output(1).locator("span[title]", has_text="process").first.hover()
     save(notebook, 1, "screenshot.png")
     save(notebook, 3, "compare.png")

@@ -9,9 +9,18 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.hostile import HOSTILE
+from tests.support.lab import Notebook
 from tests.support.reference import QUESTION, SMOL
 
 TINTED = ".nbkit span[title][style*='background-color']"
+# Plotly's copy off screen lasts a fraction of a second. This leaves a twin of it there, so that no run is lucky.
+KEEP_COPIES = """
+const remove = Node.prototype.removeChild;
+Node.prototype.removeChild = function (child) {
+    if (child.style?.left === "-5000px") this.append(child.cloneNode(true));
+    return remove.call(this, child);
+};
+"""
 
 
 def test_an_answer_streams_stops_and_survives_saving(lab, browser):
@@ -32,7 +41,7 @@ def test_an_answer_streams_stops_and_survives_saving(lab, browser):
         assert time.perf_counter() - pressed < 1
         notebook.wait(1)
         notebook.run(2, 3)
-        expect(notebook.output(3).locator(".js-plotly-plot")).to_contain_text("decode")
+        expect(notebook.plots(3)).to_contain_text("decode")
         expect(notebook.output(2)).to_contain_text(re.compile(r"user \d+"))
         token = notebook.output(1).locator("span[title]", has_text="Ray").first
         copied = "pre => { getSelection().selectAllChildren(pre); return String(getSelection()); }"
@@ -86,14 +95,18 @@ def test_notebook_7_streams_charts_and_branches(lab, browser):
     ]
     lab.write("seven.ipynb", cells)
     with browser.new_context(viewport={"width": 1120, "height": 1500}) as context:
+        context.add_init_script(KEEP_COPIES)
         page = context.new_page()
         page.goto(f"{lab.url}/notebooks/seven.ipynb?token={lab.token}")
         expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
         page.locator(".jp-Cell .cm-content").first.click()
         for _ in cells:
             page.keyboard.press("Shift+Enter")
-        expect(page.locator(TINTED).first).to_be_visible()
-        expect(page.locator(".js-plotly-plot")).to_contain_text("decode")
-        page.locator(".nbkit-text span").nth(3).click()
-        page.locator(".nbkit-rows:not(.nbkit-stale) button").nth(1).click()
-        expect(page.locator(".nbkit-tree button")).to_have_count(2)
+        notebook = Notebook(page, lab.folder / "seven.ipynb")
+        output = notebook.output(1)
+        expect(output.locator(TINTED).first).to_be_visible()
+        expect(page.locator("body > .js-plotly-plot").first).to_be_attached()
+        expect(notebook.plots(1)).to_contain_text("decode")
+        output.locator(".nbkit-text span").nth(3).click()
+        output.locator(".nbkit-rows:not(.nbkit-stale) button").nth(1).click()
+        expect(output.locator(".nbkit-tree button")).to_have_count(2)

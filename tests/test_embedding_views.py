@@ -167,7 +167,7 @@ def test_hostile_text_stays_text_in_every_view(browser, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         notebook.run(*range(4))
         expect(notebook.output(3).locator("mjx-container")).to_be_visible()  # so MathJax has had its turn
-        plots = notebook.output(1).locator(".js-plotly-plot")
+        plots = notebook.plots(1)
         expect(plots).to_have_count(3)
         shown = [text for text in texts if text.isprintable()]
         for view in (plots.nth(0), plots.nth(1), notebook.output(2)):
@@ -192,5 +192,5 @@ def test_hostile_text_stays_text_in_every_view(browser, tmp_path):
                 assert plot.locator("a[*|href]").count() == 0
             assert [text for text in shown if text not in hovered] == []
         assert page.locator("#x, .nbkit img, .nbkit a, [title=y]").count() == 0
-        assert page.locator(".jp-OutputArea mjx-container, .js-plotly-plot [class*=math-group]").count() == 1
+        assert page.locator(".jp-OutputArea").locator("mjx-container, [class*=math-group]").count() == 1
         assert not [url for url in requests if "x.png" in url]

@@ -107,6 +107,10 @@ class Notebook:
     def output(self, index):
         return self.cell(index).locator(".jp-OutputArea")
 
+    def plots(self, index):
+        """Never look for one in the whole page: to save a still, plotly briefly draws a copy of each off screen."""
+        return self.output(index).locator(".js-plotly-plot")
+
     def running(self, index):
         return "*" in self.cell(index).locator(".jp-InputPrompt").inner_text()
 
