@@ -79,16 +79,14 @@ def embedder(engine, tmp_path_factory):
 
 class TestEveryEngine:
     def test_vectors_are_those_of_sentence_transformers(self, engine, embedder, reference):
-        # Ollama reads some text outside ASCII otherwise than every other engine does.
-        texts = [text for text in TEXTS if (text and text.isascii()) or engine != "ollama"]
-        vectors = embedder.embed(texts)
-        assert (vectors.dtype, vectors.shape, embedder.dim) == (np.float32, (len(texts), 384), 384)
-        assert cosines(vectors, reference.encode(texts)).min() >= FLOORS[engine]
+        vectors = embedder.embed(TEXTS)
+        assert (vectors.dtype, vectors.shape, embedder.dim) == (np.float32, (len(TEXTS), 384), 384)
+        assert cosines(vectors, reference.encode(TEXTS)).min() >= FLOORS[engine]
         np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
-        assert (vectors.texts, vectors.truncated, vectors.notes) == (tuple(texts), (False,) * len(texts), ())
-        assert vectors.profile.prompt_tokens == sum(map(len, reference.tokenizer(texts)["input_ids"]))
+        assert (vectors.texts, vectors.truncated, vectors.notes) == (tuple(TEXTS), (False,) * len(TEXTS), ())
+        assert vectors.profile.prompt_tokens == sum(map(len, reference.tokenizer(TEXTS)["input_ids"]))
         assert vectors.profile.stop_reason == "completed"
-        assert cosines(embedder.embed(texts, batch_size=1), vectors).min() > 0.99999
+        assert cosines(embedder.embed(TEXTS, batch_size=1), vectors).min() > 0.99999
 
     def test_texts_that_differ_only_past_the_limit_are_reported(self, engine, embedder, reference, monkeypatch):
         monkeypatch.setattr(reference, "max_seq_length", limit := LIMITS.get(engine, 256))

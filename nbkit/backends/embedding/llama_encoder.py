@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from nbkit.backends.embedding.local import Tokenize, tokenizing, with_limit
 from nbkit.backends.embedding.pooling import pool
 from nbkit.backends.embedding.recipe import Recipe, read_recipe
+from nbkit.backends.embedding.wordpiece import SETTINGS, WordPiece
 from nbkit.backends.llamacpp import native
 from nbkit.backends.llamacpp.inspection import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
@@ -83,7 +84,7 @@ class LlamaEncoder:
             if not converted:
                 vocabulary = LlamaVocabulary(model, frozenset())
                 stack.callback(vocabulary.close)
-                self.tokenize = lambda texts, special: [vocabulary.encode(text, add_special=special) for text in texts]
+                self.tokenize = _tokenizing(model, vocabulary)
                 self.recipe = Recipe([_MODES[pooling]]) if self._pools else Recipe.guessed(causal=facts.generates)
             self._resources = stack.pop_all()
 
@@ -131,6 +132,18 @@ class LlamaEncoder:
 
     def _copied(self, pointer: Any, rows: int) -> NDArray[np.float32]:
         return np.frombuffer(ctypes.string_at(pointer, 4 * rows * self._width), np.float32).reshape(rows, -1)
+
+
+def _tokenizing(model: Any, vocabulary: LlamaVocabulary) -> Tokenize:
+    if lib.llama_vocab_type(lib.llama_model_get_vocab(model)) != lib.LLAMA_VOCAB_TYPE_WPM:
+        return lambda texts, special: [vocabulary.encode(text, add_special=special) for text in texts]
+    value, settings = ctypes.create_string_buffer(8), {}
+    for key in SETTINGS:
+        if lib.llama_model_meta_val_str(model, key.encode(), value, len(value)) >= 0:
+            settings[key] = value.value == b"true"
+    pieces = [vocabulary.piece(token).decode(errors="replace") for token in range(vocabulary.size)]
+    wordpiece = WordPiece(pieces, vocabulary.encode("", add_special=True), settings)
+    return lambda texts, special: [wordpiece.encode(text, special) for text in texts]
 
 
 def _params(config: ModelConfig, room: int, converted: bool) -> Any:

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from nbkit.backends.embedding.engine import Batch, Cutter, EmbeddingEngine
+from nbkit.backends.embedding.spelling import Speller
+from nbkit.backends.embedding.wordpiece import SETTINGS, WordPiece
 from nbkit.backends.servers.compatible import find_model
 from nbkit.backends.servers.connection import Connection, MissingRouteError, RefusedError
 from nbkit.backends.servers.llama_server import describe
 from nbkit.backends.servers.ollama import Ollama, loaded_context
 from nbkit.backends.servers.openai import server_kind
+from nbkit.backends.servers.shapes import unexpected
 from nbkit.backends.servers.vllm import context_length
 from nbkit.core.config import ModelConfig
 from nbkit.core.embedding import EmbeddingConfig, Item
@@ -22,6 +25,8 @@ from nbkit.core.errors import EngineError, InputError
 from nbkit.core.identity import ModelInfo
 
 _MOST_SPECIAL_TOKENS = 8
+_BERT_POSITIONS = 512
+_WORDPIECE = 3  # llama.cpp's LLAMA_VOCAB_TYPE_WPM
 
 
 def open_server(url: str, config: ModelConfig) -> EmbeddingEngine:
@@ -128,12 +133,15 @@ class _Tokenizing(_Server):
         fitted: list[Item] = []
         truncated: list[bool | None] = []
         for item in items:
-            # A token has at least a byte, which spares short texts a request.
-            short = isinstance(item, str) and item and len(item.encode()) + _MOST_SPECIAL_TOKENS <= self._cutter.limit
+            short = isinstance(item, str) and self._goes_as_text(item)
             ids = () if short else self.tokenize(item) if isinstance(item, str) else item
             fitted.append(item if short else tuple(self._cutter.cut(ids)))
             truncated.append(len(ids) > self._cutter.limit)
         return fitted, truncated
+
+    def _goes_as_text(self, text: str) -> bool:
+        """A token has at least a byte, which spares short texts a request."""
+        return bool(text) and len(text.encode()) + _MOST_SPECIAL_TOKENS <= self._cutter.limit
 
     def _most_tokens(self, model: Mapping[str, Any]) -> int:
         raise NotImplementedError
@@ -147,11 +155,36 @@ class _Tokenizing(_Server):
 
 
 class _LlamaServer(_Tokenizing):
+    _wordpiece: WordPiece | None = None
+
     def _most_tokens(self, model: Mapping[str, Any]) -> int:
         """With a causal model it refuses a text that fills its context."""
         props, meta = describe(self._connection, model, "n_ctx_train")
+        if meta.get("vocab_type") == _WORDPIECE:
+            self._wordpiece = self._read_wordpiece(meta["n_vocab"])
         n_ctx = props["default_generation_settings"]["n_ctx"]
         return int(min(n_ctx - 1, meta.get("n_ctx_train", n_ctx)))
+
+    def _read_wordpiece(self, size: int) -> WordPiece:
+        """All the pieces come as one text, with a special token after each."""
+        frame = self._encode("", True)
+        others = [token for token in range(size) if token != frame[-1]]
+        separator = self._decode(frame[-1:])
+        pieces = self._decode([each for token in others for each in (token, frame[-1])]).split(separator)[:-1]
+        if len(pieces) != len(others):
+            raise unexpected(f"{self._connection.root}/detokenize", f"it has {len(pieces)} of {len(others)} pieces")
+        pieces.insert(frame[-1], separator)
+        return WordPiece(pieces, frame, {})
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        url, body = f"{self._connection.root}/detokenize", {"model": self._model, "tokens": ids}
+        return str(self._connection.call(url, body, shape={"content": str})["content"])
+
+    def _goes_as_text(self, text: str) -> bool:
+        return self._wordpiece is None and super()._goes_as_text(text)
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        return self._wordpiece.encode(text, special) if self._wordpiece else super()._encode(text, special)
 
     def _tokenizing(self, text: str, special: bool) -> dict[str, object]:
         return {"content": text, "add_special": special}
@@ -175,6 +208,7 @@ class _Ollama(_Server):
     """Through its own route, since its OpenAI one cuts a long text silently."""
 
     notes: Sequence[str] = ()
+    _speller: Speller | None = None
 
     def _limit(self, model: Mapping[str, Any], n_ctx: int | None) -> int | None:
         self._extra |= {"num_ctx": n_ctx} if n_ctx else {}
@@ -182,22 +216,44 @@ class _Ollama(_Server):
         limit = loaded_context(self._connection, self._model)
         if n_ctx and limit != n_ctx:
             raise InputError(f"Ollama's context is {limit or 'unknown'}, whatever n_ctx says. Leave n_ctx out.")
+        if (facts := self._facts(verbose=False)).get("tokenizer.ggml.model") == "bert":
+            trained = facts.get(f"{facts.get('general.architecture')}.context_length")
+            limit = min(filter(None, (limit, trained)), default=_BERT_POSITIONS)
+            self._speller = Speller(self._read_wordpiece(), limit, self._uncut)
         return limit
+
+    def _facts(self, *, verbose: bool) -> dict[str, Any]:
+        """The GGUF file's metadata. Its lists come only when `verbose`."""
+        shape = {"model_info": {"tokenizer.ggml.tokens": [str]}} if verbose else {"model_info?": dict}
+        body = {"model": self._model, "verbose": verbose}
+        return self._connection.call(f"{self._connection.root}/api/show", body, shape=shape).get("model_info") or {}
+
+    def _read_wordpiece(self) -> WordPiece:
+        facts = self._facts(verbose=True)
+        pieces = [piece.replace("▁", " ") for piece in facts["tokenizer.ggml.tokens"]]
+        return WordPiece(pieces, (), {key: facts[key] for key in SETTINGS if key in facts})
 
     def _request(self, items: Sequence[Item], **fields: object) -> Batch:
         """It only says that some text of a batch is too long, so halving the batch finds which."""
         if not isinstance(items[0], str):
             raise InputError("Ollama takes texts, not token ids. Pass texts, or use another backend.")
-        try:
-            return self._post(items, truncate=False)
-        except RefusedError as error:
-            if "exceeds the context length" not in str(error):
-                raise
+        if self._speller:
+            return self._speller.embed([str(item) for item in items])
+        if batch := self._uncut(items):
+            return batch
         if len(items) == 1:
             return self._post(items, truncate=True)
         halves = [self._request(items[: len(items) // 2]), self._request(items[len(items) // 2 :])]
         vectors, truncated = [half.vectors for half in halves], [cut for half in halves for cut in half.truncated]
         return Batch(np.concatenate(vectors), truncated, sum(half.tokens or 0 for half in halves) or None)
+
+    def _uncut(self, items: Sequence[Item]) -> Batch | None:
+        try:
+            return self._post(items, truncate=False)
+        except RefusedError as error:
+            if "exceeds the context length" not in str(error):
+                raise
+        return None
 
     def _post(self, items: Sequence[Item], *, truncate: bool) -> Batch:
         body = {"model": self._model, "input": items, "truncate": truncate, "options": self._extra}
