@@ -50,6 +50,6 @@ def _converted(folder: Path) -> Any:
 
     if not is_mistral_common_available():
         raise LoadError(f"This model's only tokenizer is {FILE}. Run: %pip install mistral-common")
-    tokenizer = convert_tekken_tokenizer(str(folder / FILE))
+    tokenizer: Any = convert_tekken_tokenizer(str(folder / FILE))
     tokenizer.add_bos_token = True
     return tokenizer

@@ -159,7 +159,7 @@ class _LlamaServer(_Tokenizing):
 
     def _most_tokens(self, model: Mapping[str, Any]) -> int:
         """With a causal model it refuses a text that fills its context."""
-        props, meta = describe(self._connection, model, "n_ctx_train")
+        props, meta = describe(self._connection, model, "n_ctx_train", "n_vocab")
         if meta.get("vocab_type") == _WORDPIECE:
             self._wordpiece = self._read_wordpiece(meta["n_vocab"])
         n_ctx = props["default_generation_settings"]["n_ctx"]

@@ -31,7 +31,7 @@ class Speller:
         self._lost = [
             test
             for (pair, test), vectors in zip(_LOSSES.items(), np.split(trial.vectors, len(_LOSSES)), strict=True)
-            if self._ids(pair[0]) != self._ids(pair[1]) and np.allclose(*vectors, atol=1e-5)
+            if self._ids(pair[0]) != self._ids(pair[1]) and np.allclose(vectors[0], vectors[1], atol=1e-5)
         ]
 
     def embed(self, texts: Sequence[str]) -> Batch:

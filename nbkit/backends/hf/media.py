@@ -51,7 +51,8 @@ class TileInputs:
 
         def fit(_: Any, __: Any, given: dict[str, Any]) -> None:
             hook.remove()
-            masks, cache = given.get("attention_mask"), given.get("past_key_values", given.get("cache"))
+            masks: Any = given.get("attention_mask")
+            cache: Any = given.get("past_key_values", given.get("cache"))
             mask = masks.get("sliding_attention") if isinstance(masks, dict) else None
             if isinstance(mask, torch.Tensor) and True in (sliding := getattr(cache, "is_sliding", [])):
                 width = cache.get_mask_sizes(mask.shape[-2], sliding.index(True))[0]
