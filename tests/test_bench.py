@@ -131,7 +131,7 @@ def test_a_process_that_dies_keeps_its_rows_so_far(tiny):
     with progress.listening(kill):
         result = nbkit.bench({"tiny": tiny}, prompt_tokens=[1, 100], new_tokens=2, repeats=200)
     assert result.rows[0].error is None
-    assert "signal 9" in result.rows[1].error
+    assert "SIGKILL" in result.rows[1].error
 
 
 def test_an_interrupt_keeps_the_rows_so_far_and_leaves_no_process(tiny):

@@ -54,8 +54,7 @@ class Channel:
 
     def cause(self) -> str:
         """Why the child ended."""
-        outcome = self.child.outcome()
-        return f"signal {-outcome.code}" if outcome.code < 0 else outcome.complaint()
+        return self.child.outcome().complaint()
 
     def __enter__(self) -> Channel:
         return self

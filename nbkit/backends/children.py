@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import threading
 from collections import deque
@@ -16,6 +17,14 @@ import psutil
 from nbkit.decoding.worker import POLL_S
 
 _BLAMING = ("error", "assert", "abort", "fail", "no module named")
+_SIGNALS = {
+    "SIGILL": "it was built with instructions that do not run on this processor",
+    "SIGKILL": "it was killed, as happens when memory runs out",
+    "SIGBUS": "a file that it had mapped was cut short, or a disk is full",
+    "SIGSEGV": "native code crashed",
+    "SIGTERM": "it was told to end",
+}
+_WINDOWS_CODES = {0xC000001D: "SIGILL", 0xC0000005: "SIGSEGV"}
 
 
 @dataclass(frozen=True)
@@ -24,12 +33,19 @@ class Outcome:
     lines: list[str]
     """The end of what the child printed."""
 
+    @property
+    def signal(self) -> str | None:
+        """The name of the signal that ended it."""
+        return next((each.name for each in signal.Signals if each == -self.code), _WINDOWS_CODES.get(self.code))
+
     def complaint(self, ignoring: str | None = None) -> str:
-        """The line most likely to say what went wrong."""
+        """What went wrong: the signal that ended it without a word, or else the line most likely to say."""
+        if self.signal in _SIGNALS:
+            return f"{self.signal}: {_SIGNALS[self.signal]}"
         lines = [line for line in self.lines if not (ignoring and ignoring in line)]
         named = [line for line in lines if "Error: " in line]
         blaming = [line for line in lines if any(word in line.lower() for word in _BLAMING)]
-        return (named or blaming or lines or [f"exit code {self.code}"])[-1][:400].rstrip(".")
+        return (named or blaming or lines or [self.signal or f"exit code {self.code}"])[-1][:400].rstrip(".")
 
 
 class Child:

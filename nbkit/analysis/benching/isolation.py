@@ -14,6 +14,12 @@ from nbkit.models.llm import LLM
 from nbkit.models.loading import load
 from nbkit.results.benchmark import BenchRow
 
+_CURES = {
+    "SIGKILL": "Unload other models",
+    "SIGILL": "Build the engine again on this machine, or try another backend",
+    "SIGTERM": "Run it again",
+}
+
 
 def measure_alone(
     name: str, source: Any, config: ModelConfig, work: Workload, on_run: Callable[[int, int], None]
@@ -31,8 +37,9 @@ def measure_alone(
                 return
             else:
                 on_run(*message)
-        why = channel.cause()
-    raise EngineError(f"The process that ran it ended ({why}). It may be out of memory: unload other models.")
+        outcome = channel.child.outcome()
+    cure = _CURES.get(outcome.signal or "", "Upgrade the engine, or try another backend")
+    raise EngineError(f"The process that ran it ended ({outcome.complaint()}). {cure}.")
 
 
 def serve(request: tuple[str, Any, ModelConfig, Workload], send: Callable[[object], None], _: object) -> None:
