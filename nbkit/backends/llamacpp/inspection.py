@@ -25,6 +25,9 @@ class GgufFacts:
     quant: str | None
     generates: bool
     recurrent: bool
+    layers: int
+    repacks: bool
+    """Whether this build survives the CPU kernels for repacked weights. Those for AMX die if gcc 12 compiled them."""
 
 
 def check_projector(model: Path, projector: Path) -> None:
@@ -33,6 +36,7 @@ def check_projector(model: Path, projector: Path) -> None:
         raise LoadError(f"There is no projector file {projector}. Check the path.")
     refuse_pointer(projector)
     outcome = children.run([*TOOLS, "project", model, projector])
+    _require_legal(outcome)
     if outcome.code != 0:
         raise LoadError(
             f"llama.cpp cannot use {projector} with {model.name} ({outcome.complaint()}). "
@@ -55,7 +59,9 @@ def inspect(path: Path) -> GgufFacts:
 @lru_cache(maxsize=16)
 def _inspected(path: Path, *_stamp: int) -> GgufFacts:
     outcome = children.run([*TOOLS, "inspect", path])
-    if outcome.code != 0:
+    printed = next((line for line in reversed(outcome.lines) if line.startswith('{"tensor_types"')), None)
+    if printed is None:
+        _require_legal(outcome)
         log = "\n".join(outcome.lines)
         if re.search(r"file bounds|failed to read|gguf_init", log):
             raise LoadError(f"{path} is truncated or damaged. Download it again.")
@@ -64,4 +70,17 @@ def _inspected(path: Path, *_stamp: int) -> GgufFacts:
             f"llama.cpp cannot load {path} ({reason[1] if reason else outcome.complaint()}). "
             "Download it again, or upgrade llama-cpp-python."
         )
-    return GgufFacts(**json.loads(next(line for line in reversed(outcome.lines) if line.startswith("{"))))
+    facts = json.loads(printed)
+    types = facts.pop("tensor_types")
+    if outcome.code != 0:
+        _require_legal(children.run([*TOOLS, "decode", "plain", *types]))
+    return GgufFacts(**facts, repacks=outcome.code == 0)
+
+
+def _require_legal(outcome: children.Outcome) -> None:
+    if outcome.signal == "SIGILL":
+        raise LoadError(
+            f"llama.cpp dies on this machine ({outcome.complaint()}). Build it here, for any recent processor, and "
+            "restart the kernel: %pip install --force-reinstall --no-deps --no-cache-dir --no-binary llama-cpp-python "
+            "-C cmake.args=-DGGML_NATIVE=OFF llama-cpp-python"
+        )

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import logging
 import os
+import re
 from collections import deque
 from pathlib import Path
 from typing import Any
 
 import llama_cpp as lib
 
+from nbkit.backends.llamacpp import inspection
+from nbkit.backends.private import private_copy
+from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
 
@@ -34,12 +39,23 @@ def start() -> None:
 
 
 def load_model(path: Path, gpu_layers: int, config: ModelConfig) -> Any:
+    """The model holds on to none of its files: mapped weights kill the process if theirs is rewritten."""
+    facts = inspection.inspect(path)
+    on_host = 0 if gpu_layers < 0 else facts.weight_bytes * (1 - gpu_layers / (facts.layers + 1))
+    # Only mapped weights can exceed the memory, and repacked ones are never mapped.
+    paged = on_host > machine.available_memory()
     params = lib.llama_model_default_params()
     params.n_gpu_layers = gpu_layers
-    if config.check_memory and not gpu_layers:
-        # Mapped weights kill the process if their file is rewritten.
-        params.load_mode = lib.LLAMA_LOAD_MODE_NONE
-    return made(lib.llama_model_load_from_file(os.fsencode(path), params), "load the weights")
+    params.use_extra_bufts = facts.repacks and not paged
+    if not paged:
+        params.load_mode, params.lazy_mode = lib.LLAMA_LOAD_MODE_NONE, lib.LLAMA_LAZY_MODE_OFF
+    with private_copy(path.parent, _shards(path) if paged else []) as folder:
+        return made(lib.llama_model_load_from_file(os.fsencode(folder / path.name), params), "load the weights")
+
+
+def _shards(first: Path) -> list[Path]:
+    stem = re.sub(r"\d{5}(?=-of-\d{5}\.gguf$)", "?????", glob.escape(first.name))
+    return list(first.parent.glob(stem))
 
 
 def check(code: int) -> None:

@@ -1,23 +1,42 @@
-"""Run as a script, in a child process: `inspect FILE`, `project FILE MMPROJ` and `quantize FROM TO TYPE THREADS`.
+"""Run as a script, in a child process, with the name of one of its public functions and that function's arguments.
 
-llama.cpp aborts on some malformed files, so the kernel opens none that a child has not opened first.
+llama.cpp aborts on some malformed files, so the kernel opens none that a child has not opened first. Some builds die
+in their first matrix product, so a child also tries the file's tensor types, in a tiny model of its own.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import json
+import math
 import os
+import re
+import struct
 import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import llama_cpp as lib
 
+_WIDTH = 256  # a multiple of every type's block, and of every repacked tile
+_PROMPT = 37  # whole tiles and a remainder; one token takes other kernels
+_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+_logged: list[bytes] = []
+
 
 @lib.llama_log_callback  # type: ignore[untyped-decorator]
 def _log(level: int, text: bytes, _: object) -> None:
+    _logged.append(text)
     sys.stdout.buffer.write(text)
     sys.stdout.buffer.flush()
+
+
+@lib.llama_log_callback  # type: ignore[untyped-decorator]
+def _no_log(level: int, text: bytes, _: object) -> None:
+    pass
 
 
 def _without_weights(path: str) -> Any:
@@ -37,7 +56,7 @@ def project(path: str, projector: str) -> int:
 
 
 def inspect(path: str) -> int:
-    """Read everything but the weights, and print the facts that the memory check needs."""
+    """Read everything but the weights, print the facts that loading needs, and try repacked weights."""
     if not (model := _without_weights(path)):
         return 1
 
@@ -55,7 +74,10 @@ def inspect(path: str) -> int:
     kind = kinds.get(int(file_type)) if file_type.isdigit() else None
     not_causal = meta(f"{architecture}.attention.causal") == "false" or lib.llama_model_has_encoder(model)
     pools = meta(f"{architecture}.pooling_type") not in ("", "0")
+    types = [name.decode() for name in re.findall(rb"- type +(\w+): +\d+ tensors", b"".join(_logged))]
     facts = {
+        "tensor_types": types,
+        "layers": lib.llama_model_n_layer(model),
         "weight_bytes": lib.llama_model_size(model),
         "cache_values": 2 * lib.llama_model_n_layer(model) * lib.llama_model_n_head_kv(model) * width_per_head,
         "trained_context": lib.llama_model_n_ctx_train(model),
@@ -63,8 +85,57 @@ def inspect(path: str) -> int:
         "recurrent": lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model),
         "generates": lib.llama_model_has_decoder(model) and not (not_causal or pools),
     }
-    print("\n" + json.dumps(facts))
-    return 0
+    print("\n" + json.dumps(facts), flush=True)
+    return decode("repacked", *types)
+
+
+def decode(weights: str, *types: str) -> int:
+    """Read a prompt and then one token on the CPU, with `weights` of these types that are `repacked` or `plain`."""
+    lib.llama_log_set(_no_log, ctypes.c_void_p())
+    params, no_devices = lib.llama_model_default_params(), ctypes.c_void_p()
+    params.devices, params.n_gpu_layers = ctypes.addressof(no_devices), 0
+    params.load_mode, params.use_extra_bufts = lib.LLAMA_LOAD_MODE_NONE, weights == "repacked"
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "trial.gguf")).write_bytes(_trial_model(types))
+        model = lib.llama_model_load_from_file(os.fsencode(path), params)
+    settings = lib.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = settings.n_ubatch = _WIDTH
+    settings.n_threads = settings.n_threads_batch = 2  # a worker may lack what the main thread was granted
+    if not (context := model and lib.llama_init_from_model(model, settings)):
+        return 1
+    tokens = (lib.llama_token * _PROMPT)()
+    return int(any(lib.llama_decode(context, lib.llama_batch_get_one(tokens, count)) for count in (_PROMPT, 1)))
+
+
+def _trial_model(types: Sequence[str]) -> bytes:
+    """A GGUF file of zeros, with a block for each type. A last one follows, since that computes only the last row."""
+    ggml = ctypes.CDLL("ggml-base") if sys.platform == "win32" else lib.llama_cpp._lib
+    ggml.ggml_type_name.restype, ggml.ggml_row_size.restype = ctypes.c_char_p, ctypes.c_size_t
+    # Integers are tables, not matrices.
+    named = [name.encode() for name in types if not re.fullmatch(r"i\d+|f64", name)]
+    blocks = [next(kind for kind in itertools.count() if ggml.ggml_type_name(kind) == name) for name in named]
+    blocks.append(lib.GGML_TYPE_F32)
+    square = (_WIDTH, _WIDTH)
+    tensors: list[tuple[str, tuple[int, ...], int]] = [("token_embd", square, 0), ("output_norm", (_WIDTH,), 0)]
+    for block, kind in enumerate(blocks):
+        tensors += [(f"blk.{block}.{name}", square, kind) for name in _MATRICES]
+        tensors += [(f"blk.{block}.{name}", (_WIDTH,), 0) for name in ("attn_norm", "ffn_norm")]
+
+    def text(value: str) -> bytes:
+        return struct.pack("<Q", len(value)) + value.encode()
+
+    sizes = dict.fromkeys(("vocab_size", "context_length", "embedding_length", "feed_forward_length"), _WIDTH)
+    sizes |= {"block_count": len(blocks), "attention.head_count": 4}
+    # Before each value is its type: 4 is uint32, 6 is float32 and 8 is a string.
+    entries = [text(f"llama.{key}") + struct.pack("<II", 4, size) for key, size in sizes.items()]
+    entries.append(text("llama.attention.layer_norm_rms_epsilon") + struct.pack("<If", 6, 1e-5))
+    for key, value in (("general.architecture", "llama"), ("tokenizer.ggml.model", "none")):
+        entries.append(text(key) + struct.pack("<I", 8) + text(value))
+    header, offset = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(entries)) + b"".join(entries), 0
+    for name, shape, kind in tensors:
+        header += text(f"{name}.weight") + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, offset)
+        offset += ggml.ggml_row_size(kind, ctypes.c_int64(math.prod(shape)))
+    return header + bytes(-len(header) % 32 + offset)
 
 
 def quantize(source: str, target: str, kind: str, threads: str) -> int:
@@ -75,6 +146,10 @@ def quantize(source: str, target: str, kind: str, threads: str) -> int:
 
 
 if __name__ == "__main__":
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     lib.llama_log_set(_log, ctypes.c_void_p())
     lib.llama_backend_init()
     sys.exit(globals()[sys.argv[1]](*sys.argv[2:]))

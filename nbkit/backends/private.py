@@ -1,0 +1,60 @@
+"""Private copies, for weights that an engine maps. Truncating a mapped file kills the process that maps it."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+
+from nbkit.core import machine
+from nbkit.core.errors import LoadError
+from nbkit.core.files import cache_dir
+
+
+@contextmanager
+def private_copy(folder: Path, mapped: Collection[Path]) -> Iterator[Path]:
+    """A folder like `folder`, in which the `mapped` files are copies and the rest are links.
+
+    It is deleted when the block ends. What has been mapped by then stays, out of anyone's reach.
+    """
+    if not mapped or sys.platform == "win32":  # Windows lets nobody truncate a mapped file
+        yield folder
+        return
+    home = cache_dir() / "loading"
+    with ExitStack() as stack:
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(home)
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"{psutil.Process().pid}-", dir=home)))
+            _fill(copy, folder, mapped)
+        except OSError as error:
+            size = machine.size_text(sum(path.stat().st_size for path in mapped))
+            raise LoadError(
+                f"Cannot copy {size} of weights to {home} ({error.strerror}). Free some space, or set NBKIT_CACHE_DIR."
+            ) from None
+        yield copy
+
+
+def _fill(copy: Path, folder: Path, mapped: Collection[Path]) -> None:
+    for entry in folder.iterdir():
+        target = copy / entry.name
+        if entry in mapped:
+            shutil.copyfile(entry, target)
+        elif any(entry in path.parents for path in mapped):
+            target.mkdir()
+            _fill(target, entry, mapped)
+        else:
+            target.symlink_to(entry.absolute())
+
+
+def _remove_abandoned(home: Path) -> None:
+    """What a process left when it was killed during a load. Each folder's name begins with its maker's id."""
+    for entry in home.iterdir():
+        owner = entry.name.partition("-")[0]
+        if owner.isdigit() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(entry, ignore_errors=True)
