@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from nbkit.core.config import FLOAT_QUANTS
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message
 from nbkit.core.parts import text_of
@@ -47,7 +48,8 @@ def _named(message: Message, files: Iterator[str]) -> Message:
 def _loading(model: ModelInfo) -> str:
     if (model.device or "").startswith("http"):
         return f"nbkit.load({model.device!r}, model={model.source!r})"
-    return f"nbkit.load({model.source!r}, backend={model.backend!r}, quant={model.precision!r})"
+    own = model.backend == "transformers" and model.precision not in FLOAT_QUANTS  # the checkpoint's, not an option
+    return f"nbkit.load({model.source!r}, backend={model.backend!r}, quant={None if own else model.precision!r})"
 
 
 def _quoted(value: object) -> str:

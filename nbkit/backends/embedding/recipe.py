@@ -96,5 +96,5 @@ def _dense(folder: Path) -> Layer:
         raise LoadError(f"nbkit cannot run this model's {folder.name} layer. {_CURE}")
     safe = folder / "model.safetensors"
     tensors = load_file(safe) if safe.exists() else torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
-    arrays = {key: tensor.float().numpy() for key, tensor in tensors.items()}
+    arrays = {key: tensor.float().numpy().copy() for key, tensor in tensors.items()}  # or they stay mapped
     return lambda vectors: _ACTIVATIONS[name](vectors @ arrays["linear.weight"].T + arrays.get("linear.bias", 0))

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
+from nbkit.backends.hf import quantized
 from nbkit.backends.hf.layout import arrange
 from nbkit.backends.hf.pretrained import muted, pretrained, require_whole
 from nbkit.backends.hf.running import free_memory
@@ -29,17 +30,18 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
     stored = settings.dtype if isinstance(settings.dtype, torch.dtype) else torch.float32
     dtype = getattr(torch, dtype_name) if dtype_name else torch.float32 if device.type == "cpu" else stored
     n_ctx = context_length(config, trained_context(settings))
+    kind = _auto_class(settings)
+    quantized.prepare(settings, device)
     if config.check_memory:
-        _require_memory(folder, settings, dtype, device, n_ctx * (config.n_seq_max or 1))
+        size = quantized.loaded_bytes(kind, folder, settings, dtype, device)
+        cache = n_ctx * (config.n_seq_max or 1) * token_bytes(settings, dtype)
+        machine.require_memory(size, cache, free_memory(device), "use dtype bfloat16 or a quant such as q4_k_m")
     tokenizer = load_tokenizer(folder, config.trust_remote_code)
-    mapped = device.type != "cpu" or (dtype == stored and not config.check_memory)
-    model, missing = pretrained(
-        _auto_class(settings), folder, mapped=mapped, dtype=dtype, trust_remote_code=config.trust_remote_code
-    )
+    model, missing = pretrained(kind, folder, settings, dtype, device, config)
     require_whole(missing, "Name a checkpoint that was trained to generate text.")
-    if device.type == "cpu" and dtype == torch.float32:
+    if device.type == "cpu" and dtype == torch.float32 and not getattr(model, "is_quantized", False):
         arrange(model, stored)
-    return model.to(device).eval(), tokenizer
+    return model, tokenizer
 
 
 def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
@@ -47,8 +49,23 @@ def adopt(source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[
     model = source.model
     if getattr(model.config, "is_encoder_decoder", False) or not model.can_generate():
         raise LoadError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
+    for adapter in getattr(model, "peft_config", {}).values():
+        _require_stepwise(adapter)
     require_as_it_is(model, config, dtype_name)
     return model, source.tokenizer
+
+
+def _require_stepwise(adapter: Any) -> None:
+    """Some PEFT methods take each call for a whole text, so with a cache they give wrong numbers."""
+    method = str(getattr(adapter.peft_type, "value", adapter.peft_type)).lower().replace("_", " ")
+    if getattr(adapter, "alora_invocation_tokens", None):
+        method = "activated LoRA"
+    elif not (adapter.is_prompt_learning or method in ("xlora", "lily", "shadow")):
+        return
+    raise LoadError(
+        f"This PEFT model uses {method}, which cannot be fed a few tokens at a time, as nbkit does. "
+        "Use its own generate, or an adapter that only changes weights, such as LoRA."
+    )
 
 
 def require_as_it_is(model: Any, config: ModelConfig, dtype_name: str | None) -> None:
@@ -104,10 +121,3 @@ def torch_device(name: str | None) -> torch.device:
     ):
         raise InputError(f"torch has no device {name} here. Use {' or '.join(here)}.")
     return torch.device(str(name))
-
-
-def _require_memory(folder: Path, settings: Any, dtype: torch.dtype, device: torch.device, tokens: int) -> None:
-    packed = getattr(settings, "quantization_config", None) is not None
-    size = weights.weight_bytes(folder) if packed else weights.parameter_count(folder) * dtype.itemsize
-    cache = tokens * token_bytes(settings, dtype)
-    machine.require_memory(size, cache, free_memory(device), "use dtype bfloat16 or a quant such as q4_k_m")

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
+from nbkit.backends.hf import quantized
 from nbkit.backends.hf.loading import require_as_it_is, torch_device
 from nbkit.backends.hf.pretrained import muted, pretrained, require_whole
 from nbkit.backends.hf.running import free_memory, identity, release, running, used_memory
@@ -48,14 +49,14 @@ def _loaded(source: Source, config: ModelConfig, kind: Any, unused: tuple[str, .
         raise weights.refuse_remote_code(source.name)
     if not known and "auto_map" not in settings:
         raise LoadError(f"transformers does not know the model type {settings.get('model_type')}. Upgrade it.")
-    if config.check_memory:
-        require_room(weights.parameter_count(source.folder) * dtype.itemsize, free_memory(device))
     with muted():
-        model, missing = pretrained(
-            kind, source.folder, mapped=device.type != "cpu", dtype=dtype, trust_remote_code=config.trust_remote_code
-        )
+        parsed = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=config.trust_remote_code)
+        quantized.prepare(parsed, device)
+        if config.check_memory:
+            require_room(quantized.loaded_bytes(kind, source.folder, parsed, dtype, device), free_memory(device))
+        model, missing = pretrained(kind, source.folder, parsed, dtype, device, config)
     require_whole([key for key in missing if not key.startswith(unused)], "Name another model.")
-    return model.to(device).eval()
+    return model
 
 
 def _adopted(source: Source, config: ModelConfig) -> Any:

@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
+from nbkit.backends import weights
+from nbkit.backends.hf.quantized import precision
 from nbkit.backends.sources import Source
 from nbkit.core import machine
 from nbkit.core.identity import ModelInfo
 
 
 def identity(source: Source, model: Any, n_ctx: int | None = None) -> ModelInfo:
+    stored = weights.text_settings(source.folder).get("quantization_config") if source.model is None else None
     return ModelInfo(
         source=source.name,
         backend="transformers",
-        precision=str(model.dtype).removeprefix("torch."),
+        precision=precision(model, stored),
         device=str(model.device),
         n_ctx=n_ctx,
         revision=source.revision,
@@ -55,7 +58,10 @@ def used_memory(device: torch.device) -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
+    if device.type != "cuda":
+        return machine.available_memory()
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + reusable
 
 
 def release(device: torch.device) -> None:

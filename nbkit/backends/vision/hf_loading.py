@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from nbkit.backends import weights
+from nbkit.backends.hf import quantized
 from nbkit.backends.hf.loading import require_as_it_is, torch_device
 from nbkit.backends.hf.pretrained import muted, pretrained, require_whole
 from nbkit.backends.hf.running import free_memory
@@ -36,21 +37,22 @@ _OPTIONAL = ("timm", "torchvision", "scipy")
 def load(task: str, folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
     """The model and its image processor."""
     device, dtype = torch_device(config.device), getattr(torch, dtype_name or "float32")
-    if config.check_memory:
-        require_room(weights.parameter_count(folder) * dtype.itemsize, free_memory(device))
     own_code = weights.read_settings(folder / "config.json").get("auto_map", {})
     trust = {"trust_remote_code": config.trust_remote_code}
     with _explaining(), muted():
         settings = transformers.AutoConfig.from_pretrained(folder, **trust)
         auto = _auto_class(task, settings, own_code)
+        quantized.prepare(settings, device)
+        if config.check_memory:
+            require_room(quantized.loaded_bytes(auto, folder, settings, dtype, device), free_memory(device))
         processor = _processor(folder, trust)
-        model, missing = pretrained(auto, folder, mapped=device.type != "cpu", config=settings, dtype=dtype, **trust)
+        model, missing = pretrained(auto, folder, settings, dtype, device, config)
     missing = [key for key in missing if not key.endswith("num_batches_tracked")]
     if task == "embed-image" and missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None  # ViT has one that most checkpoints never trained
     else:
         require_whole(missing, f"Name a checkpoint that was trained to {task}, or leave out task.")
-    return model.to(device).eval(), processor
+    return model, processor
 
 
 def adopt(task: str, source: Source, config: ModelConfig, dtype_name: str | None) -> tuple[Any, Any]:
