@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbkit.backends.onnx_files import with_external_data
+from nbkit.backends.private import private_copy
 from nbkit.backends.vision.options import InferOptions
 from nbkit.backends.vision.runner import box_within
 from nbkit.backends.weights import refuse_pointer, require_room
@@ -39,8 +42,11 @@ class OcrEngine:
         for name, path in files.items():
             _check_model(name, path, has_dictionary=config.dictionary is not None)
         device, settings = _engine_settings(config)
-        settings |= {f"{name[:3].title()}.model_path": str(path) for name, path in files.items()}
-        self._reader = _reader(rapidocr, settings, _characters(config.dictionary))
+        with ExitStack() as stack:
+            for name, path in files.items():
+                copy = stack.enter_context(private_copy(path.parent, with_external_data([path])))
+                settings[f"{name[:3].title()}.model_path"] = str(copy / path.name)
+            self._reader = _reader(rapidocr, settings, _characters(config.dictionary))
         source = "+".join(path.name for path in files.values()) or "PP-OCR"
         self.info = ModelInfo(source=source, backend="rapidocr", device=device)
 
@@ -105,6 +111,8 @@ def _reader(rapidocr: Any, settings: dict[str, Any], characters: list[str] | Non
             settings = {**settings, "Rec.rec_keys_path": str(clean)}
         reader = rapidocr.RapidOCR(params={**settings, **_SETTINGS})
         reader(np.zeros((48, 48, 3), np.uint8), use_det=False)  # its models load on first use
+        if "Det.model_path" in settings:  # the caller's file may be gone by then
+            reader(np.zeros((48, 48, 3), np.uint8), use_det=True)
     if characters is not None:
         classes = reader.text_rec.session(np.zeros((1, 3, 48, 320), np.float32)).shape[-1]
         if classes - len(characters) not in (1, 2):  # a blank, and usually a space
