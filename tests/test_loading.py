@@ -18,7 +18,7 @@ from nbkit.backends import registry
 from nbkit.backends.llamacpp import files, inspection
 from nbkit.core import machine, progress
 from nbkit.core.files import cache_dir
-from tests.support.hub import COMMIT, Hub
+from tests.support.hub import COMMIT, as_the_hub, files_of
 from tests.support.kernel import ROOT
 from tests.support.reference import SMOL
 
@@ -35,20 +35,15 @@ def edit(path, **settings):
 
 
 @pytest.fixture
-def hub(tiny_folder, tiny_gguf, tmp_path, monkeypatch):
-    model = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
+def hub(tiny_folder, tiny_gguf, tmp_path):
+    model = files_of(tiny_folder)
     others = ["m-Q4_K_S.gguf", "m-Q8_0.gguf", "mmproj-Q4_K_M.gguf", "README.md"]
-    stand_in = Hub(
-        {
-            "org/plain": {**model, "pytorch_model.bin": b"no", "onnx/model.onnx": b"no", "run.py": b"no"},
-            "org/gated": model,
-            "org/quants": {**dict.fromkeys(others, b"no"), "m-Q4_K_M.gguf": tiny_gguf.read_bytes()},
-        }
-    )
-    with stand_in.serving() as url:
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repos = {
+        "org/plain": {**model, "pytorch_model.bin": b"no", "onnx/model.onnx": b"no", "run.py": b"no"},
+        "org/gated": model,
+        "org/quants": {**dict.fromkeys(others, b"no"), "m-Q4_K_M.gguf": tiny_gguf.read_bytes()},
+    }
+    with as_the_hub(repos, tmp_path / "hub") as stand_in:
         yield stand_in
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import filelock
 
-from nbkit.backends import children
+from nbkit.backends import children, needs
+from nbkit.backends.hub import is_disk_full
 from nbkit.backends.sources import Source
 from nbkit.core import progress
 from nbkit.core.errors import LoadError
@@ -18,13 +19,16 @@ from nbkit.core.files import cache_dir
 from nbkit.decoding.worker import POLL_S
 
 _LAYOUT = "v1"
+_NO_ROOM_BYTES = 2**22
 
 
 def entry_name(source: Source, quant: str) -> str:
     """Names the model, and changes when its files do."""
     folder = source.folder
     if source.repo is not None:
-        label, identity = source.repo.repo_id, f"{source.repo.repo_id}@{source.revision}"
+        # A snapshot may have been converted before it had all of its files.
+        names = needs.model_files(source.repo.cached_files(), folder, with_code=False)[0]
+        label, identity = source.repo.repo_id, repr((source.repo.repo_id, source.revision, names))
     else:
         files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
@@ -53,9 +57,8 @@ def cached(kind: str, name: str, make: Callable[[Path], Path]) -> Path:
             shutil.rmtree(scratch, ignore_errors=True)
             lock.release()
     except OSError as error:
-        raise LoadError(
-            f"Cannot make {name} in {target.parent}: {error}. Free some space, or set NBKIT_CACHE_DIR."
-        ) from None
+        cure = "Free some space" if is_disk_full(error) else "Make that folder writable"
+        raise LoadError(f"Cannot make {name} in {target.parent}: {error}. {cure}, or set NBKIT_CACHE_DIR.") from None
     return target
 
 
@@ -71,9 +74,16 @@ def run(command: Sequence[str | Path], label: str) -> None:
     progress.report(progress.Progress(label))
     outcome = children.run(command, on_line, {"ORT_DISABLE_TELEMETRY": "1"})
     if outcome.code != 0:
+        blame_full_disk(outcome, label)
         lacks_module = "No module named" in outcome.complaint()
         cure = "Install that package" if lacks_module else "Use the transformers backend, or a ready-made model"
         raise LoadError(f"{label} failed ({outcome.complaint()}). {cure}.")
+
+
+def blame_full_disk(outcome: children.Outcome, label: str) -> None:
+    """NumPy and llama.cpp report only a short write, so the disk is looked at too."""
+    if is_disk_full(outcome.lines) or shutil.disk_usage(cache_dir()).free < _NO_ROOM_BYTES:
+        raise LoadError(f"{label} failed, as the disk is full. Free some space, or set NBKIT_CACHE_DIR.")
 
 
 def _acquired(lock: filelock.BaseFileLock) -> bool:

@@ -1,19 +1,24 @@
-"""Files from the Hugging Face hub. What is already cached is used without asking the network."""
+"""Files from the Hugging Face hub. Once a commit's listing is stored, what is cached is used without the network."""
 
 from __future__ import annotations
 
 import errno
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nbkit.backends.weights import is_complete
 from nbkit.core import progress
-from nbkit.core.errors import LoadError
+from nbkit.core.errors import InputError, LoadError
+from nbkit.core.files import write_text
 
 _LISTING_TIMEOUT_S = 30
+_CHECK_TIMEOUT_S = 5
+_SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
+_REFUSALS = (401, 403, 404)
 
 
 def cached_repos() -> list[str]:
@@ -28,85 +33,210 @@ class HubRepo:
         self.repo_id = repo_id
         self._revision = revision or "main"
         self._files: list[str] | None = None
+        self._answered: str | None = None
+        """The revision that the hub has listed for us, which is the one to download from."""
+        self._listed_commit: str | None = None
+        self._unanswered = False
+        self._refused: set[str] = set()
+        """Spare files that are listed but not served, which are not asked for again."""
 
     @property
     def commit(self) -> str | None:
-        snapshot = self._snapshot()
+        snapshot = self.snapshot()
         return snapshot.name if snapshot else None
 
+    def snapshot(self) -> Path | None:
+        ref = self._root() / "refs" / self._revision
+        commit = ref.read_text().strip() if ref.is_file() else self._revision
+        snapshot = self._root() / "snapshots" / commit
+        return snapshot if commit and snapshot.is_dir() else None
+
     def cached_files(self) -> list[str]:
-        snapshot = self._snapshot()
+        snapshot = self.snapshot()
         paths = snapshot.rglob("*") if snapshot else ()
         return sorted(path.relative_to(snapshot or "").as_posix() for path in paths if path.is_file())
 
-    def complete_snapshot(self, with_code: bool) -> Path | None:
-        snapshot = self._snapshot()
-        return snapshot if snapshot and is_complete(snapshot, with_code) else None
+    def is_absent(self, name: str) -> bool:
+        """Whether the hub has told some program that it has no such file."""
+        return (self._root() / ".no_exist" / str(self.commit) / name).exists()
 
-    def files(self) -> list[str]:
+    def files(self, lacking: Sequence[str] = ()) -> list[str]:
+        """All files of the cached commit, or of the newest if none is cached. An error names what is `lacking`."""
+        self._files = self._files or self._stored_listing()
         if self._files is None:
-            from huggingface_hub import HfApi
-
-            with self._explaining():
-                info = HfApi().model_info(self.repo_id, revision=self._revision, timeout=_LISTING_TIMEOUT_S)
-            self._files = sorted(file.rfilename for file in info.siblings or [])
+            with self._explaining(lacking):
+                return self._list(_LISTING_TIMEOUT_S)
         return self._files
 
-    def fetch(self, names: list[str]) -> Path:
-        """The snapshot folder, once it holds these files."""
-        from huggingface_hub import hf_hub_download
+    def files_if_known(self) -> list[str] | None:
+        """For a caller that can do without them."""
+        self._files = self._files or self._stored_listing()
+        if self._files is None:
+            self._answers()
+        return self._files
 
-        if not set(names) <= set(self.cached_files()):
+    def newest_files(self) -> list[str]:
+        """The files that the revision has now. What is fetched afterwards comes from there."""
+        with self._explaining(()):
+            return self.files() if self._answered == self._revision else self._list_at(self._revision)
+
+    def fetch(self, names: Sequence[str], spare: Sequence[str] = ()) -> Path:
+        """The snapshot folder, once it holds these files. `spare` ones come along if the hub has them to give."""
+        if missing := self._missing(names):
             progress.report(progress.Progress(f"Downloading {self.repo_id}"))
-            for name in names:
-                with self._explaining():
-                    bar = _reporting_bar(f"Downloading {name} of {self.repo_id}")
-                    hf_hub_download(self.repo_id, name, revision=self._revision, tqdm_class=bar)
-        snapshot = self._snapshot()
-        if snapshot is None:
-            raise LoadError(f"{self.repo_id} was downloaded, but is not in the hub's cache. Check HF_HOME.")
+            if self._answered is None:  # this fails at once without a network, where a download tries for long
+                with self._explaining(missing):
+                    self._list(_LISTING_TIMEOUT_S)
+        try:
+            for name in self._missing(spare):
+                if name not in self._refused and self._answers():
+                    self._download_spare(name, insist=bool(missing))
+            while missing := self._missing(names):  # more again, if a download has moved the revision on
+                with self._explaining(missing, missing[0]):
+                    self._download(missing[0])
+                if self._missing(missing[:1]):
+                    raise LoadError(f"{missing[0]} was downloaded, but is not in the hub's cache. Check HF_HOME.")
+        finally:
+            self._store_listing()
+        snapshot = self.snapshot()
+        assert snapshot is not None
         return snapshot
 
-    def _snapshot(self) -> Path | None:
+    def _missing(self, names: Sequence[str]) -> list[str]:
+        snapshot = self.snapshot()
+        return [name for name in names if snapshot is None or not (snapshot / name).is_file()]
+
+    def _download(self, name: str) -> None:
+        from huggingface_hub import hf_hub_download
+
+        bar = _reporting_bar(f"Downloading {name} of {self.repo_id}")
+        hf_hub_download(self.repo_id, name, revision=self._answered, tqdm_class=bar)
+
+    def _download_spare(self, name: str, *, insist: bool) -> None:
+        from huggingface_hub.errors import GatedRepoError
+
+        with self._explaining([name], name):
+            try:
+                self._download(name)
+            except Exception as error:
+                if _status(error) in (403, 404) and not isinstance(error, GatedRepoError):
+                    self._refused.add(name)
+                elif insist:
+                    raise
+
+    def _answers(self) -> bool:
+        if self._answered is None and not self._unanswered:
+            try:
+                self._list(_CHECK_TIMEOUT_S)
+            except Exception:
+                self._unanswered = True
+        return self._answered is not None
+
+    def _list(self, timeout: float) -> list[str]:
+        """At the cached commit, so that filling a gap does not change the model; unless the hub has dropped it."""
+        if commit := self.commit:
+            try:
+                return self._list_at(commit, timeout)
+            except Exception as error:
+                if _status(error) not in _REFUSALS:
+                    raise
+        return self._list_at(self._revision, timeout)
+
+    def _list_at(self, revision: str, timeout: float = _LISTING_TIMEOUT_S) -> list[str]:
+        from huggingface_hub import HfApi
+
+        info = HfApi().model_info(self.repo_id, revision=revision, timeout=timeout)
+        self._files = sorted(file.rfilename for file in info.siblings or [])
+        self._answered, self._listed_commit = revision, info.sha
+        self._store_listing()
+        return self._files
+
+    def _stored_listing(self) -> list[str] | None:
+        """Our own, or the one that `hf download` leaves."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        if (commit := self.commit) is None:
+            return None
+        with suppress(OSError, KeyError, TypeError, ValueError):
+            stored = json.loads(self._listing_path().read_bytes())
+            self._refused.update(stored["refused"])
+            return sorted(map(str, stored["files"]))
+        with suppress(errors.CachedRepoTreeNotFoundError, ValueError):
+            return sorted(file.path for file in get_cached_repo_tree(self.repo_id, revision=commit))
+        return None
+
+    def _store_listing(self) -> None:
+        if self._listed_commit and self._listed_commit == self.commit:
+            with suppress(InputError):  # a cache may be read-only
+                write_text(self._listing_path(), json.dumps({"files": self._files, "refused": sorted(self._refused)}))
+
+    def _listing_path(self) -> Path:
+        """Beside the snapshot, so that it is copied and deleted with it."""
+        return self._root() / ".nbkit" / f"{self.commit}.json"
+
+    def _root(self) -> Path:
         from huggingface_hub import constants
 
-        root = Path(constants.HF_HUB_CACHE) / f"models--{self.repo_id.replace('/', '--')}"
-        ref = root / "refs" / self._revision
-        snapshot = root / "snapshots" / (ref.read_text().strip() if ref.is_file() else self._revision)
-        return snapshot if snapshot.is_dir() else None
+        return Path(constants.HF_HUB_CACHE) / f"models--{self.repo_id.replace('/', '--')}"
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        sign_in = "sign in with `hf auth login` or set HF_TOKEN"
+    def _explaining(self, lacking: Sequence[str], file: str | None = None) -> Iterator[None]:
         try:
             yield
-        except errors.GatedRepoError:
-            raise LoadError(
-                f"{self.repo_id} is gated. Accept its terms at https://huggingface.co/{self.repo_id}, then {sign_in}."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise LoadError(f"{self.repo_id} has no revision {self._revision}. Check the spelling.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise LoadError(
-                f"{self.repo_id} was not found on the hub or on disk. Check the spelling; if it is private, {sign_in}."
-            ) from None
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            cure = (
-                f"Check the name; if it is private or gated, {sign_in}"
-                if status in (401, 403, 404)
-                else "Try again later"
-            )
-            raise LoadError(f"The hub refused {self.repo_id} (HTTP {status}). {cure}.") from None
+        except LoadError:
+            raise
         except Exception as error:
-            if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
-                raise LoadError(f"Cannot store {self.repo_id}: {error}. Free some space, or set HF_HOME.") from None
-            raise LoadError(
-                f"{self.repo_id} is not in the cache, and the hub cannot be reached ({type(error).__name__}). "
-                "Check the network and HF_HUB_OFFLINE, or name a folder on disk."
-            ) from error
+            raise LoadError(self._explanation(error, lacking, file)) from error
+
+    def _explanation(self, error: Exception, lacking: Sequence[str], file: str | None) -> str:
+        from huggingface_hub import constants, errors
+
+        repo, status = self.repo_id, _status(error)
+        what = f"{file} of {repo}" if file else repo
+        if isinstance(error, errors.GatedRepoError):
+            return f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {_SIGN_IN}."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{repo} has no revision {self._revision}. Check the spelling."
+        if not file and isinstance(error, (errors.RepositoryNotFoundError, errors.HFValidationError)):
+            return f"{repo} was not found on the hub or on disk. Check the spelling; if it is private, {_SIGN_IN}."
+        if file and status == 404:
+            return (
+                f"The hub has no {what} (HTTP 404), and the model needs it. "
+                "If HF_ENDPOINT names a mirror, try another; or try another revision."
+            )
+        if status is not None:
+            check = "If" if file else "Check the name; if"
+            cure = f"{check} it is private or gated, {_SIGN_IN}" if status in _REFUSALS else "Try again later"
+            return f"The hub refused {what} (HTTP {status}). {cure}."
+        if is_disk_full(error):
+            return f"The disk of {constants.HF_HUB_CACHE} is too full for {what}. Free some space, or set HF_HOME."
+        if isinstance(error, OSError) and error.filename:
+            return f"Cannot store {what}: {error}. Make that folder writable, or set HF_HOME."
+        reason = type(error.__cause__ or error).__name__
+        if file:
+            return f"The download of {what} broke off ({reason}). Check the network, and load it again."
+        state = f"{repo} is not in the cache"
+        if cached := self.cached_files():
+            holds = f"lacks {_some(lacking)}" if lacking else f"has only {_some(cached)}"
+            state = f"The cache {holds} of {repo}"
+        cure = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the network"
+        return f"{state}, and the hub cannot be reached ({reason}). {cure}, or name a folder on disk."
+
+
+def is_disk_full(error: object) -> bool:
+    """Native downloaders and child processes pass on only the system's words."""
+    words = re.search("No space left on device|quota exceeded|not enough space on the disk", str(error), re.IGNORECASE)
+    return bool(words) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _status(error: BaseException) -> int | None:
+    """The hub's client reports most refused downloads as a cache miss, with the refusal as its cause."""
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return next((response.status_code for response in responses if response is not None), None)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more files" if len(names) > 8 else "")
 
 
 def _reporting_bar(label: str) -> Any:

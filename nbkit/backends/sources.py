@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from nbkit.backends import needs
 from nbkit.backends.hub import HubRepo
-from nbkit.backends.weights import check_weights, files_to_load, has_weights
+from nbkit.backends.needs import ADAPTER_CONFIG
+from nbkit.backends.weights import check_weights, checkpoint_files, has_weights, read_settings
 from nbkit.core import checks
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
-from nbkit.core.files import user_path
+from nbkit.core.files import cache_dir, user_path
 
-GENAI_CONFIG = "genai_config.json"
+GENAI_CONFIG = needs.GENAI_CONFIG
 _READY_MADE = {".gguf": "llama_cpp", GENAI_CONFIG: "onnx", ".sbs": "gemma_cpp"}
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::(?P<variant>[\w./-]+))?", re.ASCII)
 
@@ -34,6 +39,7 @@ class Source:
     tokenizer: Any = None
     variant: str | None = None
     trust_remote_code: bool = False
+    template_given: bool = False
 
     @property
     def revision(self) -> str | None:
@@ -48,38 +54,118 @@ class Source:
             for ending, backend in _READY_MADE.items():
                 if any(name.lower().endswith(ending) for name in names):
                     return backend
+            if ADAPTER_CONFIG in names:
+                break
         return "llama_cpp" if single else None
 
     def listings(self) -> Iterator[list[str]]:
         """The files that are at hand, and then, only if the caller goes on, those on the hub."""
         if self.repo is not None:
-            yield self.repo.cached_files()
-            yield self.repo.files()
+            yield (cached := self.repo.cached_files())
+            ready_made = any(name.lower().endswith((*_READY_MADE, ".onnx", ".spm")) for name in cached)
+            yield self.repo.files(() if ready_made else self._lacking(self.repo))
+            with suppress(LoadError):
+                yield self.repo.newest_files()
         elif self.path is not None and self.path.is_dir():
             nested = [entry for depth in ("*/", "*/*/") for entry in self.path.glob(depth + GENAI_CONFIG)]
             yield sorted(entry.relative_to(self.path).as_posix() for entry in [*self.path.iterdir(), *nested])
 
-    def fetch(self, names: list[str]) -> Path:
-        """The folder that holds these files."""
+    def all_files(self) -> list[str]:
+        """Those on the hub, or those at hand if it cannot say."""
+        return (self.repo and self.repo.files_if_known()) or next(self.listings(), [])
+
+    def fetch(self, names: list[str], spare: Sequence[str] = ()) -> Path:
+        """The folder that holds these files, and those that go with them."""
+        genai = next((name for name in names if name.rpartition("/")[2] == GENAI_CONFIG), None)
         if self.repo is not None:
-            return self.repo.fetch(names)
+            listed = self.repo.files_if_known()
+            if listed is None and genai and (snapshot := self.repo.snapshot()):
+                names = [*names, *needs.usual_onnx_files(snapshot, genai, self.template_given)]
+            needed, others = needs.with_companions(names, sorted({*names, *(listed or self.repo.cached_files())}))
+            return self.repo.fetch(needed, [*spare, *others])
         assert self.path is not None
+        if missing := [name for name in names if not (self.path / name).exists()]:
+            raise LoadError(f"{self.path} lacks {missing[0]}, which is part of the model. Download it again.")
+        if genai:
+            self._check_template((self.path / genai).parent)
         return self.path
 
     @cached_property
     def folder(self) -> Path:
-        """A folder with the model's config, tokenizer and checked weights, downloaded if need be."""
+        """A folder with the model's config, tokenizer and one checked set of weights, downloaded if need be."""
         if self.url or (self.path is not None and self.path.is_file()):
             raise LoadError(f"{self.name} is not a model's folder, which this backend needs. Leave out backend.")
-        folder = self.path if self.repo is None else self.repo.complete_snapshot(self.trust_remote_code)
-        if folder is None:
-            assert self.repo is not None
-            names = self.repo.files()
-            self._require_weights(names)
-            folder = self.repo.fetch(files_to_load(names, self.trust_remote_code))
-        self._require_weights([entry.name for entry in folder.iterdir()])
+        if self.repo is not None:
+            folder = self._whole_snapshot(self.repo)
+        else:
+            assert self.path is not None
+            folder = self.path
+            if (folder / ADAPTER_CONFIG).exists():
+                self._refuse_adapter(folder, [entry.name for entry in folder.iterdir()])
+            needs.check_folder(folder)
+            self._require_weights([entry.name for entry in folder.iterdir()])
+            self._check_template(folder)
         check_weights(folder)
+        return _without_other_weights(folder)
+
+    def _whole_snapshot(self, repo: HubRepo) -> Path:
+        cached = repo.cached_files()
+        listed = repo.files_if_known() if cached else None
+        if listed is None:
+            lacking = self._lacking(repo)
+            if (snapshot := repo.snapshot()) and not lacking:
+                return self._unchecked(repo, snapshot)
+            listed = repo.files(lacking)
+        if needs.is_adapter(listed):
+            self._refuse_adapter(repo.fetch([ADAPTER_CONFIG]), listed)
+        self._require_weights(listed)
+        folder, fetched = repo.snapshot(), None
+        while (wanted := needs.model_files(listed, folder, self.trust_remote_code)) != fetched:
+            folder, fetched = repo.fetch(*wanted), wanted
+        assert folder is not None
         return folder
+
+    def _lacking(self, repo: HubRepo) -> list[str]:
+        snapshot, cached = repo.snapshot(), repo.cached_files()
+        if snapshot is None or needs.is_adapter(cached):
+            return []
+        code = needs.missing_code(snapshot) if self.trust_remote_code else []
+        lacking = needs.lacking(snapshot, cached, repo.repo_id, repo.is_absent) + code
+        return [name for name in lacking if not (self.template_given and name == "chat_template.jinja")]
+
+    def _unchecked(self, repo: HubRepo, snapshot: Path) -> Path:
+        """A snapshot that looks whole, though the hub cannot say so."""
+        if needs.is_adapter(cached := repo.cached_files()):
+            self._refuse_adapter(snapshot, cached)
+        if doubtful := needs.doubtful(snapshot, repo.is_absent):
+            warnings.warn(
+                f"The cache has no {' or '.join(doubtful)} of {repo.repo_id}, and the hub cannot be asked whether the "
+                "model has. Load it once with the network, which fetches whatever is missing.",
+                stacklevel=1,
+            )
+        return snapshot
+
+    def _check_template(self, folder: Path) -> None:
+        if self.template_given or not needs.lacks_template(folder):
+            return
+        problem = f"{self.name} ends its turns like a chat model, but has no chat template."
+        cure = "from the model's repository, or pass chat_template."
+        if not (folder / "tokenizer_config.json").exists():
+            raise LoadError(f"{problem} Copy tokenizer_config.json and any chat_template.jinja {cure}")
+        warnings.warn(f"{problem} Prompts are continued as they are. Copy chat_template.jinja {cure}", stacklevel=1)
+
+    def _refuse_adapter(self, folder: Path, names: list[str]) -> NoReturn:
+        settings = read_settings(folder / ADAPTER_CONFIG)
+        kind, base = str(settings.get("peft_type") or "unknown"), settings.get("base_model_name_or_path")
+        if "num_virtual_tokens" in settings or "TUNING" in kind or "PROMPT" in kind:
+            cure = "It adds tokens of its own, so it cannot be merged: run it with the peft library."
+        else:
+            cure = "Merge it with peft's merge_and_unload(), save that and the tokenizer in a new folder, and name it."
+        if has_weights(names):
+            cure += f" For the weights beside it alone, name a copy of the model without {ADAPTER_CONFIG}."
+        elif base:
+            cure += f" For the model without it, name {base}."
+        raise LoadError(f"{self.name} holds a PEFT adapter ({kind}), which nbkit does not apply. {cure}")
 
     def _require_weights(self, names: list[str]) -> None:
         if "config.json" in names and has_weights(names):
@@ -88,6 +174,27 @@ class Source:
             raise LoadError(f"{self.name} holds files that only the {backend} backend reads. Leave out backend.")
         missing = "weights (.safetensors)" if "config.json" in names else "config.json"
         raise LoadError(f"{self.name} has no {missing}. Name a model's own repository or folder.")
+
+
+def _without_other_weights(folder: Path) -> Path:
+    """MLX and the converters read every `model*.safetensors`, so of several sets they are shown links to one."""
+    names = sorted(entry.name for entry in folder.iterdir() if entry.exists())
+    own = checkpoint_files(names, folder)
+    read_too = rf"model.*\.safetensors(\.index\.json)?|{ADAPTER_CONFIG}"
+    if own[0].startswith("pytorch_model"):
+        read_too += r"|pytorch_model.*\.bin"
+    kept = [name for name in names if name in own or not re.fullmatch(read_too, name)]
+    if kept == names:
+        return folder
+    view = cache_dir() / "links" / hashlib.sha256(repr((folder, kept)).encode()).hexdigest()[:12] / folder.name
+    try:
+        view.mkdir(parents=True, exist_ok=True)
+        for name in kept:
+            with suppress(FileExistsError):
+                (view / name).symlink_to(folder.absolute() / name)
+    except OSError:  # as on Windows, where most users cannot make links
+        return folder
+    return view
 
 
 def find_source(given: object, tokenizer: object, config: ModelConfig) -> Source:
@@ -115,8 +222,7 @@ def find_source(given: object, tokenizer: object, config: ModelConfig) -> Source
         raise LoadError(
             f"There is no file or folder {name[:300]}, and it is not a hub id like owner/model. Check the spelling."
         )
-    repo = HubRepo(match["repo"], config.revision)
-    return Source(name, repo=repo, variant=match["variant"], trust_remote_code=config.trust_remote_code)
+    return Source(name, repo=HubRepo(match["repo"], config.revision), variant=match["variant"], **_options(config))
 
 
 def _on_disk(name: str, path: Path, variant: str | None, config: ModelConfig) -> Source:
@@ -124,4 +230,8 @@ def _on_disk(name: str, path: Path, variant: str | None, config: ModelConfig) ->
         raise InputError(f"revision is for hub models, and {name} is on disk. Leave it out.")
     if path.is_file() and path.suffix in (".safetensors", ".json"):
         raise LoadError(f"{name} is one part of a model. Name its folder instead.")
-    return Source(name, path=path.absolute(), variant=variant, trust_remote_code=config.trust_remote_code)
+    return Source(name, path=path.absolute(), variant=variant, **_options(config))
+
+
+def _options(config: ModelConfig) -> dict[str, Any]:
+    return {"trust_remote_code": config.trust_remote_code, "template_given": config.chat_template is not None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,56 +13,56 @@ from nbkit.core import machine
 from nbkit.core.errors import LoadError
 from nbkit.core.files import read_text
 
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-# The modules of a sentence-transformers model, such as 1_Pooling.
-_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
-_PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json", "spiece.model", "tiktoken.model")
+_TOKENIZERS = ("tokenizer.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
+# In the order that transformers looks for them.
+_CHECKPOINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SHARD = re.compile(r"(model|pytorch_model)-(\d+)-of-(\d+)\.(safetensors|bin)")
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
-    """Safetensors if there are any. `consolidated` files repeat the same weights in another layout."""
-    top = sorted(name for name in names if "/" not in name)
-    safetensors = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
-    return safetensors or [name for name in top if name.startswith("pytorch_model") and name.endswith(".bin")]
+    """One set of weights, by their names. `consolidated` files repeat them in another layout."""
+    top = sorted(name for name in names if "/" not in name and not name.startswith(("consolidated", "adapter")))
+    safetensors = [name for name in top if name.endswith(".safetensors")]
+    pickles = [name for name in top if name.startswith("pytorch_model") and name.endswith(".bin")]
+    for files in (safetensors, pickles):
+        if usual := [name for name in files if name in _CHECKPOINTS] or list(filter(_SHARD.fullmatch, files)):
+            return usual
+    return safetensors or pickles
 
 
 def has_weights(names: Iterable[str]) -> bool:
     return bool(weight_files(names))
 
 
-def files_to_load(names: list[str], with_code: bool) -> list[str]:
-    """Weights come last, so a snapshot that has them all has the rest too."""
-    endings = (*_SMALL_FILES, ".py") if with_code else _SMALL_FILES
-    small = [name for name in names if "/" not in name and name.endswith(endings)]
-    return small + [name for name in names if _MODULE_FILE.fullmatch(name)] + weight_files(names)
-
-
-def is_complete(folder: Path, with_code: bool) -> bool:
-    names = {entry.name for entry in folder.iterdir() if entry.exists()}
-    if with_code and not any(name.endswith(".py") for name in names):
-        return False
-    if "config.json" not in names or not has_weights(names) or _missing_shards(folder):
-        return False
-    if "modules.json" in names and not any(folder.glob("*_Pooling/config.json")):
-        return False
-    settings = read_settings(folder / "config.json")
-    if "architecture" in settings:  # timm keeps everything in config.json
-        return True
-    reads_text = "vocab_size" in settings or "text_config" in settings or not names.intersection(_PREPROCESSORS)
-    if "vision_config" in settings and not names.intersection(_PREPROCESSORS):
-        return False
-    return has_tokenizer(folder) or not reads_text
+def checkpoint_files(names: Collection[str], folder: Path | None) -> list[str]:
+    """The weights that transformers would load, after their index. Until that is in `folder`, it is all."""
+    named = read_settings(folder / "config.json").get("transformers_weights", "") if folder else ""
+    first = next((name for name in (named, *_CHECKPOINTS) if name in names), None)
+    if first is None:
+        files = weight_files(names)
+        if not (shard := _SHARD.fullmatch(files[0]) if files else None):
+            return files
+        parts = range(1, int(shard[3]) + 1) if int(shard[2]) else range(0)  # a few count from 0
+        return sorted({*files, *(f"{shard[1]}-{part:0{len(shard[2])}}-of-{shard[3]}.{shard[4]}" for part in parts)})
+    if folder is None or not first.endswith(".index.json"):
+        return [first]
+    return [first, *sorted(set(read_settings(folder / first).get("weight_map", {}).values()))]
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _TOKENIZERS)
+    byte_pairs = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    return byte_pairs or any(path.exists() for pattern in _TOKENIZERS for path in folder.glob(pattern))
 
 
 def check_weights(folder: Path) -> None:
-    if missing := _missing_shards(folder):
-        raise LoadError(f"{folder} lacks {missing[0]}, which is part of its weights. Download the model again.")
-    for path in _weight_paths(folder):
+    for path in weight_paths(folder):
+        if not path.exists():
+            raise LoadError(f"{folder} lacks {path.name}, which is part of its weights. Download the model again.")
         refuse_pointer(path)
     parameter_count(folder)
 
@@ -74,14 +74,14 @@ def refuse_pointer(path: Path) -> None:
 
 
 def weight_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in _weight_paths(folder))
+    return sum(path.stat().st_size for path in weight_paths(folder))
 
 
 def parameter_count(folder: Path) -> int:
     from safetensors import SafetensorError, safe_open
 
     count = 0
-    for path in _weight_paths(folder):
+    for path in weight_paths(folder):
         if path.suffix != ".safetensors":
             count += path.stat().st_size // 2  # a pickle does not say; 16 bits is the usual case
             continue
@@ -141,17 +141,9 @@ def refuse_remote_code(name: str) -> LoadError:
     )
 
 
-def _weight_paths(folder: Path) -> list[Path]:
-    return [folder / name for name in weight_files(entry.name for entry in folder.iterdir())]
-
-
-def _missing_shards(folder: Path) -> list[str]:
-    paths = _weight_paths(folder)
-    index = "model.safetensors.index.json" if paths and paths[0].suffix != ".bin" else "pytorch_model.bin.index.json"
-    if (folder / "model.safetensors").exists():
-        return []
-    shards = set(read_settings(folder / index).get("weight_map", {}).values())
-    return sorted(shard for shard in shards if not (folder / shard).exists())
+def weight_paths(folder: Path) -> list[Path]:
+    names = checkpoint_files([entry.name for entry in folder.iterdir() if entry.exists()], folder)
+    return [folder / name for name in names if not name.endswith(".index.json")]
 
 
 def require_room(size: int, free: int) -> None:

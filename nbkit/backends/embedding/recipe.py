@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.backends import needs
 from nbkit.backends.embedding.pooling import MODES
 from nbkit.backends.weights import read_settings
 from nbkit.core.embedding import unit
 from nbkit.core.errors import LoadError
-from nbkit.core.files import read_text
 from nbkit.decoding.arrays import Array
 
 Layer = Callable[[Array], Array]
@@ -47,7 +46,7 @@ def read_recipe(folder: Path | None, settings: Mapping[str, Any]) -> Recipe:
     if folder is None or not (folder / "modules.json").is_file():
         heads = settings.get("architectures") or [""]
         return Recipe.guessed(causal=heads[0].endswith(("CausalLM", "LMHeadModel")) and settings.get("is_causal", True))
-    modules = _modules(folder)
+    modules = needs.modules(folder)
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize", "Dropout"}:
         raise LoadError(f"This model is made of {', '.join(kinds) or 'nothing'}, which nbkit cannot run. {_CURE}")
@@ -55,6 +54,8 @@ def read_recipe(folder: Path | None, settings: Mapping[str, Any]) -> Recipe:
         raise LoadError(f"{modules[1][1]} has no config.json, which names the pooling. Download the model again.")
     after = modules[2 : -1 if kinds[-1] == "Normalize" else None]
     reading = read_settings(folder / "sentence_bert_config.json")
+    if "message" in (reading.get("modality_config") or {}):
+        raise LoadError(f"This model puts each text into its chat template, which nbkit's embedder does not. {_CURE}")
     prompting = read_settings(folder / "config_sentence_transformers.json")
     prefixes = {name: text for name, text in (prompting.get("prompts") or {}).items() if text}
     return Recipe(
@@ -66,14 +67,6 @@ def read_recipe(folder: Path | None, settings: Mapping[str, Any]) -> Recipe:
         default_prefix=prefixes.get(prompting.get("default_prompt_name"), ""),
         pools_prefix=pooling.get("include_prompt", True),
     )
-
-
-def _modules(folder: Path) -> list[tuple[str, Path]]:
-    try:
-        listed = json.loads(read_text(folder / "modules.json", "model"))
-        return [(module["type"].rpartition(".")[2], folder / Path(module["path"]).name) for module in listed]
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise LoadError(f"{folder / 'modules.json'} is damaged. Download it again.") from None
 
 
 def _modes(settings: Mapping[str, Any]) -> list[str]:

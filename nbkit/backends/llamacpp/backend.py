@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import itertools
 import warnings
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from nbkit.backends import weights
 from nbkit.backends.llamacpp import files, inspection
 from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert, convert_projector
 from nbkit.backends.local import IN_PROCESS, EngineRunner
+from nbkit.backends.needs import ADAPTER_CONFIG
 from nbkit.backends.runner import Runner
 from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.sources import Source
@@ -25,7 +25,7 @@ DECLARED = {"llama_cpp": IN_PROCESS}
 
 def open_backend(source: Source, config: ModelConfig) -> Runner:
     quant = wanted_quant(source, config)
-    path = ready_file(source, quant, sees=_task(config) != "generate")
+    path = ready_file(source, quant, sees=_sees(config))
     # A GGUF file has room for one end token, and a generation config may name several.
     end_ids = frozenset[int]() if path else weights.folder_end_ids(source.folder)
     ready, path = path, path or convert(source, quant)
@@ -56,7 +56,7 @@ def only_embeds(source: Source, config: ModelConfig) -> bool:
     """Whether a ready-made GGUF file is an embedding model."""
     if not importlib.util.find_spec("llama_cpp"):
         return False
-    path = ready_file(source, wanted_quant(source, config))
+    path = ready_file(source, wanted_quant(source, config), sees=_sees(config))
     return path is not None and not inspection.inspect(path).generates
 
 
@@ -68,6 +68,11 @@ def wanted_quant(source: Source, config: ModelConfig) -> str | None:
 
 def _task(config: ModelConfig) -> str | None:
     return config.task and task_named(config.task)
+
+
+def _sees(config: ModelConfig) -> bool:
+    """Whether the source's own projector is wanted."""
+    return _task(config) != "generate" and config.projector is None
 
 
 def _fits(projector: Path, model: Path, config: ModelConfig) -> bool:
@@ -98,28 +103,49 @@ def _projector(source: Source, ready: Path | None, quant: str | None, config: Mo
     if source.path == ready:
         found = files.projector_for(ready.name, [entry.name for entry in ready.parent.iterdir()])
         return ready.parent / found if found else None
-    for names in itertools.islice(source.listings(), None if insists else 1):
-        if found := files.projector_for(ready.name, names):
-            return source.fetch([found]) / found
-    return None
+    if not (found := _own_projector(source, ready.relative_to(source.fetch([])).as_posix())):
+        return None
+    try:
+        return source.fetch([found]) / found
+    except LoadError as error:
+        if insists:
+            raise
+        warnings.warn(f"The model is loaded for text alone. {error}", stacklevel=1)
+        return None
+
+
+def _own_projector(source: Source, model: str) -> str | None:
+    """One that is at hand is as good as the same in another precision."""
+    names, at_hand, related = source.all_files(), next(source.listings()), source.repo is not None
+    best = files.projector_for(model, names, related=related)
+    cached = files.projector_for(model, [*files.model_files(names), *at_hand], related=related)
+    return cached if best and cached and files.same_but_for_quant(best, cached) else best
 
 
 def ready_file(source: Source, quant: str | None, *, sees: bool = True) -> Path | None:
     """The GGUF file that the source is or holds, downloading only that one; `None` if it must be converted."""
     if source.path is not None and source.path.is_file():
         return source.path
+    names: list[str] = []
     offered: list[str] = []
     for names in source.listings():
-        offered = files.model_files(names)
+        # What is cached may be a draft head, which shows only beside the repository's other files.
+        models = files.model_files([*source.all_files(), *names]) if names else []
+        offered = [name for name in names if name in models]
         wanted = [quant] if quant else [DEFAULT_QUANT, "q4_k_m", *(offered if len(offered) == 1 else [])]
-        shards = next((shards for each in wanted if (shards := files.pick(names, each))), None)
-        if shards and set(shards) <= set(names):
-            projector = files.projector_for(shards[0], names) if sees else None
-            return source.fetch([*filter(None, [projector]), *shards]) / shards[0]
+        among = names if quant and quant.endswith(".gguf") else offered
+        if shards := next((shards for each in wanted if (shards := files.pick(among, each))), []):
+            projector = _own_projector(source, shards[0]) if sees else None
+            return source.fetch(shards, spare=[projector] if projector else []) / shards[0]
         if weights.has_weights(names):
             return None
-    if not offered:
-        return None
-    choices = ", ".join(sorted({(files.quant_of(name) or name) for name in offered}))
-    problem = f"has no whole {quant} file" if quant else "has several files"
-    raise LoadError(f"{source.name} {problem}. After a colon, name one of: {choices}.")
+    if offered:
+        choices = ", ".join(sorted({(files.quant_of(name) or name) for name in offered}))
+        problem = f"has no whole {quant} file" if quant else "has several files"
+        raise LoadError(f"{source.name} {problem}. After a colon, name one of: {choices}.")
+    if (parts := [name for name in names if name.lower().endswith(".gguf")]) and ADAPTER_CONFIG not in names:
+        raise LoadError(
+            f"{source.name} has no model, only a draft head, a projector or a later shard, such as {parts[0]}. "
+            "Name the repository or folder of the whole model."
+        )
+    return None

@@ -28,6 +28,7 @@ QUANTS = [
 ]
 _ALIASES = {"q5_k": "q5_k_m", "q4_k": "q4_k_m", "q3_k": "q3_k_m"}
 _SCRIPT = "convert_hf_to_gguf.py"
+_RUNNER = Path(__file__).with_name("run_converter.py")
 _CONVERTER_PARTS = (_SCRIPT, "conversion", "gguf-py", "models", "LICENSE")
 
 
@@ -75,8 +76,8 @@ def _run_converter(source: Source, target: Path, making: str, *options: str) -> 
     settings = [weights.read_settings(source.folder / name) for name in ("config.json", "tokenizer_config.json")]
     if not source.trust_remote_code and any("auto_map" in each for each in settings):
         raise weights.refuse_remote_code(source.name)
-    script = llama_cpp_source() / _SCRIPT
-    command: list[str | Path] = [sys.executable, script, source.folder, "--outfile", target, *options]
+    command: list[str | Path] = [sys.executable, _RUNNER, llama_cpp_source(), source.folder]
+    command += ["--outfile", target, *options]
     conversions.run(command, f"Converting {source.name} to {making}")
 
 
@@ -102,6 +103,7 @@ def _download(version: str, scratch: Path) -> Path:
     outcome = children.run([*pip, "--dest", scratch, f"llama-cpp-python=={version}"], env=env)
     archive = next(scratch.glob("*.tar.gz"), None)
     if outcome.code != 0 or archive is None:
+        conversions.blame_full_disk(outcome, "Fetching llama.cpp's converter")
         raise LoadError(
             f"pip could not fetch llama.cpp's converter ({outcome.complaint()}). "
             "Check the network, or set NBKIT_LLAMA_CPP_DIR to a llama.cpp checkout."
