@@ -35,6 +35,7 @@ _VALUES: dict[str, Any] = {
     "system": "Be brief.",
     "raw": True,
     "think": True,
+    "template_args": {"enable_thinking": True},
     "top_logprobs": 2,
     "accept": lambda token: True,
     "choices": ("red", "green"),
@@ -107,7 +108,7 @@ class Suite:
             with pytest.raises(NbkitError, match=name):
                 llm.generate(self.prompt, **options)
             assert not getattr(answer.config, name) or name == "repetition_penalty"
-        elif name not in ("think", "accept"):  # the first depends on the template, and the second is not kept
+        elif name not in ("think", "template_args", "accept"):  # two depend on the template, and one is not kept
             assert getattr(llm.generate(self.prompt, **options).config, name) == _VALUES[name]
 
     def test_declared_options_take_effect(self, llm: LLM, answer: Generation) -> None:

@@ -117,7 +117,7 @@ def test_the_template_frames_text_and_messages():
     assert llm.generate("hi", raw=True).prompt == llm.generate([104, 105]).prompt == "hi"
     parts = [{"type": "text", "text": "a"}, "b"]
     messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": "c"}]
-    assert llm.generate(messages).prompt == "[user]ab[assistant]c[assistant]"
+    assert llm.generate(messages).prompt == "[user]ab[assistant]c"
 
 
 @pytest.mark.parametrize(

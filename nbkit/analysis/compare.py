@@ -10,7 +10,7 @@ import numpy as np
 
 from nbkit.backends.local import EngineRunner
 from nbkit.core import checks, progress
-from nbkit.core.config import GenerationConfig, build
+from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig, build
 from nbkit.core.errors import InputError
 from nbkit.core.messages import PromptLike, checked_prompt
 from nbkit.core.tokens import Token
@@ -91,6 +91,8 @@ def _read(
         forced = {name: _answer_as_forced(answers[name], text, runner) for name, runner in local.items()}
     else:
         checked = None if prompt is None else checked_prompt(prompt)
+        if checked is not None:  # the same thought for all, so that the text alone is compared
+            prompt = checked = next(iter(models.values()))._with_thought(text, checked, config)
         forced = {name: _text_as_forced(runner.plan_scoring(text, checked, config)) for name, runner in local.items()}
     lead = forced.get(next(iter(models)))
     readings: dict[str, ModelReading] = {}
@@ -104,8 +106,7 @@ def _read(
             differs = name in local and lead is not None
             tokens, limit = None, "cannot score a text"
             if llm.capabilities.score:
-                framing = {option: getattr(config, option) for option in ("raw", "system", "think", "detail")}
-                tokens = llm.score(text, prompt=prompt, **framing).tokens
+                tokens = _scored(llm, text, prompt, config, answers.get(name))
                 limit = (
                     "has another tokenizer or chat template"
                     if differs
@@ -116,6 +117,16 @@ def _read(
             )
         readings[name] = replace(readings[name], memory_bytes=local[name].weight_bytes if name in local else None)
     return readings
+
+
+def _scored(
+    llm: LLM, text: str, prompt: PromptLike | None, config: GenerationConfig, own: Generation | None
+) -> list[Token]:
+    """A reply may begin in a thought, so it follows the very prompt that the model's `own` reply did."""
+    if own and own.thinking is not None and own.prompt_ids and not (own.images or own.audio):
+        return llm.score(text, prompt=own.prompt_ids).tokens
+    framing = {option: getattr(config, option) for option in (*TEMPLATE_OPTIONS, "raw", "detail")}
+    return llm.score(text, prompt=prompt, **framing).tokens
 
 
 def _answer_as_forced(answer: Generation, text: str, runner: EngineRunner) -> _Forced:

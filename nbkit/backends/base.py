@@ -11,6 +11,7 @@ from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message, Prompt, as_messages
+from nbkit.core.thinking import ReplyFormat
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.transcript import Step
 
@@ -74,6 +75,8 @@ class Report:
     decoding_speed: float | None = None
     chunked: bool | None = None
     """The steps are stretches of text, so counting them would not count tokens."""
+    reply_format: ReplyFormat | None = None
+    """How the text marks a thought, where that is not by `<think>` tags. It comes before the first step."""
     note: str | None = None
     stop_reason: StopReason | None = None
     end_token: Step | None = None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nbkit.backends.base import OPTIONS, Capabilities
+from nbkit.backends.generation_config import recommended
 from nbkit.backends.runner import Runner
 from nbkit.core import progress
 from nbkit.core.chat_template import template_text
@@ -20,13 +21,14 @@ from nbkit.decoding.engine import Engine
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.decoding.media import Attachments, Layouts
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan, require_room
+from nbkit.decoding.rules import OpenThought, Rules, Suppression
 from nbkit.decoding.sequences import Generating, Peeking, Reading, Scoring, TokenSequence
 from nbkit.decoding.transcript import Step
 from nbkit.decoding.worker import Worker
 from nbkit.results.generation import Generation
 
 if TYPE_CHECKING:
-    from nbkit.decoding.grammars import Constraint, Grammars
+    from nbkit.decoding.grammars import Grammars
 
 IN_PROCESS = Capabilities(
     logprobs=True,
@@ -43,7 +45,15 @@ IN_PROCESS = Capabilities(
 
 
 class EngineRunner(Runner):
-    def __init__(self, open_engine: Callable[[], Engine], config: ModelConfig, *, reuse: bool = True) -> None:
+    def __init__(
+        self,
+        open_engine: Callable[[], Engine],
+        config: ModelConfig,
+        *,
+        reuse: bool = True,
+        declared: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`declared` is the model's generation config. A vocabulary that is read from a GGUF file has its own."""
         template = template_text(config.chat_template) if config.chat_template else None
         progress.report(progress.Progress("Loading the model"))
         started = time.perf_counter()
@@ -56,6 +66,9 @@ class EngineRunner(Runner):
         self.weight_bytes = engine.weight_bytes
         self._max_prompt = engine.max_prompt
         self._pool = engine.pool
+        declared = {**getattr(engine.vocabulary, "declared", {}), **(declared or {})}
+        self.recommended = recommended(declared)
+        self._suppression = Suppression(declared, engine.vocabulary.size, engine.vocabulary.end_ids)
         self._layouts = Layouts(engine.senses, remember=reuse) if engine.senses else None
         self._encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template, self._layouts)
         kinds = engine.senses.kinds if engine.senses else frozenset()
@@ -64,6 +77,10 @@ class EngineRunner(Runner):
     @property
     def capabilities(self) -> Capabilities:
         return self._capabilities
+
+    @property
+    def encoder(self) -> PromptEncoder:
+        return self._encoder
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
         return config if self._encoder.has_template or "system" in asked else replace(config, system=None)
@@ -74,12 +91,8 @@ class EngineRunner(Runner):
         encoded = self._encoder.encode(prompt, config)
         job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
-        sequence: TokenSequence
-        if config.choices:
-            sequence = self._choosing(job, encoded.ids)
-        else:
-            sequence = Generating(job, encoded.ids, self._ops, self._vocabulary, self._n_ctx, self._constraint(config))
-        self._submit(sequence, encoded.note)
+        job.reply_format = encoded.format
+        self._submit(self._generating(job, encoded.ids), encoded.note)
         return job
 
     def start_branch(
@@ -91,12 +104,12 @@ class EngineRunner(Runner):
         job.prompt, job.prompt_ids, ids = parent.prompt, parent.prompt_ids, self.prompt_of(parent)
         job.images, job.audio = parent.images, parent.audio
         require_room(len(ids) + at + max(0, len(forced) - 1), self._n_ctx)
-        if config.choices and forced:
-            self._submit(self._choosing(job, ids, [*(step.id or 0 for step in kept), *forced]), None)
-            return job
-        kind = Peeking if token is None else Generating
-        sequence = kind(job, ids, self._ops, self._vocabulary, self._n_ctx, self._constraint(config), kept, forced)
-        sequence.resumes = self._reuse
+        kept_text = "".join(each.text for each in parent.tokens[:at])
+        job.reply_format = known = parent._format.of(kept_text)
+        if config.constraint:
+            job.reply_format = replace(known, begins="thought" if known.split(kept_text).thought else "answer")
+        sequence = self._generating(job, ids, kept, forced, peeking=token is None)
+        sequence.resumes = self._reuse and not config.choices
         other = at and (parent.model.source, parent.model.engine) != (self.info.source, self.info.engine)
         self._submit(sequence, f"The numbers of the first {at} tokens are from {parent.model}." if other else None)
         return job
@@ -166,27 +179,49 @@ class EngineRunner(Runner):
             return config
         return replace(config, detail="low" if self.info.device == "cpu" else "high")
 
-    def _choosing(self, job: GenerationJob, ids: list[int], start: Sequence[int] = ()) -> Choosing:
-        """Among the choices that begin as `start` does."""
-        texts = job.config.choices or ()
-        choices = [self._forced_ids(text) for text in texts]
+    def _generating(
+        self,
+        job: GenerationJob,
+        ids: list[int],
+        kept: Sequence[Step] = (),
+        forced: Sequence[int] = (),
+        *,
+        peeking: bool = False,
+    ) -> Generating:
+        config, choosing = job.config, bool(job.config.choices) and not peeking
+        rules = Rules(
+            self._encoder.answer_end_ids if config.constraint else self._vocabulary.end_ids,
+            self._grammars.constraint(config) if config.constraint and not choosing else None,
+            self._open_thought(job),
+            self._suppression,
+        )
+        shared = job, ids, self._ops, self._vocabulary, self._n_ctx, rules
+        if not choosing:
+            return (Peeking if peeking else Generating)(*shared, kept, forced)
+        # A branch keeps what it has of the thought, and picks among the choices that begin as the rest does.
+        given, thought, split = [*(step.id or 0 for step in kept), *forced], self._open_thought(job), 0
+        while thought and not thought.over and split < len(given) and thought.take(self.piece(given[split])):
+            split += 1
+        choices = [self._forced_ids(text) for text in config.choices or ()]
         require_room(len(ids) + max(map(len, choices)) - 1, self._n_ctx)
-        ends = self._vocabulary.end_ids
-        begun = b"".join(self.piece(token) for token in start if token not in ends)
-        whole = not ends.isdisjoint(start)
-        allowed = [text.encode() == begun if whole else text.encode().startswith(begun) for text in texts]
+        begun = b"".join(self.piece(token) for token in given[split:] if token not in rules.end_ids)
+        whole = not rules.end_ids.isdisjoint(given[split:])
+        allowed = [
+            text.encode() == begun if whole else text.encode().startswith(begun) for text in config.choices or ()
+        ]
         if not any(allowed):
             raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
-        return Choosing(job, ids, choices, self._ops, self._vocabulary, allowed)
+        return Choosing(*shared, kept[:split], given[len(kept) : split], choices=choices, allowed=allowed)
 
-    def _constraint(self, config: GenerationConfig) -> Constraint | None:
-        return self._grammars.constraint(config) if config.constraint else None
+    def _open_thought(self, job: GenerationJob) -> OpenThought | None:
+        waits = job.config.constraint and job.reply_format.begins == "thought"
+        return OpenThought(job.reply_format, self._encoder.continuation) if waits else None
 
     @cached_property
     def _grammars(self) -> Grammars:
         from nbkit.decoding.grammars import Grammars
 
-        return Grammars(self._vocabulary, self._encoder.continuation)
+        return Grammars(self._vocabulary, self._encoder.continuation, self._encoder.answer_end_ids)
 
     def _forced_ids(self, token: int | str) -> list[int]:
         ids = [token] if isinstance(token, int) else self._encoder.continuation(token)

@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import fields
 
 from nbkit.backends.base import Backend, Capabilities, Report, Request
-from nbkit.core.config import GenerationConfig, changed_options
+from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig, SamplerConfig, changed_options
 from nbkit.core.errors import EngineError, InputError, NbkitError, detached
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt, media_in
 from nbkit.core.parts import text_of
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
+from nbkit.decoding.prompts import PromptEncoder
 from nbkit.decoding.transcript import Step
 
 _FACTS = [field.name for field in fields(Report) if field.name not in ("note", "stop_reason", "end_token")]
@@ -24,6 +25,7 @@ _CLOSING_WAIT_S = 2.0
 
 class Runner(ABC):
     info: ModelInfo
+    recommended: SamplerConfig | None = None
 
     @property
     @abstractmethod
@@ -45,6 +47,11 @@ class Runner(ABC):
 
     @abstractmethod
     def detokenize(self, ids: Sequence[int]) -> str: ...
+
+    @property
+    @abstractmethod
+    def encoder(self) -> PromptEncoder | None:
+        """Where prompts are prepared here, and not by the backend."""
 
     def server_stats(self) -> dict[str, float]:
         raise InputError("This model runs in this process, so there is no server. See a result's profile.")
@@ -75,6 +82,10 @@ class BackendRunner(Runner):
     def capabilities(self) -> Capabilities:
         return self._backend.capabilities
 
+    @property
+    def encoder(self) -> PromptEncoder | None:
+        return encoder if isinstance(encoder := getattr(self._backend, "encoder", None), PromptEncoder) else None
+
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
         return self._backend.settle(config, asked)
 
@@ -85,6 +96,8 @@ class BackendRunner(Runner):
         request = Request(prompt=prompt, config=config, when_done=job.when_done)
         if not isinstance(prompt, tuple):  # until the backend says what the model really saw
             job.prompt = "\n\n".join(text_of(message["content"]) for message in request.messages)
+        if config.raw and not config.constraint:
+            job.reply_format = job.reply_format.after(job.prompt)
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         self._check_detail(prompt, config)
         self._start(job, lambda: self._backend.stream(request), StopReason.EOS)
@@ -94,7 +107,7 @@ class BackendRunner(Runner):
         if not self.capabilities.score:
             raise self._backend.cannot("score a text")
         self._check_detail(prompt, config)
-        framing = {name: getattr(config, name) for name in ("system", "raw", "think", "top_logprobs")}
+        framing = {name: getattr(config, name) for name in (*TEMPLATE_OPTIONS, "raw", "top_logprobs")}
         config = self.settle(config, changed_options(GenerationConfig(**framing)))
         job = ScoringJob(self.info, config.top_logprobs)
         request = Request(prompt=prompt, config=config, when_done=job.when_done)
@@ -172,7 +185,7 @@ def _read(events: Iterator[Step | Report], job: GenerationJob | ScoringJob) -> N
                 job.prefilled = (job.prefilled or 0) + 1
             elif job.count >= job.config.max_tokens:
                 job.finish(StopReason.LENGTH)
-            elif event.id in job.config.stop_ids and job.count >= job.config.min_tokens:
+            elif job.stops_at(event):
                 job.end_with(event, StopReason.STOP_SEQUENCE)
             else:
                 job.add(event)

@@ -14,10 +14,13 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
-from nbkit.core.errors import InputError
+from nbkit.core.chat_format import ChatFormat, Framed
+from nbkit.core.config import GenerationConfig
+from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.files import read_text
-from nbkit.core.messages import Message
+from nbkit.core.messages import Message, thought_of
 from nbkit.core.parts import Content, as_parts, text_of
+from nbkit.core.template_probing import Variables
 
 _MARKER = "nbkit-marker-5f3a"
 
@@ -46,11 +49,6 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def thinking_switches(think: bool | None) -> dict[str, bool]:
-    """Under both names that templates use."""
-    return {} if think is None else {"enable_thinking": think, "thinking": think}
-
-
 def template_text(given: str | os.PathLike[str]) -> str:
     """The `chat_template` option as text: itself if it holds Jinja, or else the file that it names."""
     if isinstance(given, str) and ("{{" in given or "{%" in given):
@@ -58,8 +56,9 @@ def template_text(given: str | os.PathLike[str]) -> str:
     return read_text(given, "chat_template")
 
 
-class ChatTemplate:
+class ChatTemplate(ChatFormat):
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(
@@ -68,25 +67,45 @@ class ChatTemplate:
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
         try:
-            self._template = sandbox.from_string(source)
+            tree = sandbox.parse(source)
+            self._names = {node.name for node in tree.find_all(jinja2.nodes.Name)}
+            self._template = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
                 "Load the model with another chat_template, or use raw."
             ) from None
 
-    def render(self, messages: list[Message], think: bool | None, markers: Mapping[str, str] | None = None) -> str:
-        """The prompt that asks for the assistant's next turn. `markers` stand for media that it has no words for."""
-        if markers and not all(self.marker(kind) for kind in markers):
-            messages = [{**message, "content": text_of(message["content"], markers)} for message in messages]
-        if messages[0]["role"] == "system" and not self._has_system_role():
+    def frame(self, messages: list[Message], config: GenerationConfig, scored: str | None = None) -> Framed:
+        if messages[0]["role"] == "system" and not self._has_system_role:
             raise InputError(
                 "This model's chat template has no system role. Put those instructions in the prompt instead."
             )
-        text = self._render(messages, think)
-        if think is not None and text == self._render(messages, not think):
-            raise InputError("This model's chat template has no switch for thinking. Leave out think.")
-        return text
+        if unknown := (config.template_args or {}).keys() - self._names:
+            hint = did_you_mean(min(unknown), self._names) or " Leave it out of template_args."
+            raise InputError(f"This model's chat template has no variable {min(unknown)}.{hint}")
+        return super().frame(messages, config, scored)
+
+    def render(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
+        """As transformers does. A template that rejects a turn with no text or thought gets empty ones."""
+        given = [self._as_given(message) for message in messages]
+        try:
+            return self._run(given, generation_prompt, variables)
+        except InputError:
+            blank = self._as_given({"content": "", "reasoning_content": ""})
+            filled = [{**blank, **each} if each["role"] == "assistant" else each for each in given]
+            if filled == given:
+                raise
+        return self._run(filled, generation_prompt, variables)
+
+    def with_markers(self, messages: list[Message], markers: Mapping[str, str]) -> list[Message]:
+        """`markers` stand for the kinds of media that this template has no words for."""
+        if all(self.marker(kind) for kind in markers):
+            return messages
+        return [
+            {**each, "content": text_of(each["content"], markers)} if isinstance(each["content"], list) else each
+            for each in messages
+        ]
 
     def marker(self, kind: str) -> str | None:
         """What the template writes for an "image" or an "audio" part, if it takes such parts."""
@@ -101,28 +120,31 @@ class ChatTemplate:
 
     def _trial(self, content: Content) -> str:
         try:
-            return self._run([{"role": "user", "content": content}], None)
+            return self._run([{"role": "user", "content": content}], True, {})
         except InputError:
             return ""
 
+    @cached_property
     def _has_system_role(self) -> bool:
         """Templates without one either raise or drop the message."""
         user = {"role": "user", "content": "Hello"}
-        self._render([user], None)
-        try:
-            return _MARKER in self._render([{"role": "system", "content": _MARKER}, user], None)
-        except InputError:
-            return False
+        self.render([user], True, {})
+        return _MARKER in self.trial([{"role": "system", "content": _MARKER}, user], True, {})
 
-    def _render(self, messages: list[Message], think: bool | None) -> str:
-        if self._needs_parts:
-            messages = [{**message, "content": as_parts(message["content"])} for message in messages]
-        return self._run(messages, think)
+    def _as_given(self, message: Message) -> Message:
+        given = {name: value for name, value in message.items() if value is not None}
+        if (thought := thought_of(given)) is not None:
+            given = {"thinking": thought, **given, "reasoning_content": thought}
+        if self._needs_parts and isinstance(given.get("content"), str):
+            given["content"] = as_parts(given["content"])
+        return given
 
-    def _run(self, messages: list[Message], think: bool | None) -> str:
+    def _run(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **thinking_switches(think)
+                {"tools": None, "documents": None, **variables},
+                messages=messages,
+                add_generation_prompt=generation_prompt,
             )
         except jinja2.exceptions.SecurityError as error:
             raise InputError(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import numbers
 import reprlib
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nbkit.core.errors import InputError
 
@@ -37,6 +39,14 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         refuse(name, "True or False", value)
     return value
+
+
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """A copy of a dict that holds only what JSON can."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
+    refuse(name, "a dict of names and plain values, as in JSON", value)
 
 
 def text(name: str, value: object) -> str:

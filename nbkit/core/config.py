@@ -14,6 +14,8 @@ from nbkit.core.errors import InputError, did_you_mean
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1000
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+TEMPLATE_OPTIONS = ("system", "think", "template_args")
 DETAILS = ("low", "high", "auto")
 
 # A choice is picked whole, so what acts on single tokens has no part in it.
@@ -68,7 +70,8 @@ class GenerationConfig(SamplerConfig):
     stop: str | int | Sequence[str | int] | None = None
     system: str | None = None
     raw: bool = False
-    think: bool | None = None
+    think: bool | str | None = None
+    template_args: Mapping[str, Any] | None = field(default=None, hash=False)
     top_logprobs: int = 5
     accept: Callable[[int], bool] | None = None
     choices: Sequence[str] | None = None
@@ -86,7 +89,8 @@ class GenerationConfig(SamplerConfig):
         self._check_if_set("system", checks.text)
         self._check("raw", checks.flag)
         self._check("draft", checks.flag)
-        self._check_if_set("think", checks.flag)
+        self._check_if_set("think", _think)
+        self._check_if_set("template_args", _template_args)
         self._check("top_logprobs", checks.whole, 0, MAX_TOP_LOGPROBS)
         if self.accept is not None and not callable(self.accept):
             checks.refuse("accept", "a function from a token id to True or False", self.accept)
@@ -218,6 +222,19 @@ def _stops(name: str, value: object) -> tuple[str | int, ...]:
         checks.text(name, stop) if isinstance(stop, str) else checks.whole(f"A {name} token id", stop, 0)
         for stop in stops
     )
+
+
+def _think(name: str, value: object) -> bool | str:
+    if not (isinstance(value, bool) or (isinstance(value, str) and value.lower() in EFFORTS)):
+        checks.refuse(name, f"True, False or an effort ({', '.join(EFFORTS)})", value)
+    return value if isinstance(value, bool) else value.lower()
+
+
+def _template_args(name: str, value: object) -> dict[str, Any] | None:
+    arguments = checks.json_object(name, value)
+    if taken := arguments.keys() & {"messages", "add_generation_prompt"}:
+        raise InputError(f"nbkit sets the template's {min(taken)} from the prompt. Leave it out of {name}.")
+    return arguments or None
 
 
 def _revision(name: str, value: object) -> str:

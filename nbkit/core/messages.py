@@ -15,7 +15,10 @@ from nbkit.core.parts import PartReader, as_parts
 Message: TypeAlias = dict[str, Any]
 PromptLike: TypeAlias = str | Sequence[Any]
 Prompt: TypeAlias = str | tuple[int, ...] | list[Message]
-"""A checked prompt: text, token ids, or chat messages whose content is text or, if it has media, a list of parts."""
+"""A checked prompt: text, token ids, or chat messages whose content is text or, if it has media, a list of parts.
+
+A turn that only calls tools has `None`, and a tool's result may be a dict.
+"""
 
 
 def checked_prompt(prompt: object, images: object = None, reader: PartReader | None = None) -> Prompt:
@@ -39,6 +42,18 @@ def media_in(prompt: Prompt | None, kind: str) -> list[Any]:
     """A checked prompt's images, or its sounds, in order."""
     messages = prompt if isinstance(prompt, list) else []
     return [part[kind] for message in messages for part in as_parts(message["content"]) if part["type"] == kind]
+
+
+def is_continued(prompt: Prompt | None) -> bool:
+    """Whether it ends in the assistant's own turn, which the model is to carry on. A call ends a turn."""
+    last = prompt[-1] if isinstance(prompt, list) and len(prompt) > 1 else {}
+    return last.get("role") == "assistant" and not last.get("tool_calls")
+
+
+def thought_of(message: Message) -> str | None:
+    """Under any of the names that templates and servers give it."""
+    thoughts = (message.get(name) for name in ("reasoning_content", "thinking", "reasoning"))
+    return next((thought for thought in thoughts if isinstance(thought, str)), None)
 
 
 def has_images(messages: Iterable[Message]) -> bool:
@@ -95,7 +110,13 @@ def as_messages(prompt: str | list[Message], system: str | None) -> list[Message
 
 def _message(number: int, message: object, reader: PartReader) -> Message:
     name = f"Message {number}"
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or "content" not in message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse(name, "a dict with a 'role' and a 'content'", message)
-    content = message["content"]
+    content = message.get("content")
+    if message["role"] == "tool" and isinstance(content, Mapping) and "type" not in content:
+        return {**message, "content": checks.json_object(f"{name}'s content", content)}
+    if content is None and message["role"] == "assistant" and (message.get("tool_calls") or thought_of(dict(message))):
+        return {**message, "content": None if message.get("tool_calls") else ""}
+    if "content" not in message:
+        checks.refuse(name, "a dict with a 'role' and a 'content'", message)
     return {**message, "content": reader.content(name, content if isinstance(content, (list, tuple)) else [content])}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -94,8 +95,10 @@ class PartReader:
         return [{"type": "image", "image": image} for image in images]
 
 
-def as_parts(content: Content) -> list[Part]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def as_parts(content: Content | Mapping[str, Any] | None) -> list[Part]:
+    if isinstance(content, Mapping):
+        content = json.dumps(content, ensure_ascii=False)
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
 def text_of(content: Content, markers: Mapping[str, str] | None = None) -> str:

@@ -4,46 +4,43 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
+from nbkit.decoding.arrays import Array, NumpyOps
 from nbkit.decoding.distribution import Measurement
-from nbkit.decoding.engine import Vocabulary
-from nbkit.decoding.jobs import GenerationJob
 from nbkit.decoding.sampler import Sampler
-from nbkit.decoding.sequences import Queue, TokenSequence
+from nbkit.decoding.sequences import Generating, Queue
 from nbkit.decoding.transcript import Step
 
 
-class Choosing(TokenSequence):
-    """The prompt is read once. After each choice, the sequence goes back to the prompt's end.
+class Choosing(Generating):
+    """The prompt, and any thought, are read once. After each choice, the sequence goes back to their end.
 
     A branch picks only among the choices that are `allowed`.
     """
 
-    def __init__(
-        self,
-        job: GenerationJob,
-        ids: list[int],
-        choices: list[list[int]],
-        ops: ArrayOps,
-        vocabulary: Vocabulary,
-        allowed: list[bool] | None = None,
-    ) -> None:
-        super().__init__(job, ids, len(ids) - 1)
-        self._job, self._ops, self._vocabulary = job, ops, vocabulary
-        self._prompt = ids
+    def __init__(self, *generating: Any, choices: list[list[int]], allowed: list[bool]) -> None:
+        super().__init__(*generating)
+        self._prompt: list[int] = []
         self._choices = choices
-        self._allowed = allowed or [True] * len(choices)
-        job.paced = False
+        self._allowed = allowed
+        self._job.paced, self.drafter = self._thought is not None, None
         self._steps: list[list[Step]] = []
         self._endings: list[list[Step]] = []
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
+        if self._thought:
+            super().take(logits, position, queue)
+            return
+        self._prompt = self._prompt or list(self.ids)
+        if len(self._prompt) + max(map(len, self._choices)) > self._n_ctx:
+            self._job.finish(StopReason.CONTEXT)
+            return
         index, at = len(self._endings), position + 1 - len(self._prompt)
         if at == 0:
             self._steps = [[self._step(logits, choice[0])] for choice in self._choices]
@@ -51,7 +48,7 @@ class Choosing(TokenSequence):
             self._steps[index].append(self._step(logits, self._choices[index][at]))
             return
         else:
-            self._endings.append([self._step(logits, end) for end in sorted(self._vocabulary.end_ids)])
+            self._endings.append([self._step(logits, end) for end in sorted(self._rules.end_ids)])
         if len(self._endings) < len(self._choices):
             self.go_back(len(self._prompt), self._choices[len(self._endings)])
         else:
@@ -80,7 +77,7 @@ class Choosing(TokenSequence):
         choice, steps = self._choices[picked], self._steps[picked]
         for at, step in enumerate(steps):
             rivals = {tuple(other[at : at + 1]) for other in self._choices if other[:at] == choice[:at]}
-            cut = at + 1 >= config.max_tokens and at + 1 < len(steps)
+            cut = job.count + 1 >= config.max_tokens and at + 1 < len(steps)
             job.add(replace(step, forced=len(rivals) == 1), StopReason.LENGTH if cut else None)
         if endings := self._endings[picked]:
             job.end_with(max(endings, key=lambda step: step.logprob or 0), StopReason.EOS)

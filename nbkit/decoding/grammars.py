@@ -103,8 +103,9 @@ class Constraint:
 class Grammars:
     """Makes constraints for one vocabulary. `encode` tokenizes text as the middle of a longer one."""
 
-    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
+    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]], end_ids: frozenset[int]) -> None:
         self._vocabulary = vocabulary
+        self._end_ids = end_ids
         self._encode = encode
 
     def constraint(self, config: GenerationConfig) -> Constraint:
@@ -114,9 +115,9 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
         vocabulary, encode = self._vocabulary, self._encode
-        if not (ends := sorted(vocabulary.end_ids)):
+        if not (ends := sorted(self._end_ids)):
             raise InputError("This model has no end token, so a constrained answer could never end.")
-        special = vocabulary.special_ids() | vocabulary.end_ids
+        special = vocabulary.special_ids() | self._end_ids
         pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
 
         class Described:

@@ -12,9 +12,10 @@ from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
 from nbkit.core.progress import Progress
+from nbkit.core.thinking import ReplyFormat
 from nbkit.core.tokens import StopReason, Token
 from nbkit.decoding.transcript import Step, Transcript
-from nbkit.results.generation import Generation
+from nbkit.results.generation import Generation, unanswered
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scores import Scores
 
@@ -78,7 +79,8 @@ class Job:
         """End the job, from any thread. The first call wins."""
         with self._lock:
             if not self.done:
-                self._transcript.close()
+                if self._transcript.close() and reason not in (StopReason.USER, StopReason.ERROR):
+                    reason = StopReason.STOP_SEQUENCE
                 self._total_time_s = self.elapsed()
                 self.error = error
                 self.stop_reason = reason
@@ -114,6 +116,7 @@ class GenerationJob(Job):
     def __init__(self, model: ModelInfo, config: GenerationConfig) -> None:
         super().__init__(model, Transcript(config.stop_strings, config.min_tokens))
         self.config = config
+        self.reply_format = ReplyFormat()
         self.prompt = ""
         self.prompt_ids: list[int] | None = None
         self.images: list[Any] = []
@@ -133,6 +136,22 @@ class GenerationJob(Job):
     def count(self) -> int:
         """Tokens generated, including those that are held back."""
         return self._transcript.count
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return self._transcript.format
+
+    @reply_format.setter
+    def reply_format(self, known: ReplyFormat) -> None:
+        self._transcript.format = known
+
+    def stops_at(self, step: Step) -> bool:
+        """Whether this token is a stop id. As with stop strings, one in a thought counts only if it closes that."""
+        if step.id not in self.config.stop_ids or self.count < self.config.min_tokens:
+            return False
+        piece, known = step.piece.decode(errors="replace"), self.reply_format
+        thought, _, settled = known.split(self._transcript.text() + piece)
+        return settled or known.names_closing(piece) or (thought is None and not known.closing)
 
     def progress(self) -> Progress:
         progress = super().progress()
@@ -162,7 +181,8 @@ class GenerationJob(Job):
             if not self.done:
                 time_s = self._tick()
                 self.finish(reason)
-                self._end_token = step.token(step.piece.decode(errors="replace"), self._transcript.length, time_s)
+                if self.stop_reason == reason:
+                    self._end_token = step.token(step.piece.decode(errors="replace"), self._transcript.length, time_s)
 
     def result(self) -> Generation:
         with self._lock:
@@ -171,7 +191,7 @@ class GenerationJob(Job):
             times = tuple(token.time_s for token in tokens if token.time_s is not None)
             count = len(times) if self.generated_tokens is None else self.generated_tokens
             seen_s = times[-1] - times[0] if times and self.paced else None
-            return Generation(
+            answer = Generation(
                 tokens=tokens,
                 stop_reason=self.stop_reason,
                 profile=replace(
@@ -188,8 +208,12 @@ class GenerationJob(Job):
                 images=list(self.images),
                 audio=list(self.audio),
                 end_token=self._end_token,
+                _format=self.reply_format,
                 choice_probs=self.choice_probs,
                 notes=(*self.notes, *([f"Drafting spared {self.drafted:,} steps."] if self.drafted > 1 else [])),
+            )
+            return (
+                answer if answer.answered or not tokens else replace(answer, notes=(*answer.notes, unanswered(answer)))
             )
 
     def _tick(self) -> float:

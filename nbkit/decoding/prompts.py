@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
+from nbkit.core.chat_format import ChatFormat
 from nbkit.core.chat_template import ChatTemplate
-from nbkit.core.config import GenerationConfig
+from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.core.messages import Message, Prompt, as_messages, media_in
+from nbkit.core.messages import Message, Prompt, as_messages, is_continued, media_in
 from nbkit.core.parts import text_of
+from nbkit.core.thinking import ReplyFormat, units
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.media import Attachments, Layouts, tile_at
 from nbkit.decoding.transcript import Step
@@ -31,6 +34,7 @@ class EncodedPrompt:
     ids: list[int]
     note: str | None = None
     attachments: Attachments | None = None
+    format: ReplyFormat = field(default_factory=ReplyFormat)
 
 
 @dataclass(frozen=True)
@@ -96,13 +100,32 @@ class PromptEncoder:
         return encoded
 
     def written_marker(self, kind: str) -> str | None:
-        return self._template.marker(kind) if self.has_template else None
+        return self._jinja.marker(kind) if self.has_template else None
 
-    def text_with_media(self, messages: list[Message], config: GenerationConfig, markers: Mapping[str, str]) -> str:
+    def text_with_media(
+        self, messages: list[Message], config: GenerationConfig, markers: Mapping[str, str], scored: str | None = None
+    ) -> tuple[str, ReplyFormat]:
         if self.has_template and not config.raw:
-            return self._template.render(messages, config.think, markers)
+            framed = self._jinja.frame(self._jinja.with_markers(messages, markers), config, scored)
+            return framed.text, framed.format
         whole = text_of(messages[0]["content"], markers) if len(messages) == 1 else messages
-        return raw_text(whole, config, "raw is set" if config.raw else "this model has no chat template")
+        text = raw_text(whole, config, "raw is set" if config.raw else "this model has no chat template")
+        return text, self._raw_format(text, config)
+
+    def thought_before(self, text: str, prompt: Prompt, config: GenerationConfig) -> str | None:
+        """If the model is to think before `text` is scored as its answer: the stop that ends its thought."""
+        if not config.think or config.raw or isinstance(prompt, tuple) or is_continued(prompt):
+            return None
+        trial = [{"role": "user", "content": "a"}]
+        if not self._own_format.closing or self.template.frame(trial, config, text).format.begins != "answer":
+            return None
+        return self.template.frame(trial, config).format.closing.strip()
+
+    @cached_property
+    def answer_end_ids(self) -> frozenset[int]:
+        """The end tokens, and the one that closes an answer in a template that wraps it."""
+        closing = self.continuation("".join(units(self._own_format.ending.strip())[:1]))
+        return self.vocabulary.end_ids.union(closing if len(closing) == 1 else ())
 
     def with_media(self, text: str, attachments: Attachments) -> list[int]:
         """The ids of a text that holds a marker for each attachment."""
@@ -148,7 +171,7 @@ class PromptEncoder:
 
     def _after(self, text: str, prompt: Prompt, config: GenerationConfig, echo: bool) -> ScoringPlan:
         """Tokenize prompt and text as one, as a model meets them in training, and split them by offset."""
-        encoded = self._encode(prompt, config)
+        encoded = self._encode(prompt, config, text)
         if encoded.attachments and echo:
             raise InputError(NO_ECHO)
         if encoded.attachments:
@@ -187,34 +210,52 @@ class PromptEncoder:
         lead, ids = self.vocabulary.encode("\n"), self._tokenize("\n" + text, opening=False)
         return ids[len(lead) :] if ids[: len(lead)] == lead else self._tokenize(text, opening=False)
 
-    def _encode(self, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
+    def _encode(self, prompt: Prompt, config: GenerationConfig, scored: str | None = None) -> EncodedPrompt:
         if isinstance(prompt, tuple):
             _refuse_template_options(config, "the prompt is token ids")
-            return EncodedPrompt(self.decode(prompt), list(prompt))
+            return EncodedPrompt(text := self.decode(prompt), list(prompt), format=self._raw_format(text, config))
         if attachments := attachments_of(prompt, config):
-            text = self.text_with_media(as_messages(prompt, config.system), config, self._markers(attachments))
-            return EncodedPrompt(text, self.with_media(text, attachments), attachments=attachments)
+            messages = as_messages(prompt, config.system)
+            text, known = self.text_with_media(messages, config, self._markers(attachments), scored)
+            return EncodedPrompt(text, self.with_media(text, attachments), attachments=attachments, format=known)
         if not config.raw and self.has_template:
-            return self._chat(as_messages(prompt, config.system), config.think)
+            return self._chat(as_messages(prompt, config.system), config, scored)
         text = raw_text(prompt, config, "raw is set" if config.raw else "this model has no chat template")
         ids = self._tokenize(text)
         if not ids:
             raise InputError("The prompt has no tokens. Give the model some text.")
         note = None if config.raw else "This model has no chat template, so it continues the text as it is."
-        return EncodedPrompt(text, ids, note)
+        return EncodedPrompt(text, ids, note, format=self._raw_format(text, config))
 
     def _markers(self, attachments: Attachments) -> dict[str, str]:
         assert self._layouts is not None
         return {kind: self._layouts.senses.marker(kind, self.written_marker(kind)) for kind in attachments.items}
 
-    def _chat(self, messages: list[Message], think: bool | None) -> EncodedPrompt:
-        text = self._template.render(messages, think)
-        if not (ids := self._tokenize(text)):
+    def _chat(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> EncodedPrompt:
+        framed = self.template.frame(messages, config, scored)
+        if not (ids := self._tokenize(framed.text)):
             raise InputError("The chat template made an empty prompt. Use another chat_template, or raw.")
-        return EncodedPrompt(text, ids)
+        return EncodedPrompt(framed.text, ids, format=framed.format)
+
+    def _raw_format(self, text: str, config: GenerationConfig) -> ReplyFormat:
+        """Nothing is added to a raw prompt, so a constraint holds from where it ends."""
+        if config.constraint:
+            return ReplyFormat(begins="answer")
+        return (self._own_format if self._own_format.opening else ReplyFormat()).after(text)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def _own_format(self) -> ReplyFormat:
+        with suppress(InputError):  # raw is the cure for a template that does not parse
+            if self.has_template:
+                return self.template.reasoning.format
+        return ReplyFormat()
+
+    @property
+    def template(self) -> ChatFormat:
+        return self._jinja
+
+    @cached_property
+    def _jinja(self) -> ChatTemplate:
         return ChatTemplate(self._template_source or "", self.vocabulary.special_tokens)
 
     def _tokenize(self, text: str, *, opening: bool = True) -> list[int]:
@@ -258,6 +299,6 @@ def raw_text(prompt: Prompt, config: GenerationConfig, why: str) -> str:
 
 
 def _refuse_template_options(config: GenerationConfig, why: str) -> None:
-    for name in ("system", "think"):
+    for name in TEMPLATE_OPTIONS:
         if getattr(config, name) is not None:
             raise InputError(f"{name} works through a chat template, but {why}. Leave out {name}.")

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
@@ -18,11 +18,9 @@ from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.media import tile_at
 from nbkit.decoding.prompts import ScoringPlan
+from nbkit.decoding.rules import Rules
 from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.transcript import Step
-
-if TYPE_CHECKING:
-    from nbkit.decoding.grammars import Constraint
 
 Queue: TypeAlias = Callable[[Array], None]
 
@@ -73,7 +71,7 @@ class Generating(TokenSequence):
         ops: ArrayOps,
         vocabulary: Vocabulary,
         n_ctx: int,
-        constraint: Constraint | None = None,
+        rules: Rules,
         kept: Sequence[Step] = (),
         forced: Sequence[int] = (),
     ) -> None:
@@ -83,50 +81,67 @@ class Generating(TokenSequence):
         self._ops = ops
         self._vocabulary = vocabulary
         self._n_ctx = n_ctx
-        self._constraint = constraint
+        self._rules = rules
+        self._thought = rules.thought
         self._forced = deque(forced)
         self.drafter = Drafter() if job.config.draft else None
         self._sampler = Sampler(job.config, ops, (int(token) for token in ids if token < vocabulary.size))
-        self._endings = {
-            **dict.fromkeys(job.config.stop_ids, StopReason.STOP_SEQUENCE),
-            **dict.fromkeys(vocabulary.end_ids, StopReason.EOS),
-        }
         for step, token in zip(kept, kept_ids, strict=True):
             self._sampler.pass_over()
             self._record(token)
             job.keep(step)
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        job, config, constraint = self._job, self._job.config, self._constraint
-        if given := bool(self._forced):
-            self._sampler.pass_over()
-            choice, top = self._forced.popleft(), None
+        job, config, thought = self._job, self._job.config, self._thought
+        constraint, banned = None if thought else self._rules.constraint, self._banned()
+        given = self._forced.popleft() if self._forced else thought and thought.due()
+        if given is None:
+            choice, top = self._sampler.draw(logits, banned, self._bias())
+            if thought and (others := thought.instead_of(self._vocabulary.piece(int(choice)))):
+                self._forced.extend(others[1:])
+                given = others[0]
         else:
-            choice, top = self._sampler.draw(logits, self._banned(), constraint and constraint.bias())
+            self._sampler.pass_over()
+        if given is not None:
+            choice, top = given, None
         measurement = Measurement(self._ops, logits, choice, config.top_logprobs, top)
         at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
-        if queue and not (given or at_limit or full or constraint or config.accept or self.drafter):
+        if queue and given is None and not (at_limit or full or config.constraint or config.accept or self.drafter):
             queue(choice)
         step = measurement.step(self._vocabulary)
         token = step.id or 0
-        if not given and (token in self._banned() or step.logprob == -math.inf):
+        if given is None and (token in banned or step.logprob == -math.inf):
             raise InputError(NO_TOKEN_LEFT)
-        if given or (constraint and constraint.forces(token, step.piece)):
+        if given is not None or (constraint and constraint.forces(token, step.piece)):
             step = replace(step, forced=True)
-        self._record(token, given=given)
-        if token in self._endings:
-            job.end_with(step, self._endings[token])
-            return
-        self.ids.append(token)
-        last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
-        job.add(step, StopReason.EOS if last and constraint and constraint.finished() else last)
+        self._record(token, given=given is not None)
+        if token in (self._vocabulary.end_ids if thought else self._rules.end_ids):
+            job.end_with(step, StopReason.EOS)
+        elif config.stop and job.stops_at(step):
+            job.end_with(step, StopReason.STOP_SEQUENCE)
+        else:
+            self.ids.append(token)
+            last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
+            job.add(step, StopReason.EOS if last and constraint and constraint.finished() else last)
 
     def _banned(self) -> Collection[int]:
-        return self._endings if self._job.count < self._job.config.min_tokens else ()
+        job = self._job
+        banned = self._rules.suppression.after(self.ids, job.count)
+        if job.count >= job.config.min_tokens:
+            return banned
+        return banned.union(job.config.stop_ids, self._vocabulary.end_ids if self._thought else self._rules.end_ids)
+
+    def _bias(self) -> Array | None:
+        return None if self._thought or not self._rules.constraint else self._rules.constraint.bias()
 
     def _record(self, token: int, *, given: bool = True) -> None:
         self._sampler.record(token)
-        if self._constraint and not self._constraint.advance(token):
+        if thought := self._thought:
+            before_answer = thought.take(self._vocabulary.piece(token))
+            self._thought = None if thought.over else thought
+            if before_answer:
+                return
+        if self._rules.constraint and not self._rules.constraint.advance(token):
             if not given:
                 raise InputError(NO_TOKEN_LEFT)
             text = self._vocabulary.piece(token).decode(errors="backslashreplace")
@@ -138,7 +153,7 @@ class Peeking(Generating):
     """Stops before the first draw, and keeps the whole row: raw, and after penalties and masks."""
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        adjusted = self._sampler.adjusted(logits, self._banned(), self._constraint and self._constraint.bias())
+        adjusted = self._sampler.adjusted(logits, self._banned(), self._bias())
         self.job.rows += [self._ops.to_numpy(row) for row in (logits, adjusted)]
         self.job.finish(StopReason.COMPLETED)
 

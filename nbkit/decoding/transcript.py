@@ -6,7 +6,10 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from nbkit.core.thinking import ReplyFormat, tagged
 from nbkit.core.tokens import Alternative, Token
+
+_TAIL_CHARS = 400
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,48 +32,88 @@ class Step:
 
 
 class Transcript:
-    """`tokens` holds what is safe to show. Stop strings are looked for after the first `min_tokens`."""
+    """`tokens` holds what is safe to show. Stop strings are looked for in the answer, after the first `min_tokens`."""
 
     def __init__(self, stops: Sequence[str] = (), min_tokens: int = 0) -> None:
         self.tokens: list[Token] = []
         self.count = 0
         self.length = 0
+        self.format = ReplyFormat(begins="answer")
         self._stops = stops
         self._min_tokens = min_tokens
+        self._exempt = 0  # the length of the first `min_tokens`
         self._held: list[Token] = []
-        self._pending = ""  # the end of the text, as far as it begins a stop string
+        self._pending = ""  # the end of the text, as far as it may be or begin a stop string
+        self._answering = False
+        self._thought_tail: str | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def text(self) -> str:
+        return "".join(token.text for token in (*self.tokens, *self._held))
 
     def add(self, step: Step, time_s: float | None = None, *, last: bool = False) -> bool:
         """Take the next token, and return whether it completed a stop string."""
         text = self._decoder.decode(step.piece, last)
+        if not (self.count or step.id is None or self.format.closing or self.format.begins):
+            self.format = tagged(text) or self.format  # a model that has a token for it
         self._held.append(step.token(text, self.length, time_s))
         self.count += 1
         self.length += len(text)
-        if self._stops and self.count > self._min_tokens:
-            window = self._pending + text
-            if starts := [start for stop in self._stops if (start := window.find(stop)) >= 0]:
-                self._cut(self.length - len(window) + min(starts))
-                return True
-            self._pending = self._stop_prefix(window)
+        if self.count <= self._min_tokens:
+            self._exempt = self.length
+        elif self._stops and (self._search(self._pending + text, self._stops) if self._answering else self._wait(text)):
+            return True
         # A token that has no text yet waits as well: its bytes may begin a stop string.
         safe = self.length - len(self._pending)
         while self._held and self._held[0].offset + max(1, len(self._held[0].text)) <= safe:
             self.tokens.append(self._held.pop(0))
         return False
 
-    def close(self) -> None:
-        """Release what was held. Bytes that never became a character end the text as U+FFFD."""
+    def close(self) -> bool:
+        """Release what was held, and return whether a stop string was in it.
+
+        Bytes that never became a character end the text as U+FFFD.
+        """
+        unsure = self._pending and not self._answering and self._thought_tail is None
+        stopped = bool(unsure) and self._search(self._answer_so_far()[0] or "", self._stops)
         self.tokens.extend(self._held)
         self._held.clear()
         if rest := self._decoder.decode(b"", True):
             self.tokens[-1] = replace(self.tokens[-1], text=self.tokens[-1].text + rest)
             self.length += len(rest)
+        return stopped
 
-    def _stop_prefix(self, window: str) -> str:
-        first = max(0, len(window) - max(map(len, self._stops)) + 1)
+    def _wait(self, text: str) -> bool:
+        """Until the answer has surely begun, only a stop that names the end of the thought counts."""
+        if self._search(self._pending + text, [stop for stop in self._stops if self.format.names_closing(stop)]):
+            return True
+        if self._thought_tail is not None:
+            self._thought_tail = self._thought_tail[-_TAIL_CHARS:] + text
+            if not self.format.closes_in(self._thought_tail):
+                return False
+        answer, self._answering = self._answer_so_far()
+        self._thought_tail = self.text()[-_TAIL_CHARS:] if answer is None else None
+        if self._answering:
+            return self._search(answer or "", self._stops)
+        self._pending = max(self._pending, answer or "", key=len)
+        return False
+
+    def _answer_so_far(self) -> tuple[str | None, bool]:
+        """The text to search, and whether it is surely the answer's."""
+        text = self.text()
+        self.format = self.format.of(text)
+        _, answer, settled = self.format.split(text)
+        return None if answer is None else text[max(answer.start, self._exempt) :], settled
+
+    def _search(self, window: str, stops: Sequence[str]) -> bool:
+        """`window` is the end of the text. Cut at the first stop in it, or hold back what may become one."""
+        if starts := [start for stop in stops if (start := window.find(stop)) >= 0]:
+            self._cut(self.length - len(window) + min(starts))
+            return True
+        first = max(0, len(window) - max(map(len, stops), default=0) + 1)
         tails = (window[start:] for start in range(first, len(window)))
-        return next((tail for tail in tails if any(stop.startswith(tail) for stop in self._stops)), "")
+        self._pending = next((tail for tail in tails if any(stop.startswith(tail) for stop in stops)), "")
+        return False
 
     def _cut(self, end: int) -> None:
         for token in self._held:
@@ -78,4 +121,5 @@ class Transcript:
                 self.tokens.append(replace(token, text=token.text[: end - token.offset]))
         self._held.clear()
         self._decoder.reset()
+        self._pending = ""
         self.length = end

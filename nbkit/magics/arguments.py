@@ -23,7 +23,7 @@ class Word(NamedTuple):
 
 @dataclass(frozen=True)
 class Option:
-    """`flags` ends with the long form. Without a `metavar` it takes no value, and sets `value`."""
+    """`flags` ends with the long form. Without a `metavar` it sets `value`, unless one of `choices` follows."""
 
     flags: tuple[str, ...]
     help: str
@@ -66,9 +66,11 @@ class Command:
             flag, attached = self._flag_and_value(word.text)
             option = self.flags[flag]
             if option.metavar is None:
-                if attached is not None:
+                if attached is not None and not option.choices:
                     raise InputError(f"{flag} takes no value. Write just {flag}.")
-                values[option.name] = option.value
+                if attached is None and words and words[-1].text in option.choices:
+                    attached = words.pop().text
+                values[option.name] = option.value if attached is None else _parsed(flag, option, attached)
                 continue
             given = [] if attached is None else [attached]
             while words and (option.many or not given) and not self._begins_option(words[-1]):
@@ -84,7 +86,11 @@ class Command:
                 f"{self.name} did not expect {positionals[self.most_positionals]!r}. "
                 f"Put quotes around a value with spaces. The form is: {self.name} {self.usage}"
             )
-        return positionals, values
+        return positionals, {name: dict(value) if name in self._keyed else value for name, value in values.items()}
+
+    @property
+    def _keyed(self) -> set[str]:
+        return {option.name for option in self.options if option.metavar == "KEY=VALUE"}
 
     def help(self) -> str:
         rows = [(", ".join(o.flags) + (f" {o.metavar}" if o.metavar else ""), o.help) for o in self.options]

@@ -6,7 +6,7 @@ import json
 import keyword
 import re
 
-from nbkit.core.config import DETAILS, GenerationConfig
+from nbkit.core.config import DETAILS, EFFORTS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.magics.arguments import Command, Option
 from nbkit.results.views.formats import FORMATS
@@ -37,8 +37,16 @@ def _unescaped(text: str) -> str:
 _PROMPTING = [
     Option(("--system",), "A system message.", "TEXT"),
     Option(("--raw",), "Use no chat template."),
-    Option(("--think",), "Switch thinking on, where the template has a switch."),
+    Option(("--think",), "Think first, even before a constraint. An effort may follow: --think low.", choices=EFFORTS),
     Option(("--no-think",), "Switch thinking off.", key="think", value=False),
+    Option(
+        ("--template-arg",),
+        "A variable of the chat template; repeatable.",
+        "KEY=VALUE",
+        _pair,
+        key="template_args",
+        repeats=True,
+    ),
     Option(("--literal",), "Fill nothing in: send {{name}} as typed."),
 ]
 _SEEING = [

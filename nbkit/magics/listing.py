@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from nbkit.backends.capabilities import capability_table
 from nbkit.backends.registry import backends
+from nbkit.core.config import changed_options
 from nbkit.magics.shelf import AnyModel, Shelf
 from nbkit.models.base import open_models
+from nbkit.models.llm import LLM
 from nbkit.results.views import markup
 from nbkit.results.views.cards import footer_line
 from nbkit.results.views.markup import QUIET, View, block, escape, visible
@@ -21,7 +23,21 @@ def ready_view(model: AnyModel, variable: str | None) -> View:
         info.n_ctx is not None and f"context {info.n_ctx:,}",
         f"ready as {variable}" if variable else "ready",
     ]
-    return line_view(footer_line(info, facts))
+    line = footer_line(info, facts)
+    if not (flags := _recommended(model)):
+        return line_view(line)
+    advice = "Its makers recommend: "
+    html = block(escape(line), QUIET) + block(f"{advice}<code>{escape(flags)}</code>", QUIET)
+    return View(markup.card(html), visible(f"{line}\n{advice}{flags}"))
+
+
+def _recommended(model: AnyModel) -> str:
+    """As the options of `%%generate` that give it."""
+    if not isinstance(model, LLM) or not (config := model.recommended):
+        return ""
+    drawing = ("temperature", "top_k", "top_p") if config.temperature else ("temperature",)
+    shown = changed_options(config) - {"top_k", "top_p"} | set(drawing)
+    return " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in vars(config).items() if name in shown)
 
 
 def listing_view(shelf: Shelf) -> View:
@@ -31,11 +47,12 @@ def listing_view(shelf: Shelf) -> View:
             model.info.engine,
             f"{model.info.n_ctx:,}" if model.info.n_ctx else "",
             ", ".join([*shelf.names_of(model), *(["(current)"] if shelf.is_current(model) else [])]),
+            _recommended(model),
         ]
         for model in open_models()
     ]
     tables = [
-        [["Model", "Engine", "Context", "Known as"], *models] if models else [["No model is loaded."]],
+        [["Model", "Engine", "Context", "Known as", "Recommended"], *models] if models else [["No model is loaded."]],
         [["Backend", "Status", ""], *([name, each.status(), each.untried or ""] for name, each in backends().items())],
         capability_table(),
     ]

@@ -21,8 +21,6 @@ class ModelMagics(NotebookMagics):
                 output.finish(listing.listing_view(self.shelf))
                 return
             variable = options.pop("as", None)
-            if "engine_args" in options:
-                options["engine_args"] = dict(options["engine_args"])
             if names or "task" in options:
                 current = self.shelf.open(names[0] if names else None, options)
             elif latest := self.shelf.current(Model):

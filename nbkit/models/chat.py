@@ -41,6 +41,8 @@ class Turn:
     system: str | None
 
     def answer(self, generation: Generation) -> None:
+        if not generation.answered:
+            return
         chat, start = self.chat, self.chat._index(self.cell)
         answered = [each.get("role") for each in chat[start + 1 : start + 2]] == ["assistant"]
         chat[start : start + 1 + answered] = [self.asked[-1], {"role": "assistant", "content": generation.answer}]

@@ -11,9 +11,9 @@ from nbkit.backends.base import Capabilities
 from nbkit.backends.local import EngineRunner
 from nbkit.backends.runner import Runner
 from nbkit.core import checks
-from nbkit.core.config import GenerationConfig, SamplerConfig, build, changed_options
+from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig, SamplerConfig, build, changed_options
 from nbkit.core.errors import InputError, NbkitError
-from nbkit.core.messages import PromptLike, checked_prompt, token_ids
+from nbkit.core.messages import Prompt, PromptLike, as_messages, checked_prompt, token_ids
 from nbkit.core.parts import Opened, PartReader
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
@@ -27,7 +27,7 @@ from nbkit.models.traffic import Stats, Traffic
 from nbkit.results.generation import Generation
 from nbkit.results.scores import Scores
 
-_SCORE_OPTIONS = ("system", "raw", "think", "images", "detail", "top_logprobs")
+_SCORE_OPTIONS = (*TEMPLATE_OPTIONS, "raw", "images", "detail", "top_logprobs")
 
 
 class LLM(Model[Runner]):
@@ -36,6 +36,8 @@ class LLM(Model[Runner]):
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
         self._capabilities = runner.capabilities
+        self.recommended: SamplerConfig | None = runner.recommended
+        """The sampling that the model's makers recommend, if its files say. Pass it as `config` to use it."""
         self._last: GenerationJob | None = None
         self.last_map: Any = None
         """The latest frame from `map`. After an interrupt or an error, it holds the rows that were finished."""
@@ -125,7 +127,8 @@ class LLM(Model[Runner]):
         prompt: PromptLike | None = None,
         raw: bool = False,
         system: str | None = None,
-        think: bool | None = None,
+        think: bool | str | None = None,
+        template_args: Mapping[str, Any] | None = None,
         images: Any = None,
         detail: str = "auto",
         echo: bool = False,
@@ -135,7 +138,9 @@ class LLM(Model[Runner]):
         """How likely each token of `text` is, alone or as the answer to `prompt`. `echo` scores that too."""
         if unknown:
             raise InputError(f"score has no option {min(unknown)}. It takes prompt, echo, {', '.join(_SCORE_OPTIONS)}.")
-        config = GenerationConfig(raw=raw, system=system, think=think, top_logprobs=top_logprobs, detail=detail)
+        config = GenerationConfig(
+            raw=raw, system=system, think=think, template_args=template_args, top_logprobs=top_logprobs, detail=detail
+        )
         job = self._start_scoring(text, prompt, config, echo, images)
         wait_for(job)
         return job.result()
@@ -187,7 +192,7 @@ class LLM(Model[Runner]):
     def _start_branch(self, gen: Generation, at: int, token: object, options: dict[str, Any]) -> GenerationJob:
         if not isinstance(gen, Generation):
             checks.refuse("gen", "a Generation", gen)
-        if fixed := options.keys() & {"system", "raw", "think", "detail", "images"}:
+        if fixed := options.keys() & {*TEMPLATE_OPTIONS, "raw", "detail", "images"}:
             raise InputError(f"A branch keeps its prompt, so it takes no {min(fixed)}. Generate anew instead.")
         at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
         if "max_tokens" in options and config.max_tokens <= at:
@@ -214,10 +219,28 @@ class LLM(Model[Runner]):
         alone = prompt is None and (images is None or (isinstance(images, (list, tuple)) and not images))
         if prompt is None and not alone:
             config = replace(config, raw=True)  # no template, as for a text alone
-        checked = None if alone else checked_prompt(prompt, images, self._reader())
+        checked = None if alone else self._with_thought(text, checked_prompt(prompt, images, self._reader()), config)
         job = self._open_runner().start_scoring(text, checked, config, checks.flag("echo", echo))
         self._traffic.watch(job)
         return job
+
+    def _with_thought(self, text: str, prompt: Prompt, config: GenerationConfig) -> Prompt:
+        """Under `think`, the prompt with the model's own greedy thought, after which `text` is its answer."""
+        runner = self._open_runner()
+        if isinstance(prompt, tuple) or not (
+            end := runner.encoder and runner.encoder.thought_before(text, prompt, config)
+        ):
+            return prompt
+        greedy = replace(config, temperature=0, top_logprobs=0, max_tokens=self.info.n_ctx or 1, stop=end)
+        self._traffic.watch(job := runner.start_generating(prompt, runner.settle(greedy, ())))
+        wait_for(job)
+        if not (reply := job.result()).answered and reply.stop_reason != StopReason.STOP_SEQUENCE:
+            raise InputError(
+                "The model's thought never came to an answer, so there is no place to score one. "
+                "Leave out think, and the answer is scored with no thought before it."
+            )
+        thought = [{"role": "assistant", "content": "", "reasoning_content": reply.thinking}] if reply.thinking else []
+        return [*as_messages(prompt, None), *thought]
 
     def _reader(self) -> PartReader:
         return PartReader(self._require, self._max_pixels)

@@ -7,6 +7,7 @@ import json
 import os
 import reprlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core.audio import Audio, open_audio
@@ -14,17 +15,18 @@ from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.images import encoded, open_image
+from nbkit.core.thinking import ReplyFormat, Split
 from nbkit.core.tokens import StopReason, Token
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.storage import load_document, save_document, token_from_json, token_to_json
-from nbkit.results.thinking import Thinking, find_thinking
 from nbkit.results.views.markup import View
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_VERSION = 2
+_VERSION = 3
+_WHOLE = (StopReason.EOS, StopReason.STOP_SEQUENCE)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,6 +41,7 @@ class Generation(ScoredText):
     choice_probs: dict[str, float] | None = None
     images: list[Image] = field(default_factory=list)
     audio: list[Audio] = field(default_factory=list)
+    _format: ReplyFormat = field(default_factory=ReplyFormat)
 
     @property
     def seed(self) -> int | None:
@@ -46,21 +49,24 @@ class Generation(ScoredText):
 
     @property
     def thinking(self) -> str | None:
-        """The thinking that the text opens with, without its tags."""
-        thinking = self._thinking()
-        return thinking.text if thinking else None
+        """The thought before the answer, without its markers."""
+        return self.text[thought].strip() if (thought := self._split.thought) else None
 
     @property
     def answer(self) -> str:
-        """The text after any thinking."""
-        if not (thinking := self._thinking()):
-            return self.text
-        return "" if thinking.answer_offset is None else self.text[thinking.answer_offset :]
+        """The text after any thought, without its markers. It is empty if the reply ended while thinking."""
+        return self.text[answer] if (answer := self._split.answer) else ""
+
+    @property
+    def answered(self) -> bool:
+        """Whether the reply got past its thought."""
+        thought, answer, _ = self._split
+        return answer is not None and (thought is None or bool(self.answer) or self.stop_reason in _WHOLE)
 
     @property
     def incomplete(self) -> bool:
-        """Whether a constrained answer ended before its constraint let it."""
-        return self.config.constraint is not None and self.stop_reason != StopReason.EOS
+        """Whether the answer never began, or ended before its constraint let it."""
+        return not self.answered or (self.config.constraint is not None and self.stop_reason != StopReason.EOS)
 
     @property
     def value(self) -> Any:
@@ -70,9 +76,18 @@ class Generation(ScoredText):
         model = self.config.schema.model
         return json.loads(self.answer) if model is None else model.model_validate_json(self.answer)
 
-    def _thinking(self) -> Thinking | None:
-        """A constraint holds from the first token, even where the template has opened a thought."""
-        return find_thinking("" if self.config.constraint else self.prompt, self.text)
+    @cached_property
+    def _split(self) -> Split:
+        return self._format.split(self.text)
+
+    def _thought_length(self) -> int:
+        """How many tokens come before the answer."""
+        if (answer := self._split.answer) is None:
+            return len(self.tokens)
+        return sum(token.offset + max(1, len(token.text)) <= answer.start for token in self.tokens)
+
+    def _counted(self) -> list[Token]:
+        return self.tokens[self._thought_length() :]
 
     def heatmap(self, by: str = "probability") -> View:
         from nbkit.results.views.cards import generation_view
@@ -88,6 +103,7 @@ class Generation(ScoredText):
             "config": {name: value for name, value in vars(self.config).items() if name != "accept"},
             "prompt": self.prompt,
             "prompt_ids": self.prompt_ids,
+            "reply_format": vars(self._format),
             "images": [encoded(image) for image in self.images],
             "audio": [base64.b64encode(sound.wav()).decode() for sound in self.audio],
             "notes": self.notes,
@@ -103,11 +119,13 @@ class Generation(ScoredText):
         """Read what `save` wrote, in this release or an earlier one."""
         data = load_document(path, "generation", _VERSION)
         try:
+            config, stored = GenerationConfig(**data["config"]), data.get("reply_format")
             return cls(
                 tokens=[token_from_json(token) for token in data["tokens"]],
                 stop_reason=StopReason(data["stop_reason"]),
                 model=ModelInfo(**data["model"]),
-                config=GenerationConfig(**data["config"]),
+                config=config,
+                _format=ReplyFormat(**stored) if stored else _unrecorded_format(data["prompt"], config),
                 prompt=data["prompt"],
                 prompt_ids=data["prompt_ids"],
                 images=[open_image(base64.b64decode(image), max_pixels=2**40) for image in data.get("images", ())],
@@ -122,8 +140,24 @@ class Generation(ScoredText):
             raise InputError(f"{path} is damaged: {problem}. Copy or save it again.") from None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from a release without media has no such fields."""
-        vars(self).update({"images": [], "audio": [], **state})
+        """A pickle from a release without media or formats has no such fields."""
+        known = state.get("_format") or _unrecorded_format(state["prompt"], state["config"])
+        vars(self).update({"images": [], "audio": [], **state, "_format": known})
 
     def __repr__(self) -> str:
         return f"Generation({reprlib.repr(self.text)}, tokens={len(self.tokens)}, stop_reason={self.stop_reason})"
+
+
+def _unrecorded_format(prompt: str, config: GenerationConfig) -> ReplyFormat:
+    """Before version 3, a constraint held from the first token, even where the template had opened a thought."""
+    return ReplyFormat() if config.constraint else ReplyFormat().after(prompt)
+
+
+def unanswered(reply: Generation) -> str:
+    """Why a reply has no answer."""
+    cures = {
+        StopReason.LENGTH: " Raise max_tokens, or pass think=False (--no-think).",
+        StopReason.CONTEXT: " Load the model with a larger n_ctx, or pass think=False (--no-think).",
+        StopReason.EOS: " Try again, or pass think=False (--no-think).",
+    }
+    return f"The answer never began: the reply ended while the model was thinking.{cures.get(reply.stop_reason, '')}"

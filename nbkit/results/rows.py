@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.tokens import StopReason
+from nbkit.results.generation import Generation, unanswered
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from nbkit.results.generation import Generation
 
 NOT_DONE = "Not done: the run ended before this row did."
 _STORED: dict[str, Any] = {
@@ -40,14 +39,15 @@ class Row:
     @classmethod
     def of(cls, answer: Generation, error: BaseException | None = None) -> Row:
         """An answer that failed keeps the text that it had."""
+        cause = str(error) if error else None if answer.answered else unanswered(answer)
         return cls(
-            output=answer.answer if answer.tokens or error is None else None,
+            output=answer.answer if answer.answered and (answer.tokens or error is None) else None,
             stop_reason=answer.stop_reason.value,
             confidence=answer.confidence,
             generated_tokens=answer.profile.generated_tokens,
             seed=answer.seed,
             choice_probs=answer.choice_probs,
-            error=None if error is None else str(error),
+            error=cause,
         )
 
     @classmethod

@@ -50,7 +50,7 @@ class Asker:
         return job.result().answer.strip()
 
     def confidence(self, text: str, parts: Sequence[Any]) -> Steps[float | None]:
-        config = GenerationConfig(**self._only("detail", "system", "think"))
+        config = GenerationConfig(**self._only("detail", "system", "template_args"))
         try:
             job = self._vlm._start_scoring(text, list(parts), config, False)
             yield from self._finish(job)

@@ -33,8 +33,11 @@ class Lab:
         weights = np.exp(logits.astype(np.float64) - logits.max())
         self._raw = weights / weights.sum()
         self._tokens = np.arange(len(logits))
-        if gen.choice_probs:  # the draw is among whole choices, so a token has the share of those it continues
-            following = llm._engine_runner().next_in_choices([*gen.choice_probs], [t.id for t in gen.tokens[:at]])
+        thought = gen._thought_length()
+        if gen.choice_probs and at >= thought:  # whole choices are drawn: a token has the share of those it continues
+            following = llm._engine_runner().next_in_choices(
+                [*gen.choice_probs], [t.id for t in gen.tokens[thought:at]]
+            )
             live = [(t, p) for t, p in zip(following, gen.choice_probs.values(), strict=True) if t is not None]
             self._tokens = np.array([token for token, _ in live])
             self._adjusted = np.log(np.maximum([share for _, share in live], 1e-300))

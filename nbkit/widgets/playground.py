@@ -137,12 +137,12 @@ class Playground(ui.VBox):  # type: ignore[misc]
         result = job.result()
         if result.tokens:
             self.generations.append(result)
-            self.chat += [messages[-1], {"role": "assistant", "content": result.answer}]
+            self.chat += [messages[-1], {"role": "assistant", "content": result.answer}] if result.answered else []
             self._history.value += asked + replace(result, images=[]).heatmap().html
-            self._files += names
             self._profile.value = result.profile._repr_mimebundle_()["text/html"]
             seeded = options if result.seed is None else {**options, "seed": result.seed}
-            self._copy.text = cell_source(_variable_of(llm), llm.info, messages, seeded, self._files)
+            self._copy.text = cell_source(_variable_of(llm), llm.info, messages, seeded, [*self._files, *names])
+            self._files += names if result.answered else []
         else:
             self._message.value = self._message.value or text
             self._attached.hold([*images, *self._attached.images], [*names, *self._attached.names])

@@ -46,11 +46,12 @@ def ollama(folder):
 
 
 @contextmanager
-def ollama_for(folder, *files):
+def ollama_for(folder, *files, template=None):
     host = f"127.0.0.1:{free_port()}"
     env = {**os.environ, "HOME": str(folder), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(folder)}
     with serving([program("ollama"), "serve"], f"http://{host}/api/version", folder / "log", env=env):
         lines = [*(f"FROM {file}" for file in files), f"PARAMETER num_thread {cpu_count()}"]
+        lines += [f'TEMPLATE """{template}"""'] if template else []
         (folder / "Modelfile").write_text("\n".join(lines))
         subprocess.run([program("ollama"), "create", "smol"], cwd=folder, env=env, check=True, capture_output=True)
         yield f"http://{host}"

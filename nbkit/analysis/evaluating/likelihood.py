@@ -11,6 +11,7 @@ import numpy as np
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError, NbkitError
+from nbkit.core.messages import checked_prompt
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import ScoringJob
 from nbkit.decoding.worker import POLL_S
@@ -49,8 +50,12 @@ class LetterScorer:
         try:
             for position, parts in tasks:
                 try:
-                    prompt = [p.opened(self._llm._max_pixels) if isinstance(p, ImageFile) else p for p in parts]
-                    waiting.append((position, prompt, self._start(prompt, self._letters[position][0])))
+                    prompt: Any = [p.opened(self._llm._max_pixels) if isinstance(p, ImageFile) else p for p in parts]
+                    first = self._letters[position][0]
+                    if self._config.think:  # once, for all the letters
+                        checked = checked_prompt(prompt, None, self._llm._reader())
+                        prompt = self._llm._with_thought(first, checked, self._config)
+                    waiting.append((position, prompt, self._start(prompt, first)))
                 except NbkitError as error:
                     self._llm._open_runner()
                     record(position, Row.failed(error))

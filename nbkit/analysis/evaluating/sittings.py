@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbkit.analysis.evaluating import exam
 from nbkit.analysis.evaluating.likelihood import LetterScorer
 from nbkit.analysis.evaluating.options import Question
-from nbkit.core.config import MAX_TOP_LOGPROBS
+from nbkit.core.config import MAX_TOP_LOGPROBS, TEMPLATE_OPTIONS
 from nbkit.core.errors import InputError
 from nbkit.models.llm import LLM
 from nbkit.models.mapping.answering import Settings
@@ -21,7 +21,7 @@ from nbkit.results.views.markup import counted
 if TYPE_CHECKING:
     import pandas as pd
 
-_FRAMING = ("raw", "system", "think", "detail")
+_FRAMING = (*TEMPLATE_OPTIONS, "raw", "detail")
 _SERVER_ALTERNATIVES = 20
 _BEFORE, _AFTER = "nbkit_before_question", "nbkit_after_question"
 
@@ -113,7 +113,7 @@ def _framing(llm: LLM, settings: dict[str, Any], prompts: RowPrompts) -> dict[st
             raise InputError(f"These options are scored by log-likelihood, which takes no {name}. {instead}")
     framing = {name: settings[name] for name in _FRAMING if settings.get(name) is not None}
     pictures = settings.get("images") is not None or any(not isinstance(p, str) for p in _first_parts(prompts))
-    framing.setdefault("raw", not (pictures or framing.keys() & {"system", "think"}))
+    framing.setdefault("raw", not (pictures or framing.keys() & TEMPLATE_OPTIONS))
     if "top_logprobs" in llm.capabilities.options:
         framing["top_logprobs"] = MAX_TOP_LOGPROBS if llm.capabilities.logits else _SERVER_ALTERNATIVES
     return framing

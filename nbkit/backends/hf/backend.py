@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbkit.backends.generation_config import declared_in
 from nbkit.backends.local import IN_PROCESS, EngineRunner
 from nbkit.backends.runner import Runner
 from nbkit.backends.settings import dtype_for
@@ -29,5 +30,10 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
         parts = adopt(source, config, dtype) if folder is None else load(folder, config, dtype)
         return TransformersEngine(source, *parts, config)
 
+    if folder is None:
+        own = getattr(source.model, "generation_config", None)
+        declared = own.to_diff_dict() if own else {}
+    else:
+        declared = declared_in(folder)
     # The caller may change a model in memory at any time, with hooks or edits that leave no trace.
-    return EngineRunner(open_engine, config, reuse=source.model is None)
+    return EngineRunner(open_engine, config, reuse=source.model is None, declared=declared)

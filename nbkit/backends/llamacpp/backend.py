@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from nbkit.backends import weights
+from nbkit.backends.generation_config import declared_in
 from nbkit.backends.llamacpp import files, inspection
 from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert, convert_projector
 from nbkit.backends.local import IN_PROCESS, EngineRunner
@@ -43,7 +44,7 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
 
         return LlamaEngine(source, path, usable, facts, end_ids, config)
 
-    return EngineRunner(open_engine, config)
+    return EngineRunner(open_engine, config, declared=None if ready else declared_in(source.folder))
 
 
 def converted(source: Source, config: ModelConfig) -> Path:

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import llama_cpp as lib
 
 from nbkit.core.errors import InputError, NbkitError
 
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 _SHORT_RUN = 500
 _LONGEST_RUN = 250_000
 
@@ -29,6 +38,7 @@ class LlamaVocabulary:
         self.end_ids = frozenset(token for token in ends if 0 <= token < self.size)
         template = lib.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
+        self.declared = _declared(model, vocab)
         special = {"bos_token": lib.llama_vocab_bos(vocab), "eos_token": lib.llama_vocab_eos(vocab)}
         self.special_tokens = {
             name: self.piece(token).decode(errors="replace") for name, token in special.items() if token >= 0
@@ -87,3 +97,16 @@ class LlamaVocabulary:
         if self._vocab is None:
             raise NbkitError("This model has been closed. Load it again.")
         return self._vocab
+
+
+def _declared(model: Any, vocab: Any) -> dict[str, Any]:
+    """What the file keeps of the model's generation config."""
+    count = ctypes.c_int32()
+    suppressed = lib.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
+    declared: dict[str, Any] = {"suppress_tokens": suppressed[: count.value] if count.value else []}
+    for key, name in _SAMPLING.items():
+        buffer = ctypes.create_string_buffer(64)
+        lib.llama_model_meta_val_str(model, f"general.sampling.{key}".encode(), buffer, len(buffer))
+        with suppress(ValueError):
+            declared[name] = json.loads(buffer.value)
+    return declared

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from nbkit.backends import conversions, weights
+from nbkit.backends.generation_config import declared_in
 from nbkit.backends.local import IN_PROCESS, EngineRunner
 from nbkit.backends.mlxlm.families import sees
 from nbkit.backends.runner import Runner
@@ -29,7 +30,7 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
 
         return MlxEngine(source, folder, dtype, config)
 
-    return EngineRunner(open_engine, config)
+    return EngineRunner(open_engine, config, declared=declared_in(source.folder))
 
 
 def converted(source: Source, config: ModelConfig) -> Path:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from nbkit.backends import conversions, weights
+from nbkit.backends.generation_config import declared_in
 from nbkit.backends.local import IN_PROCESS, EngineRunner
 from nbkit.backends.runner import Runner
 from nbkit.backends.settings import dtype_for, with_variant
@@ -33,7 +34,7 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
 
         return OnnxEngine(source, folder, precision, end_ids, config)
 
-    return EngineRunner(open_engine, config)
+    return EngineRunner(open_engine, config, declared=declared_in(ready or source.folder))
 
 
 def converted(source: Source, config: ModelConfig) -> Path:

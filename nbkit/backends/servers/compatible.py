@@ -17,6 +17,8 @@ from nbkit.backends.servers.wire import openai_messages
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, LoadError, did_you_mean
 from nbkit.core.identity import ModelInfo
+from nbkit.core.messages import is_continued
+from nbkit.core.thinking import ReplyFormat
 from nbkit.decoding.prompts import raw_text
 from nbkit.decoding.transcript import Step
 
@@ -30,6 +32,10 @@ _EVENT = {
     "usage?": {"prompt_tokens?": int, "completion_tokens?": int, "prompt_tokens_details?": {"cached_tokens?": int}},
     "timings?": TIMINGS,
 }
+NOT_CONTINUED = (
+    "The messages end with the assistant's, and this server cannot be relied on to carry that turn on. "
+    "End them with the user's, or write the prompt yourself and pass raw=True."
+)
 _TRIAL_PROMPT = "Say any word."
 
 
@@ -93,7 +99,7 @@ class CompatibleServer(Backend):
         return replace(config, top_logprobs=0)
 
     def stream(self, request: Request) -> Iterator[Step | Report]:
-        reply = Reply(request.config, self.info.n_ctx)
+        reply = Reply(request.config, self.info.n_ctx, ReplyFormat() if request.config.raw else None)
         reply.without_logprobs = self.rawness.ruled_out(self._stages(request.config))
         note, self.note = self.note, None
         yield Report(note=note)
@@ -118,7 +124,9 @@ class CompatibleServer(Backend):
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
         return None
 
-    def _chat_fields(self, config: GenerationConfig) -> dict[str, Any]:
+    def _chat_fields(self, request: Request, reply: Reply) -> dict[str, Any]:
+        if is_continued(request.prompt):
+            raise InputError(NOT_CONTINUED)
         return {}
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
@@ -132,9 +140,10 @@ class CompatibleServer(Backend):
         else:
             route, body = (
                 "chat/completions",
-                {"messages": openai_messages(request.messages, config.detail), **self._chat_fields(config)},
+                {"messages": openai_messages(request.messages, config.detail), **self._chat_fields(request, reply)},
             )
             body |= {"logprobs": True, "top_logprobs": n_top} if wanted else {}
+            yield Report(reply_format=reply.format)
         yield from self._read(route, body, request, reply)
 
     def _read(self, route: str, body: dict[str, Any], request: Request, reply: Reply) -> Iterator[Step | Report]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,13 +15,14 @@ from nbkit.backends.servers.compatible import find_model, is_routed
 from nbkit.backends.servers.connection import Connection, RefusedError
 from nbkit.backends.servers.replies import LISTED, TIMINGS, Reply, listed_step, ranked, timings_report
 from nbkit.backends.servers.shapes import Shape, checked, unexpected
-from nbkit.backends.servers.tokenizing import TokenizingServer
+from nbkit.backends.servers.tokenizing import TokenizingServer, text_in
 from nbkit.backends.servers.wire import file_of
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.constraints import is_gbnf
 from nbkit.core.errors import InputError, LoadError
 from nbkit.core.progress import Progress, report
+from nbkit.core.thinking import TAG, THINK_TAGS, ReplyFormat
 from nbkit.decoding.media import Attachments
 from nbkit.decoding.prompts import NO_ECHO, PromptEncoder, ScoringPlan, attachments_of
 from nbkit.decoding.transcript import Step
@@ -156,7 +157,7 @@ class LlamaServer(TokenizingServer):
         if echo:
             raise InputError(NO_ECHO)
         # With media it takes text, not ids, so each token is forced after the text before it.
-        shown, prompt = self._with_media(request, attachments)
+        shown, prompt, _ = self._with_media(request, attachments, text)
         yield Report(prompt=shown)
         before, n_top = b"", request.config.top_logprobs
         for token in self.encoder.continuation(text):
@@ -172,14 +173,20 @@ class LlamaServer(TokenizingServer):
         if not (attachments := attachments_of(request.prompt, request.config)):
             yield from super()._stream(request, reply)
             return
-        shown, prompt = self._with_media(request, attachments)
+        shown, prompt, known = self._with_media(request, attachments)
         yield Report(prompt=shown)
-        yield from self._complete(prompt, request.config.max_tokens, request, reply)
 
-    def _with_media(self, request: Request, attachments: Attachments) -> tuple[str, dict[str, Any]]:
-        """The prompt's text, and the prompt as the server takes it."""
+        def followed_by(steps: list[Step]) -> dict[str, Any]:
+            return {**prompt, "prompt_string": prompt["prompt_string"] + text_in(steps)}
+
+        yield from self._reply(followed_by, known, request.config.max_tokens, request, reply)
+
+    def _with_media(
+        self, request: Request, attachments: Attachments, scored: str | None = None
+    ) -> tuple[str, dict[str, Any], ReplyFormat]:
+        """The prompt's text, the prompt as the server takes it, and the format of what follows."""
         written = {kind: self.encoder.written_marker(kind) or f"<__{kind}__>" for kind in attachments.items}
-        text = self.encoder.text_with_media(request.messages, request.config, written)
+        text, known = self.encoder.text_with_media(request.messages, request.config, written, scored)
         pieces = list(attachments.split(text, written))
         # Each process draws a marker of its own, and a router starts another whenever it loads the model again.
         marker = self.connection.call(self._url("props"), None, request, shape=_PROPS).get(
@@ -189,7 +196,7 @@ class LlamaServer(TokenizingServer):
         # Unlike ids, a text gets the server's own opening token.
         opening = self.encoder.vocabulary.decode(self.encoder.vocabulary.encode("", add_special=True))
         files = [file_of({"type": each[0], each[0]: each[1]}) for each in pieces if not isinstance(each, str)]
-        return text, {"prompt_string": marked.removeprefix(opening), "multimodal_data": files}
+        return text, {"prompt_string": marked.removeprefix(opening), "multimodal_data": files}, known
 
     def _url(self, route: str) -> str:
         return _url(self.connection, self._entry, route)
@@ -202,9 +209,11 @@ class LlamaServer(TokenizingServer):
 
     def _complete(
         self, ids: Sequence[int] | Mapping[str, Any], count: int, request: Request, reply: Reply
-    ) -> Iterator[Step | Report]:
-        config = request.config
+    ) -> Generator[Step | Report]:
+        config, known = request.config, reply.format if reply.format and reply.format.closing else THINK_TAGS
         body = {
+            # It gives a special token no text, unless it is listed.
+            "preserved_tokens": TAG.findall(known.opening + known.closing + known.gap + known.lead),
             **self._sampling(config),
             "repeat_last_n": self.info.n_ctx,
             **self._constraint(config),

@@ -36,6 +36,7 @@ class MindIE(CompatibleServer):
         checks.real("On MindIE, repetition_penalty", config.repetition_penalty, 0, 2)
         checks.real("On MindIE, presence_penalty", config.presence_penalty, -2, 2)
         checks.real("On MindIE, frequency_penalty", config.frequency_penalty, -2, 2)
+        checks.flag("On MindIE, think", config.think or False)
         return super().settle(config, asked)
 
     def server_stats(self) -> dict[str, float]:

@@ -8,14 +8,17 @@ from typing import Any
 
 from nbkit.backends.base import Capabilities, Report, Request
 from nbkit.backends.servers import rawness
-from nbkit.backends.servers.compatible import STANDARD, CompatibleServer
+from nbkit.backends.servers.compatible import NOT_CONTINUED, STANDARD, CompatibleServer
 from nbkit.backends.servers.connection import Connection, RefusedError
 from nbkit.backends.servers.llama_server import llama_sampling
 from nbkit.backends.servers.replies import LISTED, Reply, listed_step, speed
 from nbkit.backends.servers.wire import ollama_messages
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
+from nbkit.core.messages import is_continued
+from nbkit.core.parts import text_of
 from nbkit.core.progress import Progress, report
+from nbkit.core.thinking import ReplyFormat
 from nbkit.decoding.prompts import raw_text
 from nbkit.decoding.transcript import Step
 
@@ -50,9 +53,9 @@ class Ollama(CompatibleServer):
         root = self.connection.root
         named = {"model": self.model}
         self.connection.call(f"{root}/api/chat", {**named, "messages": [], "options": self.extra, **_WHOLE_PROMPT})
-        if listed := self.connection.call(f"{root}/api/show", named, shape={"capabilities?": [str]}).get(
-            "capabilities"
-        ):
+        listed = self.connection.call(f"{root}/api/show", named, shape={"capabilities?": [str]}).get("capabilities")
+        self._splits_thinking = "thinking" in (listed or ())
+        if listed:
             self.capabilities = replace(self.capabilities, images="vision" in listed)
         return loaded_context(self.connection, self.model) or config.n_ctx
 
@@ -70,6 +73,19 @@ class Ollama(CompatibleServer):
                 "Shorten it, or load the model with a larger n_ctx."
             ) from None
 
+    def _format_after(self, prompt: str, request: Request) -> ReplyFormat:
+        """Ollama's own template made the prompt, which may not be the one that was asked for."""
+        last = text_of(request.messages[-1]["content"]).strip()
+        if is_continued(request.prompt) and not (last and prompt.rstrip().endswith(last)):
+            raise InputError(NOT_CONTINUED)
+        known = ReplyFormat().after(prompt)
+        if known.begins and request.config.constraint and not (self._splits_thinking and request.config.think):
+            raise InputError(
+                "Ollama's template for this model opens a thought, so the schema would hold that and not the answer. "
+                "Pass think=True if Ollama lists it as a model that thinks, or load its GGUF file with nbkit."
+            )
+        return ReplyFormat() if self._splits_thinking else known
+
     def _answer(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
         options = {
@@ -85,14 +101,15 @@ class Ollama(CompatibleServer):
             body |= {"prompt": raw_text(request.prompt or "", config, "raw is set"), "raw": True}
         else:
             url = f"{self.connection.root}/api/chat"
-            body |= {"messages": ollama_messages(request.messages)} | (
-                {} if config.think is None else {"think": config.think}
-            )
+            think = False if config.think is None and config.constraint and self._splits_thinking else config.think
+            body |= {"messages": ollama_messages(request.messages)} | ({} if think is None else {"think": think})
             rendering = {**body, "_debug_render_only": True, "stream": False, "options": {**options, "num_predict": 1}}
             rendered = self.connection.call(
                 url, rendering, request, shape={"_debug_info?": {"rendered_template?": str}}
             )
-            yield Report(prompt=(rendered.get("_debug_info") or {}).get("rendered_template"))
+            prompt = (rendered.get("_debug_info") or {}).get("rendered_template")
+            reply.format = self._format_after(prompt or "", request)
+            yield Report(prompt=prompt, reply_format=reply.format)
         last: dict[str, Any] = {}
         body |= {"logprobs": True, "top_logprobs": max(1, config.top_logprobs)}
         text = {"response": str} if config.raw else {"message": {"content": str, "thinking?": str}}

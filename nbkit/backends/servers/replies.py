@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,10 +13,12 @@ from nbkit.backends.base import Report
 from nbkit.backends.servers.rawness import NOT_LOGPROBS, are_logprobs
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import EngineError
+from nbkit.core.thinking import THINK_TAGS, ReplyFormat
 from nbkit.core.tokens import Alternative, StopReason
 from nbkit.decoding.transcript import Step
 
 _IMPOSSIBLE = -9999.0  # what servers send for -inf
+_CLOSED_UNOPENED = re.compile(r"(?:(?!<think>).)*?\n</think>\n", re.DOTALL)  # so the prompt had opened it
 _NO_LOGPROBS = "This server sent no logprobs, so the text is not tinted."
 _SOME_LOGPROBS = (
     "This server sent no logprobs for some tokens, as happens under speculative decoding (a draft model), "
@@ -81,7 +84,9 @@ def number(value: float | None) -> float | None:
 class Reply:
     """Lines a reply's text up with its logprobs. The text is what counts; they only say how it splits."""
 
-    def __init__(self, config: GenerationConfig, n_ctx: int | None) -> None:
+    def __init__(self, config: GenerationConfig, n_ctx: int | None, known: ReplyFormat | None = None) -> None:
+        self.format = known
+        """`None` where the server applies a template that cannot be seen."""
         self.begun = False
         self.has_text = False
         self.has_logprobs = False
@@ -114,6 +119,9 @@ class Reply:
         self.has_text |= bool(text)
         self._texts.append(text)
         if thinking:  # a server that splits the thinking off has dropped its tags
+            if self.format is not THINK_TAGS:
+                self.format = THINK_TAGS
+                yield Report(reply_format=THINK_TAGS)
             text, self._thinking = (
                 ("" if self._thinking else "<think>") + thinking + (text and f"</think>{text}"),
                 not text,
@@ -137,6 +145,8 @@ class Reply:
         """`generated` is the server's count of tokens, with the end token."""
         if finish in (None, "abort", "error"):
             raise EngineError("The server stopped before the answer ended. Check that it is running, and its log.")
+        if self.format is None and _CLOSED_UNOPENED.match("".join(self._texts)):
+            yield Report(reply_format=replace(THINK_TAGS, begins="thought"))
         if finish not in ("stop", "length"):
             yield Report(note=f"The server ended the answer for a reason of its own: {finish}.")
         if finish != "length":
@@ -165,6 +175,8 @@ class Reply:
     def _check_constraint(self) -> None:
         """A server that ignores a constraint still answers 200."""
         config, text = self._config, "".join(self._texts)
+        if self._thinking:  # the answer never began, which the result says
+            return
         kept = not config.choices or text in config.choices
         try:
             json.loads(text if config.schema is not None else "0")

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
 
 from nbkit.backends.base import Report, Request
 from nbkit.backends.servers.compatible import CompatibleServer
 from nbkit.backends.servers.replies import Reply
 from nbkit.backends.servers.shapes import unexpected
+from nbkit.core.thinking import ReplyFormat
+from nbkit.core.tokens import StopReason
 from nbkit.decoding.prompts import PromptEncoder, ScoringPlan, attachments_of
+from nbkit.decoding.rules import OpenThought
 from nbkit.decoding.transcript import Step
 
 _METRIC = re.compile(r"^([\w:]+)(?:\{.*\})? ([-+]?(?:\d*\.?\d+(?:[eE][-+]?\d+)?|(?i:inf|nan)))$", re.MULTILINE)
+
+
+def text_in(steps: list[Step]) -> str:
+    return b"".join(step.piece for step in steps).decode(errors="replace")
 
 
 class TokenizingServer(CompatibleServer):
@@ -55,11 +65,55 @@ class TokenizingServer(CompatibleServer):
             return
         encoded = self.encoder.encode(request.prompt or "", request.config)
         yield Report(prompt=encoded.text, prompt_ids=encoded.ids, prompt_tokens=len(encoded.ids), note=encoded.note)
-        room = (self.info.n_ctx or 0) - len(encoded.ids)
-        yield from self._complete(encoded.ids, min(room, request.config.max_tokens), request, reply)
+
+        def followed_by(steps: list[Step]) -> list[int]:
+            ids = [step.id for step in steps if step.id is not None]
+            return encoded.ids + (ids if len(ids) == len(steps) else self.encoder.continuation(text_in(steps)))
+
+        room = min((self.info.n_ctx or 0) - len(encoded.ids), request.config.max_tokens)
+        yield from self._reply(followed_by, encoded.format, room, request, reply)
+
+    def _reply(
+        self, prompt: Callable[[list[Step]], Any], known: ReplyFormat, room: int, request: Request, reply: Reply
+    ) -> Iterator[Step | Report]:
+        """`prompt` gives what to send, with these steps after it. A constraint after a thought takes two requests."""
+        yield Report(reply_format=known)
+        config, reply.format = request.config, known
+        if not (config.constraint and known.begins == "thought"):
+            yield from self._complete(prompt([]), room, request, reply)
+            return
+        steps: list[Step] = []
+        for event in self._thought(prompt([]), known, room, request):
+            steps += [event] if isinstance(event, Step) else []
+            yield event
+        if len(steps) >= room:
+            yield Report(stop_reason=StopReason.LENGTH if room == config.max_tokens else StopReason.CONTEXT)
+            return
+        rest = Reply(replace(config, max_tokens=config.max_tokens - len(steps), min_tokens=0), self.info.n_ctx, known)
+        rest.without_logprobs = reply.without_logprobs
+        for event in self._complete(prompt(steps), room - len(steps), request, rest):
+            ends = isinstance(event, Report) and event.stop_reason  # its figures are those of this request alone
+            yield Report(stop_reason=ends, end_token=getattr(event, "end_token", None)) if ends else event
+
+    def _thought(self, prompt: Any, known: ReplyFormat, room: int, request: Request) -> Iterator[Step | Report]:
+        """A reply with no constraint, as far as where its answer would begin."""
+        free = replace(request.config, choices=None, regex=None, schema=None, grammar=None)
+        reply, thought = Reply(free, self.info.n_ctx, known), OpenThought(known, self.encoder.continuation)
+        reply.without_logprobs = self.rawness.ruled_out(self._stages(free))
+        with closing(self._complete(prompt, room, replace(request, config=free), reply)) as events:
+            for event in events:
+                if isinstance(event, Step):
+                    if (kept := thought.within(event.piece)) != event.piece:
+                        event = Step(piece=kept, forced=True)
+                    thought.take(kept)
+                yield event
+                if thought.owed is not None:
+                    break
+        for token in self.encoder.continuation(thought.owed or ""):
+            yield Step(id=token, piece=self.encoder.vocabulary.piece(token), forced=True)
 
     @abstractmethod
-    def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]: ...
+    def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Generator[Step | Report]: ...
 
     @abstractmethod
     def _score(self, plan: ScoringPlan, request: Request) -> Iterator[Step]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,12 +16,15 @@ from nbkit.backends.servers.connection import Connection, RefusedError
 from nbkit.backends.servers.replies import Reply, number, ranked, steps_in
 from nbkit.backends.servers.shapes import Shape, checked, unexpected
 from nbkit.backends.servers.tokenizing import TokenizingServer
+from nbkit.backends.servers.wire import openai_messages
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import piece_bytes
-from nbkit.core.chat_template import thinking_switches
+from nbkit.core.chat_format import ChatFormat
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import EngineError, InputError
-from nbkit.core.messages import Message
+from nbkit.core.messages import Message, is_continued
+from nbkit.core.parts import text_of
+from nbkit.core.template_probing import Variables
 from nbkit.core.tokens import Alternative
 from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, ScoringPlan, require_room
 from nbkit.decoding.transcript import Step
@@ -83,31 +86,55 @@ class _Vocabulary:
         return self._connection.call(f"{self._connection.root}/{route}", {"model": self._model, **body}, shape=shape)
 
 
-class _Encoder(PromptEncoder):
-    """The server applies the chat template, since it does not give it out."""
+class _Rendered(str):
+    """A prompt with the server's own ids, which some tokenizers cannot make from its text."""
 
+    ids: list[int]
+
+
+class _Template(ChatFormat):
+    """The server applies it, since it does not give it out."""
+
+    def __init__(self, vocabulary: _Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def render(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
+        body = {"add_generation_prompt": generation_prompt, "chat_template_kwargs": variables}
+        try:
+            ids = self._vocabulary.tokenize(messages=openai_messages(messages, "auto"), **body)
+        except RefusedError as error:
+            if error.status not in (400, 422, 500):
+                raise
+            raise InputError(str(error)) from None
+        text = _Rendered(self._vocabulary.decode(ids))
+        text.ids = ids
+        return text
+
+
+class _Encoder(PromptEncoder):
     vocabulary: _Vocabulary
 
     def __init__(self, vocabulary: _Vocabulary, n_ctx: int) -> None:
         super().__init__(vocabulary, n_ctx)
+        self._template = _Template(vocabulary)
         try:
-            self.has_template = bool(self._ids([{"role": "user", "content": "a"}], None))
-        except RefusedError as error:
+            self.has_template = bool(self._template.render([{"role": "user", "content": "a"}], True, {}))
+        except InputError as error:
             if "chat template" not in str(error).lower():
                 raise
+
+    @property
+    def template(self) -> ChatFormat:
+        return self._template
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode(ids)
 
-    def _chat(self, messages: list[Message], think: bool | None) -> EncodedPrompt:
-        self._check_length(sum(len(message["content"]) for message in messages))
-        ids = self._ids(messages, think)
-        if think is not None and ids == self._ids(messages, not think):
-            raise InputError("This model's chat template has no switch for thinking. Leave out think.")
-        return EncodedPrompt(self.decode(ids), ids)
-
-    def _ids(self, messages: list[Message], think: bool | None) -> list[int]:
-        return self.vocabulary.tokenize(messages=messages, chat_template_kwargs=thinking_switches(think))
+    def _chat(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> EncodedPrompt:
+        self._check_length(sum(len(text_of(message["content"])) for message in messages))
+        framed = self._template.frame(messages, config, scored)
+        ids = framed.text.ids if isinstance(framed.text, _Rendered) else self._tokenize(framed.text)
+        return EncodedPrompt("".join(framed.text), ids, format=framed.format)
 
     def _pieces(self, ids: Sequence[int]) -> list[bytes]:
         self.vocabulary.learn(ids)
@@ -142,17 +169,26 @@ class Vllm(TokenizingServer):
             return {}
         return {"structured_outputs": {{"choices": "choice", "schema": "json"}.get(name, name): getattr(config, name)}}
 
-    def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
+    def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Generator[Step | Report]:
         config = request.config
-        body = {**_by_id(config), "prompt": ids, "logprobs": max(1, config.top_logprobs)}
+        body = {**_by_id(config, reply), "prompt": ids, "logprobs": max(1, config.top_logprobs)}
         body |= {"max_tokens": count, "min_tokens": min(count, config.min_tokens)}
         yield from self._read("completions", body, request, reply)
 
-    def _chat_fields(self, config: GenerationConfig) -> dict[str, Any]:
+    def _chat_fields(self, request: Request, reply: Reply) -> dict[str, Any]:
+        """For a prompt with media, to which nothing can be added after the server's template."""
+        config = request.config
+        texts = [{**each, "content": text_of(each["content"])} for each in request.messages]
+        framed = self.encoder.template.frame(texts, config)
+        if framed.completed or (config.constraint and framed.format.begins == "thought"):
+            raise self.cannot("close or wait for a thought after an image or a sound")
+        reply.format, going_on = framed.format, is_continued(request.prompt)
         return {
-            **_by_id(config),
+            **_by_id(config, reply),
             "min_tokens": config.min_tokens,
-            "chat_template_kwargs": thinking_switches(config.think),
+            "chat_template_kwargs": framed.variables,
+            "add_generation_prompt": not going_on,
+            "continue_final_message": going_on,
         }
 
     def _steps(self, choice: Mapping[str, Any], n_top: int) -> list[Step]:
@@ -228,6 +264,7 @@ def _connect(connection: Connection, config: ModelConfig) -> Vllm:
         return Vllm(connection, find_model(connection, config.model), config)
 
 
-def _by_id(config: GenerationConfig) -> dict[str, Any]:
+def _by_id(config: GenerationConfig, reply: Reply) -> dict[str, Any]:
     """Tokens are asked for by id, since alternatives that are keyed by their text overwrite each other."""
-    return {"return_tokens_as_token_ids": True, "skip_special_tokens": False, "stop_token_ids": config.stop_ids}
+    stops = () if reply.format and reply.format.closing else config.stop_ids  # it would stop in a thought
+    return {"return_tokens_as_token_ids": True, "skip_special_tokens": False, "stop_token_ids": stops}

@@ -1,12 +1,15 @@
-"""Messages with images or sound, as servers take them."""
+"""Messages with images, sound or tool calls, as servers take them."""
 
 from __future__ import annotations
 
 import base64
+import json
+from collections.abc import Callable
 from typing import Any
 
+from nbkit.core import checks
 from nbkit.core.images import encoded
-from nbkit.core.messages import Message
+from nbkit.core.messages import Message, thought_of
 from nbkit.core.parts import Part, as_parts, text_of
 
 
@@ -26,10 +29,16 @@ def openai_messages(messages: list[Message], detail: str) -> list[Message]:
             return {"type": "input_audio", "input_audio": {"data": file_of(part), "format": "wav"}}
         return part
 
-    return [
-        each if isinstance(each["content"], str) else {**each, "content": list(map(sent, each["content"]))}
-        for each in messages
-    ]
+    def message(each: Message) -> Message:
+        content = each["content"]
+        parts = (
+            list(map(sent, content)) if isinstance(content, list) else content if content is None else text_of(content)
+        )
+        return _with_calls(
+            {**each, "content": parts}, lambda given: given if isinstance(given, str) else json.dumps(given)
+        )
+
+    return list(map(message, messages))
 
 
 def ollama_messages(messages: list[Message]) -> list[Message]:
@@ -37,6 +46,31 @@ def ollama_messages(messages: list[Message]) -> list[Message]:
 
     def sent(message: Message) -> Message:
         images = [file_of(part) for part in as_parts(message["content"]) if part["type"] == "image"]
-        return {**message, "content": text_of(message["content"], {"image": "[img]"}), "images": images}
+        own = {
+            "images": images,
+            "thinking": thought_of(message),
+            "tool_name": message["role"] == "tool" and message.get("name"),
+        }
+        plain = {**message, "content": text_of(message["content"], {"image": "[img]"})}
+        return _with_calls(plain | {name: value for name, value in own.items() if value}, _parsed)
 
-    return [each if isinstance(each["content"], str) else sent(each) for each in messages]
+    return list(map(sent, messages))
+
+
+def _with_calls(message: Message, form: Callable[[Any], Any]) -> Message:
+    """With its calls' arguments in the `form` that a server takes: OpenAI's are JSON text, and Ollama's a dict."""
+    if not message.get("tool_calls"):
+        return message
+    try:
+        calls = [
+            {**call, "function": {**call["function"], "arguments": form(call["function"].get("arguments", {}))}}
+            for call in message["tool_calls"]
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        wanted = "a list like [{'type': 'function', 'function': {'name': ..., 'arguments': {...}}}]"
+        checks.refuse("tool_calls", wanted, message["tool_calls"])
+    return {**message, "tool_calls": calls}
+
+
+def _parsed(arguments: Any) -> Any:
+    return json.loads(arguments) if isinstance(arguments, str) else arguments

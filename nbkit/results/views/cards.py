@@ -35,7 +35,7 @@ def generation_view(
     remarks = [*hints, *generation.notes]
     if form == "heatmap" and tokens and not _has_numbers(tokens):
         form = "text"
-    split = _thinking_length(generation)
+    split = 0 if generation.thinking is None else generation._thought_length()
     body = ""
     if split:
         thought = (
@@ -46,7 +46,7 @@ def generation_view(
         body += heatmap.tinted(tokens[split:], scale)
     else:
         body += _formatted(generation.answer, form, remarks)
-    if generation.incomplete:
+    if generation.incomplete and generation.answered:
         remarks.append(f"This answer is incomplete: it ended before its {generation.config.constraint} allowed.")
     plain = generation.text
     if probs := generation.choice_probs:
@@ -117,15 +117,6 @@ def _choice_bars(probs: dict[str, float], answer: str) -> str:
 
 def _has_numbers(tokens: Sequence[Token]) -> bool:
     return any(token.logprob is not None for token in tokens)
-
-
-def _thinking_length(generation: Generation) -> int:
-    """How many tokens hold only thinking."""
-    if not (thinking := generation._thinking()):
-        return 0
-    if thinking.answer_offset is None:
-        return len(generation.tokens)
-    return sum(token.offset + max(1, len(token.text)) <= thinking.answer_offset for token in generation.tokens)
 
 
 def _fold(thought: str, n_tokens: int, *, is_open: bool) -> str:
