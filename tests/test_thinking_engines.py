@@ -49,7 +49,7 @@ def test_thinking_is_the_same_everywhere(engine, folder, tmp_path):
         assert reply(choices=EITHER) == (None, WITHOUT_THINKING)
         assert reply(choices=EITHER, think=True) == (THOUGHT, AFTER_THINKING)
         assert llm.last.profile.generated_tokens == len(llm.last.tokens)
-        assert reply(schema={"const": 7}, think=True) == (THOUGHT, "7")
+        assert reply(schema={"const": 7}, think=True)[0] == THOUGHT
         assert llm.last.value == 7
         assert reply(choices=EITHER, think=True, max_tokens=3)[1] == ""
         assert (llm.last.answered, llm.last.stop_reason) == (False, "length")

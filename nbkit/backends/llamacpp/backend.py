@@ -16,6 +16,7 @@ from nbkit.backends.runner import Runner
 from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.sources import Source
 from nbkit.backends.tasks import task_named
+from nbkit.backends.tokenizer import TokenizerVocabulary, load_tokenizer
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.core.files import user_path
@@ -42,7 +43,13 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
 
         from nbkit.backends.llamacpp.engine import LlamaEngine
 
-        return LlamaEngine(source, path, usable, facts, end_ids, config)
+        # llama.cpp's SentencePiece puts a space after every special token, and the model's own may not.
+        differs = not (ready or usable) and (source.folder / "tokenizer.model").exists()
+        tokenizer = load_tokenizer(source.folder, config.trust_remote_code) if differs else None
+        engine = LlamaEngine(source, path, usable, facts, end_ids, config)
+        if tokenizer is not None:
+            engine.vocabulary = TokenizerVocabulary(tokenizer, engine.vocabulary.size, engine.vocabulary.end_ids)
+        return engine
 
     return EngineRunner(open_engine, config, declared=None if ready else declared_in(source.folder))
 
