@@ -12,6 +12,7 @@ import pytest
 import transformers
 
 import nbkit
+from nbkit.backends import weights
 from tests.support import reference as expected
 from tests.support.reference import ids_of, logprobs_of
 
@@ -86,3 +87,20 @@ def test_scores_agree_past_an_end_token(llm, model):
 def test_a_prompt_may_end_with_the_id_of_padding(tiny_folder, model):
     with nbkit.load(tiny_folder, backend="onnx") as llm:
         assert_agrees(llm.generate([*PROMPT, model.config.pad_token_id], min_tokens=2, max_tokens=2), model)
+
+
+def test_a_model_that_reads_in_windows_is_scored_token_by_token(tiny_folder, model, appended, monkeypatch):
+    """Only nbkit is told of the windows, since the runtime has them only for an NPU's graphs."""
+    real = weights.read_settings
+
+    def read(path):
+        settings = real(path)
+        if path.name == "genai_config.json":
+            settings["model"]["decoder"]["sliding_window"] = {"window_size": 64}
+        return settings
+
+    monkeypatch.setattr(weights, "read_settings", read)
+    with nbkit.load(tiny_folder, backend="onnx", n_batch=4) as llm:
+        scores = llm.score("one two</s> three see the sunset")
+    assert logprobs_of(scores)[1:] == pytest.approx(expected.logprobs(model, ids_of(scores)), abs=1e-3)
+    assert appended == [1, ids_of(scores).index(2) + 1]
