@@ -6,6 +6,7 @@ import errno
 import io
 import json
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -110,7 +111,9 @@ class HubRepo:
         from huggingface_hub import hf_hub_download
 
         bar = _reporting_bar(f"Downloading {name} of {self.repo_id}")
-        hf_hub_download(self.repo_id, name, revision=self._answered, tqdm_class=bar)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # if that is so, the error will say it
+            hf_hub_download(self.repo_id, name, revision=self._answered, tqdm_class=bar)
 
     def _download_spare(self, name: str, *, insist: bool) -> None:
         from huggingface_hub.errors import GatedRepoError
@@ -205,7 +208,8 @@ class HubRepo:
                 "If HF_ENDPOINT names a mirror, try another; or try another revision."
             )
         if status is not None:
-            check = "If" if file else "Check the name; if"
+            asked = "the name" if self._revision == "main" else f"the name and the revision {self._revision}"
+            check = "If" if file else f"Check {asked}; if"
             cure = f"{check} it is private or gated, {_SIGN_IN}" if status in _REFUSALS else "Try again later"
             return f"The hub refused {what} (HTTP {status}). {cure}."
         if is_disk_full(error):
