@@ -100,12 +100,14 @@ class ProcessorSenses:
             cores.append(layout[fixed[0] : fixed[-1] + 1])
             stand_ins.update(self._vocabulary.encode(marker)[-1:])
             text += self._spelt(layout[: fixed[0]]) + marker + self._spelt(layout[fixed[-1] + 1 :])
-        waiting = iter(cores)
-        return [
-            each
-            for token in self._vocabulary.encode(text)
-            for each in (next(waiting) if token in stand_ins else [token])
-        ]
+        waiting, ids = iter(cores), self._vocabulary.encode(text)
+        joined: list[int] = []
+        for index, token in enumerate(ids):
+            core = next(waiting) if token in stand_ins else [token]
+            # Some processors frame only a marker that the template has not framed.
+            framed = len(core) > 2 and (ids[index - 1 : index], ids[index + 1 : index + 2]) == (core[:1], core[-1:])
+            joined += core[1:-1] if framed else core
+        return joined
 
     @cached_property
     def _special(self) -> frozenset[int]:
