@@ -50,7 +50,7 @@ class TestGemmaCpp:
             next(busy)
             streams = [llm.stream("hi", temperature=1, max_tokens=30) for _ in range(4)]
             texts = {stream.result().text for stream in streams}
-            assert (len(texts), gemma_weights.with_suffix(".log").read_text().split()) == (4, ["4", "1"])
+            assert (len(texts), gemma_weights.with_suffix(".log").read_text().split()) == (4, ["4"])
             assert llm.generate("short").confidence == pytest.approx(0.75)
 
     def test_a_bad_or_cancelled_request_does_not_hold_up_the_others(self, gemma_weights):
@@ -66,6 +66,7 @@ class TestGemmaCpp:
         (seeing := tmp_path / "pali.sbs").write_bytes(b"SBS\n")
         image = Image.new("RGB", (30, 10), (1, 2, 3))
         with nbkit.load(seeing, task="vlm") as vlm:
+            vlm.generate("hi", temperature=1, max_tokens=2)
             answer = vlm.generate("caption", images=image)
             assert (answer.text, answer.stop_reason) == ("caption (10, 30, 3) [1.0, 2.0, 3.0]", "eos")
             assert vlm.generate("short").text == "The sky"

@@ -94,7 +94,7 @@ class GemmaCpp(Backend):
         count, end, wanted = 0, None, True
         with self._turn:
             try:
-                process.send({"prompt": prompt, "max_tokens": config.max_tokens, "filtered": accept is not None})
+                process.order(prompt=prompt, max_tokens=config.max_tokens, filtered=accept is not None)
                 while "done" not in (message := process.receive()):
                     if accept and "ask" in message:
                         process.send("".join("01"[bool(accept(token))] for token in range(*message["ask"])))
@@ -128,7 +128,7 @@ class GemmaCpp(Backend):
         with self._turn:
             working = [True]
             try:
-                self._process.send({"prompt": text_of(parts), "max_tokens": config.max_tokens, **picture})
+                self._process.order(prompt=text_of(parts), max_tokens=config.max_tokens, **picture)
                 request.when_done(lambda: self._process.reset() if working else None)  # nothing else stops it
                 reply = self._process.receive()
             finally:
@@ -164,7 +164,7 @@ class GemmaCpp(Backend):
     def _run(self, batch: list[_Waiting]) -> None:
         self._sampling = batch
         try:
-            self._process.send({"prompts": [each.prompt for each in batch], **batch[0].settings})
+            self._process.order(prompts=[each.prompt for each in batch], **batch[0].settings)
             self._abandon_if_unwanted()  # it may have been cancelled before it was sent
             reply = self._process.receive()
         finally:

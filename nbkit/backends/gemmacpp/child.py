@@ -1,6 +1,7 @@
 """Run as a script: holds gemma.cpp's model, and answers one JSON line with others.
 
-gemma.cpp aborts on any error, keeps each call's settings for the next, and prints to standard output.
+gemma.cpp aborts on any error, keeps each call's settings for the next, and prints to standard output. After a batch it
+can only run batches, and after an image nothing else.
 """
 
 from __future__ import annotations
@@ -34,7 +35,6 @@ class Filter:
     """gemma.cpp asks about every token at every step, so the kernel is asked about them in blocks."""
 
     def __init__(self) -> None:
-        self.active = False
         self._size = 0
         self._verdicts = ""
 
@@ -42,10 +42,10 @@ class Filter:
         self._size, self._verdicts = max(self._size, len(self._verdicts)), ""
 
     def __call__(self, token: int, _: float) -> bool:
-        while self.active and token >= len(self._verdicts):
+        while token >= len(self._verdicts):
             send(ask=[len(self._verdicts), max(self._size, len(self._verdicts) + _FIRST_BLOCK)])
             self._verdicts += receive()
-        return not self.active or self._verdicts[token] == "1"
+        return self._verdicts[token] == "1"
 
 
 def stream(model: Any, allowed: Filter, prompt: str, max_tokens: int, filtered: bool) -> None:
@@ -60,18 +60,17 @@ def stream(model: Any, allowed: Filter, prompt: str, max_tokens: int, filtered: 
         send(id=token, text="" if waits else text, probability=probability, ends=ends)
         return bool(receive())
 
-    allowed.active = filtered
     # Greedy, since top-k is 1. A temperature of 0 would be divided by.
     options = {"accept": allowed} if filtered else {}
     model.generate_ex(prompt, on_token, max_generated_tokens=max_tokens, temperature=1.0, skip_prompt=True, **options)
-    allowed.active = False
+    if filtered:  # or a batch would call the filter from its threads, which wait for the GIL for ever
+        model.generate_ex("a", lambda *_: True, max_generated_tokens=0)
     allowed.next_step()
     send(done=True)
 
 
 def sample(model: Any, prompts: list[str], max_tokens: int, temperature: float, top_k: int) -> None:
     texts = model.generate_batch(prompts, max_generated_tokens=max_tokens, temperature=temperature, top_k=top_k)
-    model.generate_batch(["a"], max_generated_tokens=1, temperature=1.0, top_k=1)  # or streams would sample too
     send(texts=[text.partition(_END_OF_TURN)[0] for text in texts], ended=[_END_OF_TURN in text for text in texts])
 
 

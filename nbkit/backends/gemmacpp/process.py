@@ -23,6 +23,7 @@ class GemmaProcess:
         self._arguments = arguments
         self._child: Child | None = None
         self._closed = False
+        self._batched = False
         try:
             self._started()
         except BaseException:
@@ -33,6 +34,17 @@ class GemmaProcess:
         stdin = self._started().process.stdin
         with suppress(OSError, ValueError):  # if it has died, `receive` says why
             print(json.dumps(message, default=str), file=stdin, flush=True)
+
+    def order(self, **order: object) -> None:
+        """Begin a request.
+
+        A batch leaves its top-k behind, and a callback into freed memory that gets every later token. No call takes
+        that back, so anything but another batch needs a new process.
+        """
+        if self._batched and "prompts" not in order:
+            self.reset()
+        self.send(order)
+        self._batched = "prompts" in order
 
     def receive(self) -> Any:
         child = self._child
@@ -57,6 +69,7 @@ class GemmaProcess:
         if self._closed:
             raise EngineError("This model has been closed. Load it again.")
         if (child := self._child) is None:
+            self._batched = False
             path = {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
             self._child = child = Child([sys.executable, Path(__file__).with_name("child.py")], path, talks=True)
             self.send(self._arguments)

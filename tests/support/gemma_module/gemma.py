@@ -1,7 +1,8 @@
 """A stand-in for gemma.cpp's Python module, with the habits that its source has.
 
 It streams the prompt too, samples only after a batch has raised top-k, keeps each call's settings for the next,
-gives a true probability only without `accept`, prints to standard output, and aborts on errors.
+gives a true probability only without `accept`, prints to standard output, and aborts on errors. Where the real one
+would hang or use freed memory, this one aborts too.
 """
 
 import os
@@ -28,11 +29,13 @@ class GemmaModel:
         if Path(weights_path).read_bytes() != b"SBS\n":
             abort("Invalid BlobStore magic")
         self.top_k, self.accept, self.image = 1, None, None
+        self.batched = False
         self.sees = "pali" in Path(weights_path).name
 
     def generate_ex(
         self, prompt, stream, max_generated_tokens=1024, temperature=0.9, seed=0, accept=None, skip_prompt=False
     ):
+        self._single()
         self.accept = accept
         for _ in [] if skip_prompt else prompt.split():
             stream(384, 0.0)
@@ -41,7 +44,9 @@ class GemmaModel:
                 break
 
     def generate_batch(self, inputs, max_generated_tokens=1024, temperature=0.9, seed=0, top_k=5):
-        self.top_k = top_k
+        if self.accept:
+            abort("the last accept was called from a worker thread, without the GIL")
+        self.top_k, self.batched = top_k, True
         with self.log.open("a") as log:
             print(len(inputs), file=log)
         return [
@@ -54,6 +59,7 @@ class GemmaModel:
         self.image = image
 
     def generate_with_image(self, prompt, max_generated_tokens=1024, temperature=0.9, seed=0, accept=None):
+        self._single()
         text = f"{prompt} {self.image.shape} {self.image[0, -1].tolist()}"
         return text, [128 + byte for byte in text.encode()]
 
@@ -62,6 +68,10 @@ class GemmaModel:
         return b"".join(bytes([t - 128]) if 128 <= t < 384 else named.get(t, b"") for t in token_ids).decode(
             errors="replace"
         )
+
+    def _single(self):
+        if self.batched:
+            abort("the last batch's callback is still set")
 
     def _tokens(self, prompt, count, temperature):
         if self.image is not None:
