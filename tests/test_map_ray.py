@@ -6,7 +6,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import psutil
@@ -15,14 +18,14 @@ import pytest
 import nbkit
 from nbkit import NbkitError
 from nbkit.core import progress
-from nbkit.models.mapping.cluster import local_environment
+from nbkit.models.mapping.cluster import RayExecutor, local_environment
 from tests.support.kernel import ROOT
 
 GREEDY = {"temperature": 0, "max_tokens": 40, "min_tokens": 40}
 FRAME = pd.DataFrame({"n": [None, *map(str, range(1, 320))]}, index=[0, 1] * 160)
 CLUSTER = """
 import sys, ray
-sizes = {"num_cpus": 2, "resources": {"TPU": 0}, "object_store_memory": 10**8}
+sizes = {"num_cpus": 2, "num_gpus": int(sys.argv[2]), "resources": {"TPU": 0}, "object_store_memory": 10**8}
 ray.init("local", include_dashboard=False, _temp_dir=sys.argv[1], **sizes)
 print(ray.get_runtime_context().gcs_address, flush=True)
 sys.stdin.read()
@@ -85,21 +88,69 @@ def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, 
     assert_ended(cluster)
 
 
-def test_a_given_cluster_is_used_and_left_running(llm, logged, monkeypatch):
+@contextmanager
+def cluster_with(gpus, monkeypatch):
+    """Ray takes its word for the GPUs."""
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    options = {"choices": ["one", "two"], "temperature": 0}
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         env = {**os.environ, **local_environment(Path(folder)), "PYTHONPATH": os.pathsep.join(sys.path)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", CLUSTER, folder], env=env, **pipes) as head:
+        with subprocess.Popen([sys.executable, "-c", CLUSTER, folder, str(gpus)], env=env, **pipes) as head:
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
-            result = llm.map(FRAME[:40], "one {{n}}", executor="ray", address=address, **options)
-            (worker,) = logged("load")
+            yield address
             assert head.poll() is None
-    assert int(worker) != os.getpid()
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "reserved"), [("cpu", 2, ["none"]), ("gpu", 2, ["0", "1"]), ("gpu", 0, ["none"])]
+)
+def test_a_given_cluster_is_used_and_left_running(llm, logged, monkeypatch, device, gpus, reserved):
+    options = {"choices": ["one", "two"], "temperature": 0}
+    monkeypatch.setattr(llm, "info", replace(llm.info, device=device))
+    with cluster_with(gpus, monkeypatch) as address:
+        result = llm.map(FRAME[:40], "one {{n}}", executor="ray", address=address, **options)
+    given = logged("gpus")  # one worker may finish the rows before the other has loaded
+    assert 0 < len(given) == len(set(given))
+    assert set(given) <= set(reserved)
+    assert str(os.getpid()) not in logged("load")
     assert_same(result, llm.map(FRAME[:40], "one {{n}}", **options))
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "asked", "expected"),
+    [
+        ("vllm", None, None, (True, None)),
+        ("vllm", "http://127.0.0.1:1", None, (False, None)),
+        ("transformers", "cuda:1", "cuda:1", (True, "cuda")),
+        ("onnx", "dml", "dml:1", (True, "dml")),
+        ("mlx", "gpu", None, (True, None)),
+    ],
+)
+def test_which_models_want_a_gpu(llm, monkeypatch, backend, device, asked, expected):
+    plans = []
+    monkeypatch.setattr(RayExecutor, "run", lambda self, *_: plans.append(self._plan))
+    monkeypatch.setattr(llm, "info", replace(llm.info, backend=backend, device=device))
+    monkeypatch.setattr(llm._origin, "config", replace(llm._origin.config, device=asked))
+    llm.map(FRAME[1:2], "{{n}}", executor="ray")
+    assert [(plan.on_gpu, plan.config.device) for plan in plans] == [expected]
+
+
+def test_workers_on_a_local_cluster_never_wait_for_gpus_that_it_lacks(monkeypatch):
+    from nbkit.models.mapping import driver  # Ray is slow to import
+
+    def shares(workers, **options):
+        plan = SimpleNamespace(on_gpu=True, address=None, workers=workers, config=nbkit.ModelConfig(**options))
+        return driver._shares(plan)
+
+    resources = {"CPU": 12, "GPU": 2}
+    monkeypatch.setattr(driver.ray, "nodes", lambda: [{"Alive": True, "Resources": resources}])
+    monkeypatch.setattr(driver.ray, "available_resources", lambda: resources)
+    assert [shares(None), shares(3), shares(None, tensor_parallel_size=2)] == [(2, 6, 1), (3, 4, 0.5), (1, 12, 2)]
+    with pytest.raises(NbkitError, match="need 4 GPUs, and Ray finds 2"):
+        shares(2, tensor_parallel_size=2)
 
 
 def test_no_cluster_starts_for_rows_that_are_done(llm, logged, tmp_path):

@@ -32,6 +32,7 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # there is a cluster configuration in its home folder.
 _CLUSTER_FILE, _CLUSTER_CONFIG = "ray_bootstrap_config.yaml", "provider:\n  type: local\n"
 _HOMES = ("HOME", "USERPROFILE")
+_GPUS = ("cuda", "gpu", "mps", "xpu", "dml", "webgpu", "nvtensorrtrtx")  # as the engines name them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,7 @@ class Plan:
     digest: str
     settings: Settings
     on_gpu: bool
+    """Whether the model uses a GPU where there is one."""
     workers: int | None
     address: str | None
     runtime_env: dict[str, Any]
@@ -64,12 +66,16 @@ class RayExecutor:
         workers = None if workers is None else checks.whole("workers", workers, 1, 10_000)
         address, runtime_env = _cluster(address)
         config = replace(config, schema=config.schema and dict(config.schema))  # its class stays here, and parses
-        on_gpu = (llm.info.device or "").startswith("cuda")
+        kind = (llm.info.device or "").partition(":")[0]
+        on_gpu = kind in _GPUS or (llm.info.backend == "vllm" and not kind)  # a vLLM that nbkit starts picks its own
+        device = origin.config.device
+        if on_gpu:  # Ray numbers each worker's devices from 0
+            device = "cuda" if kind == "cuda" else device and device.partition(":")[0]
         pinned = replace(
             origin.config,
             backend=llm.info.backend,
             revision=origin.config.revision if origin.on_disk else llm.info.revision or origin.config.revision,
-            device="cuda" if on_gpu else origin.config.device,  # Ray numbers each worker's devices from 0
+            device=device,
         )
         self._plan = Plan(
             source=origin.source,

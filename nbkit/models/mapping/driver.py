@@ -15,7 +15,7 @@ import ray
 import ray.data
 
 from nbkit.core import machine
-from nbkit.core.errors import EngineError, LoadError, NbkitError, detached
+from nbkit.core.errors import EngineError, InputError, LoadError, NbkitError, detached
 from nbkit.models.loading import load
 from nbkit.models.mapping.answering import Answering
 from nbkit.models.mapping.cluster import Plan
@@ -89,7 +89,7 @@ def _join(plan: Plan, folder: Path) -> None:
 
 
 def _answers(plan: Plan, folder: Path, count: int) -> Iterator[object]:
-    workers, cpus = _shares(plan)
+    workers, cpus, gpus = _shares(plan)
     workers = min(workers, count)
     size = min(max(_BATCH, plan.config.n_seq_max or 0), math.ceil(count / workers))
     context = ray.data.DataContext.get_current()
@@ -101,11 +101,11 @@ def _answers(plan: Plan, folder: Path, count: int) -> Iterator[object]:
     answered = rows.map_batches(
         Worker,
         fn_constructor_args=(plan,),
-        batch_size=None,
+        batch_size=1,  # a row of the table is a batch already. With GPUs, Ray insists on a size
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=workers),
         num_cpus=cpus,
-        num_gpus=(plan.config.tensor_parallel_size or 1) if plan.on_gpu else 0,
+        num_gpus=gpus,
         max_restarts=_RETRIES,
         max_task_retries=_RETRIES,
     )
@@ -123,18 +123,23 @@ def _blocks(folder: Path, count: int, size: int) -> list[pa.Table]:
     return [pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(pa.memory_map(path))]
 
 
-def _shares(plan: Plan) -> tuple[int, int]:
-    """How many workers there are, and the cores of each: as many as lets all of them fit on the nodes."""
+def _shares(plan: Plan) -> tuple[int, int, float]:
+    """How many workers there are, and the cores and GPUs of each. It gets as many cores as lets all of them fit."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    cores = [int(node["CPU"]) for node in nodes if node.get("GPU") or not plan.on_gpu]
-    if plan.on_gpu:
-        usual = int(sum(node.get("GPU", 0) for node in nodes)) // (plan.config.tensor_parallel_size or 1)
-    else:
-        usual = len(nodes) if plan.address else min(_LOCAL_WORKERS, sum(cores))
-    workers = plan.workers or max(1, usual)
+    total = int(sum(node.get("GPU", 0) for node in nodes))
+    # A worker would wait for ever for a GPU of a kind that Ray does not count. A given cluster may yet add CUDA ones.
+    on_gpu = plan.on_gpu and bool(total or (plan.address and plan.config.device == "cuda"))
+    cores = [int(node["CPU"]) for node in nodes if node.get("GPU") or not on_gpu]
+    gpus: float = (plan.config.tensor_parallel_size or 1) if on_gpu else 0
+    without_gpus = len(nodes) if plan.address else min(_LOCAL_WORKERS, sum(cores))
+    workers = plan.workers or max(1, int(total // gpus) if on_gpu else without_gpus)
+    if not plan.address and workers * gpus > total:
+        if gpus > 1:
+            raise InputError(f"The workers need {workers * gpus} GPUs, and Ray finds {total}. Lower workers.")
+        gpus = 10_000 // math.ceil(workers / total) / 10_000  # Ray counts in ten-thousandths
     free = int(ray.available_resources().get("CPU", 0))
     fitting = (share for share in range(free // workers, 1, -1) if sum(each // share for each in cores) >= workers)
-    return workers, min(next(fitting, 1), 512)
+    return workers, min(next(fitting, 1), 512), gpus
 
 
 def _table(value: object) -> pa.Table:

@@ -28,6 +28,7 @@ def _thread_started(*_):
     sys.setprofile(None)
     if threading.current_thread().name == "nbkit-engine":  # one for each model that is loaded
         _log(f"load {os.getpid()}")
+        _log(f"gpus {os.environ.get('CUDA_VISIBLE_DEVICES') or 'none'}")
 
 
 sys.addaudithook(_watch)
