@@ -29,7 +29,7 @@ from nbkit.core.tokens import Alternative
 from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, ScoringPlan, require_room
 from nbkit.decoding.transcript import Step
 
-_SEPARATOR = "\n|nbkit|\n"
+_SEPARATOR = "a|nbkit|a"  # not byte tokens at its ends, which a lone byte beside them would garble
 _START_UP_OPTIONS = ("dtype", "quant", "revision", "tensor_parallel_size", "gpu_memory_utilization")
 _SCORED = {"choices": [{"prompt_logprobs": [({str: {"logprob": float, "rank?": int}}, type(None))]}]}
 
