@@ -1,6 +1,8 @@
 """Images after a sliding window has filled, and sounds longer than a processor keeps."""
 
+import base64
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import transformers
 import nbkit
 from nbkit.backends.hearing import Hearing
 from tests.support import seeing
+from tests.support.http_stand_ins import Sampling
 from tests.support.kernel import ROOT
 from tests.test_seeing import BLUE, GREEDY, RED, assert_matches
 
@@ -83,3 +86,34 @@ def test_a_cut_is_found_wherever_it_is(name, settings, options, limit):
     if limit:
         with pytest.raises(nbkit.NbkitError, match=f"takes {limit} s"):
             hearing.require_whole(45 * 16000)
+
+
+class Listening(Sampling):
+    """A vLLM whose model makes `count(seconds)` tokens of a sound."""
+
+    def __init__(self, count):
+        super().__init__("vllm")
+        self.count = count
+
+    def answer(self, method, path, body, handler):
+        if path == "/tokenize" and isinstance(parts := body.get("messages", [{}])[0].get("content"), list):
+            files = (base64.b64decode(part["input_audio"]["data"]) for part in parts if "input_audio" in part)
+            return 200, {"tokens": [7] * (5 + sum(self.count(nbkit.open_audio(file).duration_s) for file in files))}
+        return super().answer(method, path, body, handler)
+
+
+@pytest.mark.parametrize(
+    ("count", "limit"),
+    [
+        (lambda seconds: 188, 30),
+        (lambda seconds: int(25 * min(seconds, 40)), 40),
+        (lambda seconds: 375 * math.ceil(seconds / 30), None),
+        (lambda seconds: 1, None),
+    ],
+)
+def test_a_cut_on_vllm_is_found_from_its_counts(count, limit):
+    with Listening(count).serving() as url, nbkit.load(url) as llm:
+        assert llm.generate([nbkit.open_audio(tone(limit or 45), rate=16000), "What?"], max_tokens=1).text == "a"
+        if limit:
+            with pytest.raises(nbkit.NbkitError, match=f"takes {limit} s"):
+                llm.generate([nbkit.open_audio(tone(45), rate=16000), "What?"])

@@ -13,6 +13,8 @@ from nbkit.core.audio import RATE
 from nbkit.core.errors import InputError
 
 _STEP = RATE // 10  # longer than the part of a frame that may be dropped at the end
+_WINDOW = 30 * RATE
+_FEWEST_TOKENS = 16  # with fewer, the server has counted only the sound's marker
 Process = Callable[[NDArray[np.float32]], Mapping[str, Any]]
 
 
@@ -31,9 +33,7 @@ class Hearing:
             return
         lengths = range(RATE, length, _STEP)
         limit = lengths[bisect.bisect(lengths, False, lo=1, key=lambda each: not self._hears_end(each)) - 1]
-        raise InputError(
-            f"The audio lasts {length / RATE:.1f} s, and this model takes {limit / RATE:g} s. Send it in parts."
-        )
+        raise _too_long(length, limit)
 
     def _hears_end(self, length: int) -> bool:
         """Whether it matters that the end of a noise is played backwards, which leaves its loudness as it was."""
@@ -41,6 +41,24 @@ class Hearing:
         first, again = self._process(noise), self._process(noise)
         changed = self._process(np.concatenate([noise[:-_STEP], noise[: -_STEP - 1 : -1]]))
         return _distance(first, changed) > 3 * _distance(first, again) + 1e-4  # some processors add dither
+
+
+def require_counted(count: Callable[[int], int], length: int) -> None:
+    """For a server, which tells only how many tokens so many samples become. Past a cut, that stops growing.
+
+    Some models give every sound the tokens of one window, so no limit below a window can be seen.
+    """
+    if length <= _WINDOW or (most := count(length)) < _FEWEST_TOKENS or count(length + _WINDOW + RATE) != most:
+        return
+    lengths = range(_WINDOW, length, RATE)
+    if (at := bisect.bisect_left(lengths, most, key=count)) < len(lengths):
+        raise _too_long(length, lengths[at])
+
+
+def _too_long(length: int, limit: int) -> InputError:
+    return InputError(
+        f"The audio lasts {length / RATE:.1f} s, and this model takes {limit / RATE:g} s. Send it in parts."
+    )
 
 
 def _distance(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from nbkit.backends.base import OPTIONS, Capabilities, Report, Request
+from nbkit.backends.hearing import require_counted
 from nbkit.backends.runner import BackendRunner, Runner
 from nbkit.backends.servers import rawness, vllm_process
 from nbkit.backends.servers.compatible import find_model
@@ -19,10 +22,11 @@ from nbkit.backends.servers.tokenizing import TokenizingServer
 from nbkit.backends.servers.wire import openai_messages
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import piece_bytes
+from nbkit.core.audio import Audio
 from nbkit.core.chat_format import ChatFormat
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import EngineError, InputError
-from nbkit.core.messages import Message, is_continued
+from nbkit.core.messages import Message, is_continued, media_in
 from nbkit.core.parts import text_of
 from nbkit.core.template_probing import Variables
 from nbkit.core.tokens import Alternative
@@ -168,6 +172,20 @@ class Vllm(TokenizingServer):
         if (name := config.constraint) is None:
             return {}
         return {"structured_outputs": {{"choices": "choice", "schema": "json"}.get(name, name): getattr(config, name)}}
+
+    def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        for sound in media_in(request.prompt, "audio"):  # vLLM says only in its log that it cut one
+            with suppress(RefusedError):  # the request itself then says whether it fits
+                require_counted(self._sound_tokens, len(sound.samples))
+        yield from super()._stream(request, reply)
+
+    def _sound_tokens(self, length: int) -> int:
+        def count(*sounds: Audio) -> int:
+            content = [{"type": "text", "text": "a"}, *({"type": "audio", "audio": sound} for sound in sounds)]
+            messages = openai_messages([{"role": "user", "content": content}], "auto")
+            return len(self._vocabulary.tokenize(messages=messages))
+
+        return count(Audio(np.zeros(length, np.float32))) - count()
 
     def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Generator[Step | Report]:
         config = request.config
