@@ -10,6 +10,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 _CONTROL, _USER_DEFINED, _UNUSED = 3, 4, 5  # kinds of token in a GGUF file
@@ -48,6 +49,9 @@ def main() -> None:
 
     text._create_vocab_sentencepiece = vocabulary
     base.get_tensors, base.load_hparams = tensors, staticmethod(settings)
+    # With mistral-common installed, AutoTokenizer would give a kind of tokenizer that the converter cannot read.
+    auto = importlib.import_module("transformers").AutoTokenizer
+    auto.from_pretrained = partial(auto.from_pretrained, mistral_format=False)
     converter.main()
 
 
