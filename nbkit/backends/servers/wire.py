@@ -30,7 +30,7 @@ def openai_messages(messages: list[Message], detail: str) -> list[Message]:
         return part
 
     def message(each: Message) -> Message:
-        content = each["content"]
+        content = each.get("content")
         parts = (
             list(map(sent, content)) if isinstance(content, list) else content if content is None else text_of(content)
         )
