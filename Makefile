@@ -9,7 +9,7 @@ CREATE := CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --override-channels
 TWO_AT_A_TIME := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 ELSEWHERE := colab oldest newest
 FRONT_END := $(patsubst %,tests/test_%.py,magics browser terminal widgets seeing_cells simit_cell embedding_views infer_magic \
-	bench_magic map_cell views results arguments)
+	bench_magic map_cell views results arguments late_and_long_media)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab setup lint test test-all test-vllm $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
@@ -25,7 +25,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint browser servers .venv/plain/.done .venv/timm/.done $(FAST_MLX)
+test: lint browser servers .venv/plain/.done .venv/timm/.done .venv/mistral/.done $(FAST_MLX)
 	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests
 
 test-all: test $(ELSEWHERE:%=test-%) test-vllm
@@ -74,6 +74,11 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 # DETR needs timm, which needs torchvision and a newer torch. The other tests run without them, as a plain install does.
 .venv/timm/.done: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) torch==2.14.1 torchvision==0.29.1 timm
+	touch $@
+
+# With mistral-common, transformers loads Mistral's tokenizers in another way. It is kept apart, since it pins an older numpy.
+.venv/mistral/.done: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) mistral-common==1.13.1 tiktoken pydantic-extra-types pycountry
 	touch $@
 
 .venv/plain/.done: pyproject.toml constraints.txt | $(BIN)/python

@@ -170,8 +170,9 @@ class HubRepo:
 
     def _store_listing(self) -> None:
         if self._listed_commit and self._listed_commit == self.commit:
+            listing = {"version": 1, "files": self._files, "refused": sorted(self._refused)}
             with suppress(InputError):  # a cache may be read-only
-                write_text(self._listing_path(), json.dumps({"files": self._files, "refused": sorted(self._refused)}))
+                write_text(self._listing_path(), json.dumps(listing))
 
     def _listing_path(self) -> Path:
         """Beside the snapshot, so that it is copied and deleted with it."""

@@ -30,13 +30,9 @@ def openai_messages(messages: list[Message], detail: str) -> list[Message]:
         return part
 
     def message(each: Message) -> Message:
-        content = each.get("content")
-        parts = (
-            list(map(sent, content)) if isinstance(content, list) else content if content is None else text_of(content)
-        )
-        return _with_calls(
-            {**each, "content": parts}, lambda given: given if isinstance(given, str) else json.dumps(given)
-        )
+        if isinstance(content := each.get("content"), list):
+            content = list(map(sent, content))
+        return _with_calls({**each, "content": _written(content) if isinstance(content, dict) else content}, _written)
 
     return list(map(message, messages))
 
@@ -70,6 +66,10 @@ def _with_calls(message: Message, form: Callable[[Any], Any]) -> Message:
         wanted = "a list like [{'type': 'function', 'function': {'name': ..., 'arguments': {...}}}]"
         checks.refuse("tool_calls", wanted, message["tool_calls"])
     return {**message, "tool_calls": calls}
+
+
+def _written(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _parsed(arguments: Any) -> Any:
