@@ -76,3 +76,14 @@ class RunsAhead(Protocol):
 
     def queue(self, sequence: int, token: Array) -> None:
         """The next feed to this sequence will be this one token, unless a rewind comes first."""
+
+
+@runtime_checkable
+class Rescales(Protocol):
+    """An engine that can run LongRoPE, where a sequence's length decides how all of its positions are rotated."""
+
+    short_context: int | None
+    """The longest sequence that has the short factors; `None` for a model without LongRoPE."""
+
+    def rescale(self, sequence: int, long: bool) -> int:
+        """Give this empty sequence the long factors, or the short. Return how many tokens its first feed needs."""

@@ -12,7 +12,7 @@ from functools import partial
 from nbkit.core.errors import EngineError, detached
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array
-from nbkit.decoding.engine import Engine, Feed, RunsAhead
+from nbkit.decoding.engine import Engine, Feed, Rescales, RunsAhead
 from nbkit.decoding.sequences import TokenSequence
 from nbkit.decoding.slots import Slot
 
@@ -34,6 +34,8 @@ class DecodeLoop:
         self._keeps = keeps
         self._engine = engine
         self._ahead = engine if isinstance(engine, RunsAhead) else None
+        self._rescaling = engine if isinstance(engine, Rescales) else None
+        self._short_context = self._rescaling.short_context if self._rescaling else None
         self._slots = [Slot(number) for number in range(engine.n_sequences)]
         self._free = list(self._slots)
         self._waiting: deque[TokenSequence] = deque()
@@ -56,6 +58,8 @@ class DecodeLoop:
         """Give every decoding sequence one token, then prefill a little, admitting what fits."""
         self._retire()
         for sequence in self._live():
+            if sequence.wanted_rewind is None and self._is_long(sequence) != self._running[sequence].long:
+                sequence.go_back(sequence.fed, sequence.ids[sequence.fed :])
             if sequence.wanted_rewind is not None:
                 self._rewind(sequence, sequence.wanted_rewind)
         self._make_room()
@@ -71,6 +75,12 @@ class DecodeLoop:
 
     def _live(self) -> list[TokenSequence]:
         return [sequence for sequence in self._running if not sequence.job.done]
+
+    def _is_long(self, sequence: TokenSequence) -> bool:
+        """Whether LongRoPE gives it the long factors. They hold for every token, so a change means reading it anew."""
+        reading = sequence.wanted_rewind is not None or sequence.fed < sequence.n_prefill
+        length = sequence.n_prefill if reading else len(sequence.ids)
+        return self._short_context is not None and length > self._short_context
 
     def _retire(self) -> None:
         for sequence in [sequence for sequence in self._running if sequence.job.done]:
@@ -128,6 +138,8 @@ class DecodeLoop:
         alone = not (self._running or self._waiting)
 
         def usable(slot: Slot) -> int:
+            if slot.long != self._is_long(sequence):
+                return 0
             if sequence.resumes or (not alone and (self._reuse or slot not in self._free)):
                 return slot.shared(sequence)
             return slot.shared_exactly(sequence, self._engine.chunk) if self._reuse else 0
@@ -156,12 +168,15 @@ class DecodeLoop:
         return bool(slot.tokens)
 
     def _rewind(self, sequence: TokenSequence, keep: int) -> None:
-        slot, kept = self._running[sequence], keep
+        slot, long = self._running[sequence], self._is_long(sequence)
+        kept = keep = keep if long == slot.long else 0
         try:
             if not keep or slot.ahead or keep < len(slot.tokens):
                 kept = self._engine.rewind(slot.number, keep)
             if 0 < kept < keep and kept not in slot.stops:
                 kept = self._engine.rewind(slot.number, 0)
+            if self._rescaling and long != slot.long:
+                slot.first_chunk, slot.long = self._rescaling.rescale(slot.number, long), long
         except Exception as error:
             self._fail([sequence], error)
             return
@@ -171,7 +186,7 @@ class DecodeLoop:
     def _prefill(self, sequence: TokenSequence) -> int:
         """Read one chunk, and return its length."""
         slot, job, start = self._running[sequence], sequence.job, sequence.fed
-        tokens = sequence.ids[start : sequence.chunk_end(start, self._engine.chunk)]
+        tokens = sequence.ids[start : slot.chunk_end(sequence, start, self._engine.chunk)]
         n_rows = max(0, start + len(tokens) - max(start, sequence.first_row))
         started = time.perf_counter()
         if (rows := self._feed([sequence], [Feed(slot.number, tokens, n_rows)])) is not None:
@@ -195,6 +210,8 @@ class DecodeLoop:
         if sequence.drafter is None:
             return []
         room = min(self._engine.pool - self.held(), self._engine.n_ctx - sequence.fed, self._engine.chunk)
+        if self._short_context is not None and not self._is_long(sequence):
+            room = min(room, self._short_context - len(sequence.ids))
         return sequence.drafter.guess(sequence.ids, room - 1)
 
     def _decode_with(self, guess: list[int], sequence: TokenSequence) -> None:

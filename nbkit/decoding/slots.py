@@ -16,6 +16,12 @@ class Slot:
     """Where its prefill calls ended, for as long as they were those of a cold run."""
     ahead: bool = False
     """The engine has started on one more token."""
+    long: bool = False
+    """Its tokens were read with LongRoPE's long factors."""
+    first_chunk: int = 0
+
+    def chunk_end(self, sequence: TokenSequence, start: int, chunk: int) -> int:
+        return sequence.chunk_end(start, max(chunk, self.first_chunk - start))
 
     def shared(self, sequence: TokenSequence) -> int:
         """The tokens that it has in common with `sequence`, short of the first whose logits are wanted."""
@@ -25,7 +31,7 @@ class Slot:
         """As far as a cold run of `sequence` would make the very same calls."""
         shared, end = self.shared(sequence), 0
         for stop in self.stops:
-            if stop > shared or stop != sequence.chunk_end(end, chunk):
+            if stop > shared or stop != self.chunk_end(sequence, end, chunk):
                 break
             end = stop
         return end

@@ -19,6 +19,7 @@ from nbkit.backends.embedding.recipe import read_recipe
 from nbkit.backends.mlxlm.engine import uses_gpu
 from nbkit.backends.mlxlm.models import keeping_verbosity
 from nbkit.backends.mlxlm.ops import MlxOps
+from nbkit.backends.positions import ropes
 from nbkit.backends.settings import dtype_for
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import load_tokenizer
@@ -78,8 +79,8 @@ class MlxEncoder:
 
 def _rope(settings: dict[str, Any]) -> dict[str, Any]:
     """mlx-embeddings does not look where transformers 5 saves these, and would use its own default."""
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+    rope = ropes(settings)[None]
+    if (kind := rope["rope_type"]) != "default":
         raise LoadError(f"mlx-embeddings has no {kind} scaling of positions. Use the transformers backend.")
     return {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
 

@@ -50,15 +50,20 @@ def _give_up_room(layer: Any) -> None:
     vars(layer).pop("_room", None)
 
 
+def _is_placeholder(layer: Any) -> bool:
+    """A layer that holds nothing, such as one of Gemma 4's that read an earlier layer's keys."""
+    return type(layer).__name__ == "DummyLayer"
+
+
 def is_attention_only(cache: Any) -> bool:
-    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
+    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None]) if not _is_placeholder(layer)}
     return kinds <= {"RoomyLayer", "DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
 def is_whole(cache: Any, length: int) -> bool:
     """Whether it holds every token, at that length. Recurrent state does not, nor a window that has begun to slide."""
     return is_attention_only(cache) and not any(
-        layer.is_sliding and length >= layer.sliding_window for layer in cache.layers
+        getattr(layer, "is_sliding", False) and length >= layer.sliding_window for layer in cache.layers
     )
 
 
@@ -81,7 +86,10 @@ class Batch:
         self._padding = [max(lengths) - length for length in lengths]
         self.cache: Any = DynamicCache()
         for index, layers in enumerate(zip(*(cache.layers for cache in self._caches), strict=True)):
-            self.cache.update(self._stacked(layers, "keys"), self._stacked(layers, "values"), index)
+            if _is_placeholder(layers[0]):
+                self.cache.layers.append(layers[0])
+            else:
+                self.cache.update(self._stacked(layers, "keys"), self._stacked(layers, "values"), index)
         roomy(self.cache)
 
     def mask(self, device: torch.device) -> torch.Tensor:
@@ -91,6 +99,8 @@ class Batch:
 
     def split(self) -> None:
         for index, joined in enumerate(self.cache.layers):
+            if _is_placeholder(joined):
+                continue
             for row, (cache, padding) in enumerate(zip(self._caches, self._padding, strict=True)):
                 layer = cache.layers[index]
                 for name in ("keys", "values"):

@@ -15,7 +15,9 @@ from nbkit.backends.hf.layout import weight_bytes
 from nbkit.backends.hf.loading import token_bytes, trained_context
 from nbkit.backends.hf.media import TileInputs
 from nbkit.backends.hf.ops import TorchOps
+from nbkit.backends.hf.rotary import long_factors
 from nbkit.backends.hf.running import evaluating, identity, release, used_memory
+from nbkit.backends.positions import short_context
 from nbkit.backends.processor import ProcessorSenses, load_processor, placeholder_ids, processor_template
 from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.backends.sources import Source
@@ -26,7 +28,7 @@ from nbkit.core.config import ModelConfig
 from nbkit.core.errors import LoadError
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.engine import Feed, Vocabulary
-from nbkit.decoding.grouping import of_like_length
+from nbkit.decoding.grouping import batch_of
 from nbkit.decoding.media import Ledger, Senses, tile_at
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache", "state")
@@ -50,6 +52,8 @@ class TransformersEngine:
         self._batch: Batch | None = None
         self._batches = {"position_ids", "attention_mask"} <= arguments.keys()
         self._ledger = Ledger()
+        self._long: set[int] = set()
+        self.short_context = short_context(model.config.get_text_config().to_dict())
         self._decode_threads = config.n_threads or min(_USUAL_THREADS, machine.cpu_count())
         self._prefill_threads = config.n_threads_batch or self._decode_threads
 
@@ -102,6 +106,10 @@ class TransformersEngine:
         self._caches[sequence] = cache
         return self._ledger.keep(sequence, keep)
 
+    def rescale(self, sequence: int, long: bool) -> int:
+        self._long = self._long | {sequence} if long else self._long - {sequence}
+        return 0
+
     def memory_bytes(self) -> int:
         return used_memory(self._device)
 
@@ -127,8 +135,8 @@ class TransformersEngine:
         """One forward pass for the sequences that can share it. The batch stands until its members change."""
         tokens = {feed.sequence: list(feed.tokens) for feed in feeds}
         lengths = {number: self._ledger.length(number) for number in tokens if self._batches}
-        members = of_like_length({n: size for n, size in lengths.items() if is_whole(self._caches.get(n), size + 1)})
-        if not members:
+        whole = {n: size for n, size in lengths.items() if is_whole(self._caches.get(n), size + 1)}
+        if not (members := batch_of(whole, self._long)):
             return {}
         if self._batch is None or self._batch.sequences != members:
             self._leave_batch()
@@ -137,6 +145,7 @@ class TransformersEngine:
             [tokens[number] for number in members],
             1,
             self._decode_threads,
+            members[0] in self._long,
             attention_mask=self._batch.mask(self._device),
             position_ids=self._position_ids(members, 1),
             **{self._cache_argument: self._batch.cache},
@@ -186,20 +195,21 @@ class TransformersEngine:
         if self._tiles and self._tiles.spatial and options.get("position_ids") is None:
             options["position_ids"] = self._position_ids([number], len(feed.tokens))
         threads = self._decode_threads if len(feed.tokens) == 1 else self._prefill_threads
-        output = self._run([list(map(int, feed.tokens))], max(feed.rows, 1), threads, **options)
+        output = self._run([list(map(int, feed.tokens))], max(feed.rows, 1), threads, number in self._long, **options)
         cache = output[self._cache_argument]
         self._caches[number] = cache if cache is options[self._cache_argument] else roomy(cache)
         ledger.advance(number, len(feed.tokens), tile)
         return self._rows(output.logits[0, -feed.rows :]) if feed.rows else []
 
-    def _run(self, ids: list[list[int]], rows: int, threads: int, **options: Any) -> Any:
+    def _run(self, ids: list[list[int]], rows: int, threads: int, long: bool, **options: Any) -> Any:
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         if self._trims_logits:
             options["logits_to_keep"] = rows
-        return self._model(
-            input_ids=torch.tensor(ids, device=self._device), use_cache=True, return_dict=True, **options
-        )
+        with long_factors(self._model, self.short_context) if long and self.short_context else nullcontext():
+            return self._model(
+                input_ids=torch.tensor(ids, device=self._device), use_cache=True, return_dict=True, **options
+            )
 
     def _rows(self, logits: torch.Tensor) -> list[Array]:
         return list(logits.float().numpy() if self._on_cpu else logits.float().to(self._device))

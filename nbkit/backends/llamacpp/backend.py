@@ -6,7 +6,7 @@ import importlib.util
 import warnings
 from pathlib import Path
 
-from nbkit.backends import weights
+from nbkit.backends import positions, weights
 from nbkit.backends.generation_config import declared_in
 from nbkit.backends.llamacpp import files, inspection
 from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert, convert_projector
@@ -30,6 +30,7 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
     path = ready_file(source, quant, sees=_sees(config))
     # A GGUF file has room for one end token, and a generation config may name several.
     end_ids = frozenset[int]() if path else weights.folder_end_ids(source.folder)
+    windows = [] if path else positions.windows(weights.text_settings(source.folder))
     ready, path = path, path or convert(source, quant)
     projector = _projector(source, ready, quant, config)
 
@@ -46,7 +47,7 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
         # llama.cpp's SentencePiece puts a space after every special token, and the model's own may not.
         differs = not (ready or usable) and (source.folder / "tokenizer.model").exists()
         tokenizer = load_tokenizer(source.folder, config.trust_remote_code) if differs else None
-        engine = LlamaEngine(source, path, usable, facts, end_ids, config)
+        engine = LlamaEngine(source, path, usable, facts, end_ids, windows, config)
         if tokenizer is not None:
             engine.vocabulary = TokenizerVocabulary(tokenizer, engine.vocabulary.size, engine.vocabulary.end_ids)
         return engine

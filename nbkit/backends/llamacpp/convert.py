@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from nbkit.backends import children, conversions, weights
 from nbkit.backends.llamacpp.inspection import TOOLS
+from nbkit.backends.restating import restated, with_older_layer_types
 from nbkit.backends.sources import Source
 from nbkit.core import machine
 from nbkit.core.errors import InputError, LoadError, did_you_mean
@@ -76,9 +77,9 @@ def _run_converter(source: Source, target: Path, making: str, *options: str) -> 
     settings = [weights.read_settings(source.folder / name) for name in ("config.json", "tokenizer_config.json")]
     if not source.trust_remote_code and any("auto_map" in each for each in settings):
         raise weights.refuse_remote_code(source.name)
-    command: list[str | Path] = [sys.executable, _RUNNER, llama_cpp_source(), source.folder]
-    command += ["--outfile", target, *options]
-    conversions.run(command, f"Converting {source.name} to {making}")
+    with restated(source.folder, with_older_layer_types) as readable:
+        command: list[str | Path] = [sys.executable, _RUNNER, llama_cpp_source(), readable, "--outfile", target]
+        conversions.run([*command, *options], f"Converting {source.name} to {making}")
 
 
 def llama_cpp_source() -> Path:

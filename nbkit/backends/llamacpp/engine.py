@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import llama_cpp as lib
 import numpy as np
 
-from nbkit.backends.llamacpp import native
+from nbkit.backends.llamacpp import attention, native
 from nbkit.backends.llamacpp.inspection import GgufFacts
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
 from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
@@ -35,6 +35,7 @@ class LlamaEngine:
         projector: Path | None,
         facts: GgufFacts,
         end_ids: frozenset[int],
+        windows: Sequence[int | None],
         config: ModelConfig,
     ) -> None:
         native.start()
@@ -59,21 +60,24 @@ class LlamaEngine:
         # Recurrent state is allocated for every sequence, whether it runs or not.
         alone = facts.recurrent and not config.n_seq_max
         self.n_sequences, self.pool = (1, self.n_ctx) if alone else sequence_limits(config, self.n_ctx, token_bytes)
-        if config.check_memory and not gpu_layers:
-            cache = token_bytes * self.pool
-            machine.require_memory(self.weight_bytes, cache, machine.available_memory(), "use a smaller quant")
+        self._cache_bytes = token_bytes * self.pool if config.check_memory and not gpu_layers else None
+        self._require_memory(self.weight_bytes)
+        self._params = params = self._context_params(config, exact, projector is not None)
+        self._streams = 1 if params.kv_unified else self.n_sequences
+        self._long: set[int] = set()
 
         with ExitStack() as stack:
-            model = native.load_model(path, gpu_layers, config)
+            overrides = attention.short_factors_up_to(params.n_ctx // self._streams)
+            self._model = model = native.load_model(path, gpu_layers, config, overrides)
             stack.callback(lib.llama_model_free, model)
             vocabulary = LlamaVocabulary(model, end_ids)
             stack.callback(vocabulary.close)
-            params = self._context_params(config, exact, projector is not None)
-            self._context = native.made(lib.llama_init_from_model(model, params), "make a context")
-            stack.callback(lib.llama_free, self._context)
+            self.short_context = attention.short_context(model)
+            self._window = attention.ignored_window(model, windows, self.n_ctx)
+            attention.set_yarn(params, model, not gpu_layers)
+            self._contexts = [self._new_context(stack)]
             self._batch = lib.llama_batch_init(params.n_batch, 0, 1)
             stack.callback(lib.llama_batch_free, self._batch)
-            self._memory = lib.llama_get_memory(self._context)
             self.vocabulary: Vocabulary = vocabulary
             self._projector: Projector | None = None
             if projector:
@@ -85,11 +89,74 @@ class LlamaEngine:
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         if self._projector and (tile := tile_at(feeds[0].tokens, 0)):
             number = feeds[0].sequence
-            native.check(self._projector.decode(tile, self._context, number, self._ledger.position(number)))
+            self._slide(number)
+            native.check(self._projector.decode(tile, self._context(number), number, self._ledger.position(number)))
             self._ledger.advance(number, tile.length, tile)
             return [[]]
-        batch, count, wanted = self._batch, 0, []
+        number, tokens, n_rows = feeds[0]
+        if self._window and len(tokens) > 1 and self._ledger.length(number) + len(tokens) > self._window:
+            # Past the window each token sees other ones, so each needs a call of its own.
+            singles = (Feed(number, [token], int(at >= len(tokens) - n_rows)) for at, token in enumerate(tokens))
+            return [[row.copy() for single in singles for row in self._decode([single])[number]]]
+        rows: dict[int, Sequence[Array]] = {}
+        for long in (False, True):
+            if alike := [feed for feed in feeds if (feed.sequence in self._long) == long]:
+                rows |= self._decode(alike)
+        return [rows[feed.sequence] for feed in feeds]
+
+    def copy(self, source: int, target: int) -> bool:
+        lib.llama_memory_seq_cp(self._memory(source), source, target, -1, -1)
+        self._ledger.keep(target, self._ledger.length(source), source)
+        return True
+
+    def rewind(self, sequence: int, keep: int) -> int:
+        # Recurrent state refuses a partial removal, and a sliding window may have dropped the start.
+        memory = self._memory(sequence)
+        intact = lib.llama_memory_seq_pos_min(memory, sequence) == 0
+        if keep and intact and lib.llama_memory_seq_rm(memory, sequence, self._ledger.position(sequence, keep), -1):
+            return self._ledger.keep(sequence, keep)
+        lib.llama_memory_seq_rm(memory, sequence, -1, -1)
+        return self._ledger.keep(sequence, 0)
+
+    def rescale(self, sequence: int, long: bool) -> int:
+        """Long sequences have a context of their own, made when first needed. Being larger, it has the long factors."""
+        if long and len(self._contexts) == 1:
+            self._require_memory(0)
+            self._params.n_ctx += _padded(1) * self._streams
+            self._contexts.append(self._new_context(self._resources))
+        self._long = self._long | {sequence} if long else self._long - {sequence}
+        return 0
+
+    def memory_bytes(self) -> int:
+        return machine.resident_memory()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _require_memory(self, weight_bytes: int) -> None:
+        if self._cache_bytes is not None:
+            machine.require_memory(weight_bytes, self._cache_bytes, machine.available_memory(), "use a smaller quant")
+
+    def _new_context(self, resources: ExitStack) -> Any:
+        context = native.made(lib.llama_init_from_model(self._model, self._params), "make a context")
+        resources.callback(lib.llama_free, context)
+        return context
+
+    def _context(self, sequence: int) -> Any:
+        return self._contexts[sequence in self._long]
+
+    def _memory(self, sequence: int) -> Any:
+        return lib.llama_get_memory(self._context(sequence))
+
+    def _slide(self, sequence: int) -> None:
+        """Forget what is outside the next token's window, where llama.cpp would still attend to it."""
+        if self._window and (start := self._ledger.position(sequence) + 1 - self._window) > 0:
+            lib.llama_memory_seq_rm(self._memory(sequence), sequence, 0, start)
+
+    def _decode(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
+        batch, count, wanted, context = self._batch, 0, {}, self._context(feeds[0].sequence)
         for feed in feeds:
+            self._slide(feed.sequence)
             start = self._ledger.position(feed.sequence)
             self._ledger.advance(feed.sequence, len(feed.tokens))
             for index, token in enumerate(feed.tokens):
@@ -99,37 +166,14 @@ class LlamaEngine:
                 batch.seq_id[count][0] = feed.sequence
                 batch.logits[count] = index >= len(feed.tokens) - feed.rows
                 count += 1
-            wanted.append(range(count - feed.rows, count))
+            wanted[feed.sequence] = range(count - feed.rows, count)
         batch.n_tokens = count
-        native.check(lib.llama_decode(self._context, batch))
-        lib.llama_synchronize(self._context)
-        return [[self._row(index) for index in indices] for indices in wanted]
+        native.check(lib.llama_decode(context, batch))
+        lib.llama_synchronize(context)
+        return {number: [self._row(context, index) for index in indices] for number, indices in wanted.items()}
 
-    def copy(self, source: int, target: int) -> bool:
-        lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        self._ledger.keep(target, self._ledger.length(source), source)
-        return True
-
-    def rewind(self, sequence: int, keep: int) -> int:
-        # Recurrent state refuses a partial removal, and a sliding window may have dropped the start.
-        intact = lib.llama_memory_seq_pos_min(self._memory, sequence) == 0
-        if (
-            keep
-            and intact
-            and lib.llama_memory_seq_rm(self._memory, sequence, self._ledger.position(sequence, keep), -1)
-        ):
-            return self._ledger.keep(sequence, keep)
-        lib.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-        return self._ledger.keep(sequence, 0)
-
-    def memory_bytes(self) -> int:
-        return machine.resident_memory()
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def _row(self, index: int) -> Array:
-        logits = lib.llama_get_logits_ith(self._context, index)
+    def _row(self, context: Any, index: int) -> Array:
+        logits = lib.llama_get_logits_ith(context, index)
         row = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(logits.contents))
         return np.frombuffer(memoryview(row), dtype=np.float32)
 
@@ -146,6 +190,7 @@ class LlamaEngine:
         params.n_threads_batch = config.n_threads_batch or params.n_threads
         if exact:
             params.type_k = params.type_v = lib.GGML_TYPE_F32
+            params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED  # which would round them to 16 bits
         return params
 
 

@@ -38,14 +38,14 @@ def start() -> None:
     _errors.clear()
 
 
-def load_model(path: Path, gpu_layers: int, config: ModelConfig) -> Any:
+def load_model(path: Path, gpu_layers: int, config: ModelConfig, overrides: Any = None) -> Any:
     """The model holds on to none of its files: mapped weights kill the process if theirs is rewritten."""
     facts = inspection.inspect(path)
     on_host = 0 if gpu_layers < 0 else facts.weight_bytes * (1 - gpu_layers / (facts.layers + 1))
     # Only mapped weights can exceed the memory, and repacked ones are never mapped.
     paged = on_host > machine.available_memory()
     params = lib.llama_model_default_params()
-    params.n_gpu_layers = gpu_layers
+    params.n_gpu_layers, params.kv_overrides = gpu_layers, overrides
     params.use_extra_bufts = facts.repacks and not paged
     if not paged:
         params.load_mode, params.lazy_mode = lib.LLAMA_LOAD_MODE_NONE, lib.LLAMA_LAZY_MODE_OFF

@@ -9,6 +9,8 @@ from nbkit.backends import conversions, weights
 from nbkit.backends.generation_config import declared_in
 from nbkit.backends.local import IN_PROCESS, EngineRunner
 from nbkit.backends.mlxlm.families import sees
+from nbkit.backends.mlxlm.older import in_older_words
+from nbkit.backends.restating import restated
 from nbkit.backends.runner import Runner
 from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.sources import Source
@@ -46,11 +48,12 @@ def converted(source: Source, config: ModelConfig) -> Path:
     def make(scratch: Path) -> Path:
         options = ["--dtype", dtype] if dtype else ["--quantize", "--q-bits", str(_BITS[quant])]
         options += ["--trust-remote-code"] * source.trust_remote_code
-        paths: list[str | Path] = ["--hf-path", source.folder, "--mlx-path", scratch / "model"]
         library = "mlx_vlm" if sees(weights.read_settings(source.folder / "config.json")) else "mlx_lm"
-        conversions.run(
-            [sys.executable, "-m", library, "convert", *paths, *options], f"Converting {source.name} to {quant}"
-        )
+        with restated(source.folder, in_older_words) as readable:
+            paths: list[str | Path] = ["--hf-path", readable, "--mlx-path", scratch / "model"]
+            conversions.run(
+                [sys.executable, "-m", library, "convert", *paths, *options], f"Converting {source.name} to {quant}"
+            )
         return scratch / "model"
 
     return conversions.cached("mlx", conversions.entry_name(source, quant), make)

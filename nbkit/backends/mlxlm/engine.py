@@ -25,7 +25,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps
 from nbkit.decoding.engine import Feed, Vocabulary
-from nbkit.decoding.grouping import of_like_length
+from nbkit.decoding.grouping import batch_of
 from nbkit.decoding.media import Ledger, Senses, Tile, tile_at
 
 
@@ -58,6 +58,8 @@ class MlxEngine:
         self._crowded = False
         self._ledger = Ledger()
         self._queued: dict[int, Array] = {}
+        self._long: set[int] = set()
+        self.short_context: int | None = self._model.short_context
         # Shapes are known without computing anything.
         logits = self._model.logits(mx.array([[0]]), self._model.new_cache())
         tokenizer = load_tokenizer(folder, config.trust_remote_code)
@@ -106,6 +108,10 @@ class MlxEngine:
             self._caches[sequence], keep = self._model.new_cache(), 0
         return self._ledger.keep(sequence, keep)
 
+    def rescale(self, sequence: int, long: bool) -> int:
+        self._long = self._long | {sequence} if long else self._long - {sequence}
+        return 0
+
     def memory_bytes(self) -> int:
         return mx.get_active_memory() if self._on_gpu else machine.resident_memory()
 
@@ -130,18 +136,20 @@ class MlxEngine:
     def _forward(self, sequence: int, tokens: Array, tile: Tile | None = None) -> Array:
         self._leave_batch(sequence)
         self._ledger.advance(sequence, len(tokens))
+        self._model.use_long_factors(sequence in self._long)
         return self._model.logits(tokens[None], self._caches[sequence], tile)[0]
 
     def _together(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
         """One forward pass for the sequences that can share it. The batch stands until its members change."""
         tokens = {feed.sequence: list(feed.tokens) for feed in feeds if feed.sequence not in self._queued}
-        if not (members := of_like_length({n: self._ledger.length(n) for n in tokens if self._is_plain(n)})):
+        if not (members := batch_of({n: self._ledger.length(n) for n in tokens if self._is_plain(n)}, self._long)):
             return {}
         if self._batch is None or self._batch[0] != members:
             self._leave_batch()
             layers = zip(*(self._caches[number] for number in members), strict=True)
             self._batch = members, [caches[0].merge(list(caches)) for caches in layers]
             self._caches.update({number: self._model.new_cache() for number in members})
+        self._model.use_long_factors(members[0] in self._long)
         rows = self._model.logits(mx.array([tokens[n] for n in members]), self._batch[1])[:, -1].astype(mx.float32)
         mx.eval(rows)
         for number in members:

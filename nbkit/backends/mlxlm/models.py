@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +10,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from nbkit.backends.weights import read_settings
+from nbkit.backends.mlxlm.older import in_older_words
+from nbkit.backends.mlxlm.repairs import repair, with_dense_experts
+from nbkit.backends.positions import short_context
+from nbkit.backends.restating import restated
+from nbkit.backends.weights import text_settings
 from nbkit.core.errors import LoadError
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.media import Tile
@@ -21,15 +23,23 @@ from nbkit.decoding.media import Tile
 class TextModel:
     def __init__(self, folder: Path, dtype: str | None, trust_remote_code: bool) -> None:
         try:
-            with _in_older_words(folder) as readable:
+            with restated(folder, in_older_words) as readable:
                 self.module = self._load(readable, trust_remote_code)
-        except (ValueError, FileNotFoundError) as error:
+        except (ValueError, TypeError, FileNotFoundError) as error:
             reason = str(error).partition("\n")[0][:200].rstrip(".:")
             raise LoadError(f"MLX cannot load this model ({reason}). Use the transformers backend.") from None
         self._dtype = getattr(mx, dtype) if dtype else None
         if dtype:
             self.module.set_dtype(self._dtype)
         mx.eval(self.module.parameters())
+        settings = text_settings(folder)
+        layers = getattr(self.module, "language_model", self.module).layers
+        self._ropes = repair(layers, self.new_cache(), folder, settings)
+        self.short_context = short_context(settings) if self._ropes else None
+
+    def use_long_factors(self, long: bool) -> None:
+        for rope in self._ropes:
+            rope.long = long
 
     def new_cache(self) -> list[Any]:
         from mlx_lm.models.cache import make_prompt_cache
@@ -40,9 +50,17 @@ class TextModel:
         return self.module(tokens, cache=cache)
 
     def _load(self, folder: Path, trust_remote_code: bool) -> Any:
+        from mlx_lm.models import gpt_oss
         from mlx_lm.utils import load_model
 
-        return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
+        def sanitize(model: Any, tensors: dict[str, Array]) -> Any:
+            return gpt_oss.Model.sanitize(model, with_dense_experts(tensors))
+
+        options: dict[str, Any] = {}
+        if text_settings(folder).get("model_type") == "gpt_oss":
+            classes = type("Model", (gpt_oss.Model,), {"sanitize": sanitize}), gpt_oss.ModelArgs
+            options["get_model_classes"] = lambda config: classes
+        return load_model(folder, lazy=True, trust_remote_code=trust_remote_code, **options)[0]
 
 
 class SeeingModel(TextModel):
@@ -64,26 +82,6 @@ class SeeingModel(TextModel):
         with keeping_verbosity():
             from mlx_vlm.utils import load_model
         return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
-
-
-@contextmanager
-def _in_older_words(folder: Path) -> Iterator[Path]:
-    """transformers 5 saves `rope_parameters`. Many MLX models ignore those, and silently use a default base."""
-    settings, changed = read_settings(folder / "config.json"), False
-    for part in filter(None, (settings, settings.get("text_config"))):
-        if "rope_theta" in (rope := part.get("rope_parameters") or {}) and part.get("rope_theta") is None:
-            part["rope_theta"], changed = rope["rope_theta"], True
-            if rope.get("rope_type", "default") != "default" and not part.get("rope_scaling"):
-                part["rope_scaling"] = {"type": rope["rope_type"], **rope}
-    if not changed:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as view:
-        for entry in folder.iterdir():
-            if entry.name != "config.json":
-                Path(view, entry.name).symlink_to(entry.absolute())
-        Path(view, "config.json").write_text(json.dumps(settings))
-        yield Path(view)
 
 
 @contextmanager

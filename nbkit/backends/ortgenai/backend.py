@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 from nbkit.backends import conversions, weights
 from nbkit.backends.generation_config import declared_in
 from nbkit.backends.local import IN_PROCESS, EngineRunner
+from nbkit.backends.ortgenai.families import for_builder
+from nbkit.backends.restating import restated
 from nbkit.backends.runner import Runner
 from nbkit.backends.settings import dtype_for, with_variant
 from nbkit.backends.sources import GENAI_CONFIG, Source
@@ -43,13 +45,16 @@ def converted(source: Source, config: ModelConfig) -> Path:
     def make(scratch: Path) -> Path:
         if missing := [name for name in ("onnx", "onnx_ir") if not importlib.util.find_spec(name)]:
             raise LoadError(f"Converting to ONNX needs more packages. Run: %pip install {' '.join(missing)}")
-        command: list[str | Path] = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source.folder]
+        command: list[str | Path] = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
         command += ["-o", scratch / "model", "-c", scratch / "cache", "-p", precision, "-e", provider]
         command += ["--extra_options", "hf_token=false", f"hf_remote={str(source.trust_remote_code).lower()}"]
-        conversions.run(command, f"Converting {source.name} to ONNX {precision}")
+        with restated(source.folder, for_builder) as readable:
+            conversions.run([*command, "-i", readable], f"Converting {source.name} to ONNX {precision}")
         return scratch / "model"
 
-    return conversions.cached("onnx", conversions.entry_name(source, f"{precision}-{provider}"), make)
+    settings = weights.read_settings(source.folder / "config.json")
+    kind = f"{precision}-{provider}" + "-restated" * (for_builder(settings) != settings)
+    return conversions.cached("onnx", conversions.entry_name(source, kind), make)
 
 
 def _provider(config: ModelConfig) -> str:

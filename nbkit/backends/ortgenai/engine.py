@@ -13,6 +13,7 @@ import onnxruntime_genai as og
 
 from nbkit.backends import weights
 from nbkit.backends.onnx_files import with_external_data
+from nbkit.backends.ortgenai.families import short_context
 from nbkit.backends.private import private_copy
 from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
 from nbkit.backends.sources import GENAI_CONFIG, Source
@@ -47,6 +48,7 @@ class OnnxEngine:
         self.n_sequences = config.n_seq_max or 1
         self.pool = self.n_ctx * self.n_sequences
         self.senses: Senses | None = None
+        self.short_context = short_context(source.folder if precision else folder, settings)
         decoder = settings.get("decoder", {})
         paths = {path for path in folder.iterdir() if ".onnx" in path.suffixes}
         graphs = {*folder.glob("*.onnx"), folder / decoder.get("filename", "")}
@@ -100,6 +102,10 @@ class OnnxEngine:
 
     def copy(self, source: int, target: int) -> bool:
         return False
+
+    def rescale(self, sequence: int, long: bool) -> int:
+        """The graph picks its factors by the length so far, so a long sequence must be long from its first call."""
+        return self.short_context + 1 if long and self.short_context else 0
 
     def memory_bytes(self) -> int:
         return machine.resident_memory()
