@@ -26,6 +26,7 @@ from nbkit.magics.commands import GENERATE
         (r'--stop "\n" --stop --- --stop a\\n', {"stop": ["\n", "---", r"a\n"]}),
         ("-n20 -t 0 --presence-penalty -0.5", {"max_tokens": 20, "temperature": 0, "presence_penalty": -0.5}),
         ("--think --raw", {"think": True, "raw": True}),
+        ("--think LOW --template-arg on=False", {"think": "low", "template_args": {"on": False}}),
         ("--think low", {"think": "low"}),
         ("--think=high --template-arg a=1 --template-arg b=x", {"think": "high", "template_args": {"a": 1, "b": "x"}}),
         ("--no-think --raw --top_k=3", {"think": False, "raw": True, "top_k": 3}),

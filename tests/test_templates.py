@@ -63,6 +63,8 @@ def test_prompts_are_those_of_transformers(model, chat):
                 )
             except Exception:  # it is for speech or translation, or takes no such turn
                 continue
+            if going_on and "Nemotron-Nano-v2" in name:  # there, transformers writes the answer into an open thought
+                text = text.replace("<think>\nIt is", "<think>\n\n</think>\n\nIt is")
             if messages[0]["content"] in text:
                 assert llm.generate(messages, max_tokens=1).prompt == text, name
                 compared += 1
@@ -190,6 +192,8 @@ def test_what_a_template_cannot_take_is_refused(model, name, options, message):
         ("MiniMax-M1", None, "<think>\nHm.\n</think>\nOslo", "Hm."),
         ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", None, "<|START_RESPONSE|>Oslo<|END_RESPONSE|>", None),
         ("Qwen-Qwen3-0.6B", None, "Oslo", None),
+        ("Qwen-QwQ-32B", None, "\n\nOslo", None),
+        ("GLM-4.6", False, "\nOslo", None),
         ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", False, "Oslo", None),
     ],
 )
@@ -198,3 +202,18 @@ def test_other_ways_that_these_models_reply(model, name, think, reply, thought):
     with llm:
         gen = llm.generate(ASKED, think=think, stop="\n", **forcing(llm, reply))
         assert (gen.thinking, gen.answer) == (thought, "Oslo")
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("Qwen-QwQ-32B", "</think>\n\n"),
+        ("GLM-4.6", "</think>\n"),
+        ("poolside-Laguna-XS.2", "</think>\n"),
+        ("LFM3", "</think>"),
+    ],
+)
+def test_an_answer_is_scored_after_the_blanks_that_follow_a_closed_thought(model, name, end):
+    llm, _ = loaded(model, name)
+    with llm:
+        assert llm.score("Oslo", prompt=ASKED).prompt.endswith(end)

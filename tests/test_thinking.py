@@ -226,3 +226,39 @@ def test_a_comparison_reads_a_cut_off_thought_as_one():
     assert vocabulary.size == END + 1
     reading = nbkit.compare({"a": llm, "b": other}, prompt="x", max_tokens=2).readings[1]
     assert reading.tokens[0].top[0].text == ">"  # from `<think>\n`, and not from the blank line after `</think>`
+
+
+def test_a_constraint_may_spell_out_a_thought():
+    gen = saying("<think>", "hm", "</think>", "no").llm().generate("x", regex="<think>hm</think>(yes|no)")
+    assert (gen.thinking, gen.answer) == ("hm", "no")
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_where_the_template_only_mentions_the_tags_the_model_is_asked(thinks):
+    vocabulary = ByteVocabulary(
+        [b"<think>\n", b"Hm\n</think>\n<answer>\nOslo\n</answer>"], "{# </think></answer> #}" + CHAT
+    )
+
+    def logits(history, _):
+        return (
+            30
+            * np.eye(END + 3)[END + 2 if history[-1] == END + 1 else END + 1 if history[-1] == 93 and thinks else END]
+        )
+
+    llm = ScriptedEngine(vocabulary, logits).llm()
+    if thinks:
+        assert (llm.generate("x", stop="\n").thinking, llm.last.answer) == ("Hm", "Oslo")
+        assert llm.generate("x", choices=["a", "b"]).prompt == "[user]x[assistant]<think>\n\n</think>\n\n<answer>"
+        assert llm.generate("x", think=True).answer == "Oslo"
+    else:
+        assert llm.generate("x", choices=["a", "b"]).prompt == "[user]x[assistant]"
+        with pytest.raises(NbkitError, match="no switch"):
+            llm.generate("x", think=True)
+        with pytest.raises(NbkitError, match="no place for the last message's thought"):
+            llm.generate([{"role": "user", "content": "x"}, {"role": "assistant", "reasoning_content": "So"}])
+
+
+def test_a_call_after_a_thought_is_named_as_one():
+    gen = saying(*HARMONY[:-1], "commentary to=functions.f", "<|message|>", "{}").llm().generate("x")
+    assert not gen.answered
+    assert "wrote to a tool" in gen.notes[-1]

@@ -109,7 +109,7 @@ def called(arguments):
     return [
         {"role": "user", "content": "Capital?"},
         {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": {"city": "Oslo"}},
+        {"role": "tool", "tool_call_id": "1", "content": {"type": "city"}},
     ]
 
 
@@ -119,6 +119,6 @@ def test_calls_go_to_a_server_in_its_own_form(ollama):
         llm.generate(called({"land": "Norway"}))
         _, call, result = server.bodies[-1]["messages"]
         assert (call["content"], call["tool_calls"][0]["function"]["arguments"]) == (None, '{"land": "Norway"}')
-        assert result["content"] == '{"city": "Oslo"}'
+        assert result["content"] == '{"type": "city"}'
     with nbkit.load(ollama) as llm:
         assert llm.generate(called('{"land": "Norway"}'), max_tokens=1).tokens

@@ -107,7 +107,8 @@ class EngineRunner(Runner):
         kept_text = "".join(each.text for each in parent.tokens[:at])
         job.reply_format = known = parent._format.of(kept_text)
         if config.constraint:
-            job.reply_format = replace(known, begins="thought" if known.split(kept_text).thought else "answer")
+            free = parent._format.begins == "thought" or not parent.config.constraint  # the thought was not held
+            job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
         sequence = self._generating(job, ids, kept, forced, peeking=token is None)
         sequence.resumes = self._reuse and not config.choices
         other = at and (parent.model.source, parent.model.engine) != (self.info.source, self.info.engine)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Message, is_continued, thought_of
 from nbkit.core.parts import as_parts
-from nbkit.core.template_probing import Reasoning, Variables, effort_variables, probe
+from nbkit.core.template_probing import Reasoning, Variables, effort_variables, on_own_lines, probe
 from nbkit.core.thinking import ReplyFormat, ends_with
 
 _END = "nbkit-end-of-text"
@@ -29,7 +30,8 @@ class Framed:
 class ChatFormat(ABC):
     """A chat template, whether it runs here or on a server."""
 
-    source = ""
+    def __init__(self, source: str, has_token: Callable[[str], bool]) -> None:
+        self._source, self._has_token = source, has_token
 
     @abstractmethod
     def render(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
@@ -37,7 +39,14 @@ class ChatFormat(ABC):
 
     @cached_property
     def reasoning(self) -> Reasoning:
-        return probe(self.trial, self.source)
+        return probe(self.trial, self._source, self._has_token)
+
+    def learn(self, reply: str) -> None:
+        """Settle whether the model thinks, where that was only possible, by how it begins a reply."""
+        if possible := self.reasoning.possible:
+            own = on_own_lines(possible) if reply.lstrip().startswith(f"{possible.opening}\n") else possible
+            thinks = reply.lstrip().startswith(possible.opening)
+            self.reasoning = replace(self.reasoning, format=own if thinks else ReplyFormat(), possible=None)
 
     def trial(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
         try:
@@ -51,14 +60,13 @@ class ChatFormat(ABC):
         With a constraint and `think`, it ends inside the thought instead.
         """
         framed = self._framed(messages, config.think, config)
-        if scored is not None and _holds_thought(framed.format, scored):
+        if scored is not None and framed.format.holds_thought(scored):
             return framed
         if config.constraint and config.think:
             return self._in_thought(framed)
         if not (config.constraint or scored is not None):
             return framed if config.think is not False or self.reasoning.off else self._at_answer(framed, False)
-        switches = self.reasoning.off and config.think is None and not is_continued(messages)
-        if switches and not (self.reasoning.off or {}).keys() & (config.template_args or {}).keys():
+        if self._may_switch(config) and not is_continued(messages):
             return self._at_answer(self._framed(messages, False, config), True)
         return self._at_answer(framed, config.think is False and self.reasoning.off is not None)
 
@@ -66,24 +74,32 @@ class ChatFormat(ABC):
         variables, known = self._variables(think, config.template_args or {}), self.reasoning.format
         if not is_continued(messages):
             text = self.render(messages, True, variables)
-            return Framed(text, known.after(text), variables)
+            return Framed(text, (self.reasoning.possible or known).after(text), variables)
         *earlier, last = messages
-        said = last["content"] if isinstance(last["content"], str) else ""
-        if (thought := thought_of(last)) or (known.opening.strip() and known.split(said).thought):
+        said, thought = last["content"] if isinstance(last["content"], str) else "", thought_of(last)
+        if known.closing and (thought or (known.opening.strip() and known.split(said).thought)):
             # Templates drop or close a thought, so it is written here, after the prompt for a new turn.
-            asked = self._framed(earlier, True if think is None and self.reasoning.off else think, config)
+            asked = self._framed(earlier, True if self._may_switch(config) else think, config)
             known = asked.format
             opening = "" if known.begins == "thought" else known.opening
-            if not thought:
-                said = said if opening else said.lstrip().removeprefix(known.opening.strip()).lstrip()
-            elif known.closing:
+            if thought:
                 said = opening + thought + (said and known.closing + known.gap + said)
-            if known.closing and not known.is_closed_in(asked.text):
-                begins = "thought" if known.split(said).answer is None else "answer"
-                return Framed(asked.text + said, replace(known, begins=begins), variables, completed=True)
-        return Framed(
-            self._continued(messages, variables), replace(known, begins="answer" if said else None), variables
-        )
+            elif not opening:
+                said = said.lstrip().removeprefix(known.opening.strip()).lstrip()
+            if known.begins != "gap":
+                return _completed(asked, said, "thought" if known.split(said).answer is None else "answer")
+        text = self._continued(messages, variables)
+        if thought and thought.strip() not in text:
+            raise InputError("The chat template has no place for the last message's thought. Put it in the content.")
+        before = known.after(text.rstrip().removesuffix(said.strip()))
+        if said and known.opening.strip() and before.begins == "thought":  # it would write the answer into a thought
+            return _completed(self._at_answer(self._framed(earlier, think, config), False), said, "answer")
+        return Framed(text, replace(known, begins="answer") if said else before, variables)
+
+    def _may_switch(self, config: GenerationConfig) -> bool:
+        """Whether the template has a switch that the caller has left alone."""
+        off = self.reasoning.off
+        return off is not None and config.think is None and not off.keys() & (config.template_args or {}).keys()
 
     def _continued(self, messages: list[Message], variables: Variables) -> str:
         """Up to the end of the last message's text. Its trailing blanks go if the template trims them."""
@@ -116,28 +132,25 @@ class ChatFormat(ABC):
 
     def _in_thought(self, framed: Framed) -> Framed:
         known = framed.format
-        if known.begins or not known.closing or known.is_closed_in(framed.text):
+        if known.begins or not known.closing:
             return framed if known.begins == "thought" else self._at_answer(framed, True)
         return _completed(framed, known.opening, "thought")
 
     def _at_answer(self, framed: Framed, switched_off: bool) -> Framed:
         known, text = framed.format, framed.text
         if known.begins == "thought":
-            return _completed(framed, known.closing + known.gap, "answer")
-        if known.begins or (known.lead and ends_with(text, known.lead)):
-            return _completed(framed, "", "answer")
-        if known.is_closed_in(text):
-            return _completed(framed, known.gap.strip(), "answer")
-        empty_thought = "" if switched_off else known.opening + known.closing + known.gap
-        return _completed(framed, known.lead or empty_thought, "answer")
+            more = known.closing + known.gap
+        elif known.begins == "gap":
+            led = known.lead and ends_with(text, known.lead)
+            more = known.lead[len(known.lead.rstrip()) :] if led else known.gap
+            more = more.lstrip() if text[-1].isspace() else more
+        elif known.begins:
+            more = ""
+        else:
+            more = known.lead or ("" if switched_off else known.opening + known.closing + known.gap)
+        return _completed(framed, more, "answer")
 
 
 def _completed(framed: Framed, more: str, begins: str) -> Framed:
     text = framed.text + more if more else framed.text
     return Framed(text, replace(framed.format, begins=begins), framed.variables, framed.completed or bool(more))
-
-
-def _holds_thought(known: ReplyFormat, text: str) -> bool:
-    """Whether a text is a whole reply, with its own markers, and not just an answer."""
-    answer = known.split(text).answer
-    return known.begins != "thought" if answer is None else answer.start > 0

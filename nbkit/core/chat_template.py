@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -57,8 +57,8 @@ def template_text(given: str | os.PathLike[str]) -> str:
 
 
 class ChatTemplate(ChatFormat):
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+    def __init__(self, source: str, special_tokens: Mapping[str, str], has_token: Callable[[str], bool]) -> None:
+        super().__init__(source, has_token)
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals.update(
@@ -152,6 +152,5 @@ class ChatTemplate(ChatFormat):
                 "Load the model with another chat_template, or use raw."
             ) from None
         except Exception as error:
-            raise InputError(
-                f"The chat template rejected these messages: {error}. Change the messages, or use raw."
-            ) from None
+            cure = "Change the messages, think or template_args" if variables else "Change the messages, or use raw"
+            raise InputError(f"The chat template rejected these messages: {str(error).rstrip('.')}. {cure}.") from None

@@ -10,7 +10,7 @@ from nbkit.core import checks
 from nbkit.core.audio import Audio
 from nbkit.core.errors import InputError
 from nbkit.core.images import is_image
-from nbkit.core.parts import PartReader, as_parts
+from nbkit.core.parts import PartReader, as_parts, is_part
 
 Message: TypeAlias = dict[str, Any]
 PromptLike: TypeAlias = str | Sequence[Any]
@@ -113,7 +113,7 @@ def _message(number: int, message: object, reader: PartReader) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse(name, "a dict with a 'role' and a 'content'", message)
     content = message.get("content")
-    if message["role"] == "tool" and isinstance(content, Mapping) and "type" not in content:
+    if message["role"] == "tool" and isinstance(content, Mapping) and not is_part(content):
         return {**message, "content": checks.json_object(f"{name}'s content", content)}
     if content is None and message["role"] == "assistant" and (message.get("tool_calls") or thought_of(dict(message))):
         return {**message, "content": None if message.get("tool_calls") else ""}

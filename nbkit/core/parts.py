@@ -95,6 +95,10 @@ class PartReader:
         return [{"type": "image", "image": image} for image in images]
 
 
+def is_part(given: Mapping[str, Any]) -> bool:
+    return str(given.get("type")) in ("text", "image", "audio", "video", *_KINDS)
+
+
 def as_parts(content: Content | Mapping[str, Any] | None) -> list[Part]:
     if isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False)

@@ -43,14 +43,19 @@ class Reasoning:
     on: Variables | None = None
     off: Variables | None = None
     takes_effort: bool = False
+    possible: ReplyFormat | None = None
+    """Where the template shows no thought, the tags that it or the vocabulary has for one. Only the model can tell."""
 
 
 def effort_variables(effort: str) -> Variables:
     return dict.fromkeys(_EFFORT_VARIABLES, effort)
 
 
-def probe(trial: Trial, source: str) -> Reasoning:
+def probe(trial: Trial, source: str, has_token: Callable[[str], bool]) -> Reasoning:
     """`source` is the template's text, where that is known."""
+
+    def known(*tags: str) -> str:
+        return next((tag for tag in tags if closing_tag(tag) in source or has_token(closing_tag(tag))), "")
 
     def prompt(variables: Variables) -> str:
         return trial(_ASKED, True, variables)
@@ -64,9 +69,19 @@ def probe(trial: Trial, source: str) -> Reasoning:
     plain = turn({"content": _ANSWER}, off)
     turns = (turn(each, on) for each in _THOUGHTFUL_TURNS)
     thoughtful = next((text for text in turns if _THOUGHT in text and not _PRINTED_PARTS.search(text)), "")
-    found = _from_turn(thoughtful, plain, tails) if thoughtful else _from_tags(prompts, plain, tails)
+    wrapper = "" if thoughtful else known("<answer>", "<response>")
+    found = _from_turn(thoughtful, plain, tails) if thoughtful else _from_tags(prompts, plain, tails, wrapper)
+    hinted = None if found.closing else tagged(known("<think>", "[THINK]", "◁think▷"))
     efforts = {prompt({**on, **effort_variables(effort)}) for effort in ("low", "high", "max")}
-    return Reasoning(found, on if off else None, off or None, len(efforts) > 1)
+    return Reasoning(found, on if off else None, off or None, len(efforts) > 1, hinted and _wrapped(hinted, wrapper))
+
+
+def on_own_lines(tags: ReplyFormat) -> ReplyFormat:
+    return replace(tags, opening=f"{tags.opening}\n", closing=f"\n{tags.closing}", gap=f"\n\n{tags.gap}")
+
+
+def _wrapped(tags: ReplyFormat, wrapper: str) -> ReplyFormat:
+    return replace(tags, gap=tags.gap + wrapper, ending=closing_tag(wrapper)) if wrapper else tags
 
 
 def _switches(prompt: Callable[[Variables], str], source: str) -> Iterator[tuple[Variables, Variables]]:
@@ -119,7 +134,7 @@ def _around_answer(plain: str, header: str) -> tuple[str, str]:
     return lead if lead.strip() else "", tag[0] if tag else ""
 
 
-def _from_tags(prompts: list[str], plain: str, tails: list[str]) -> ReplyFormat:
+def _from_tags(prompts: list[str], plain: str, tails: list[str], known_wrapper: str) -> ReplyFormat:
     """From a template that only names the tags: to open or skip a thought, or in its instructions."""
     named = TAG.findall("".join([*tails, plain, *prompts]))
     last = "".join(units(_tail(prompts[0]).rstrip())[-1:])
@@ -135,8 +150,8 @@ def _from_tags(prompts: list[str], plain: str, tails: list[str]) -> ReplyFormat:
         is_final = "final" in wrapper.lower()  # all that comes before it is thought
         return ReplyFormat(closing=f"\n{wrapper}", gap="\n", ending=closing_tag(wrapper)) if is_final else ReplyFormat()
     if any(f"{found.opening}\n" in text for text in tails):
-        found = replace(found, opening=f"{found.opening}\n", closing=f"\n{found.closing}", gap="\n\n")
-    if wrapper:
-        return replace(found, gap=found.gap + wrapper, ending=closing_tag(wrapper))
+        found = on_own_lines(found)
+    if wrapper or known_wrapper:
+        return _wrapped(found, wrapper or known_wrapper)
     lead, ending = _around_answer(plain, "".join(_shared(tails)))
     return replace(found, lead=lead if pattern(found.closing).search(lead) else "", ending=ending)

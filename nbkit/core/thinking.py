@@ -38,27 +38,26 @@ class ReplyFormat:
     lead: str = ""
     ending: str = ""
     begins: str | None = None
-    """"thought" or "answer", where the prompt has decided which the reply begins in."""
+    """Where the prompt ends, if it has decided that: in the "thought", in the "gap" after it, or at the "answer"."""
 
     def __post_init__(self) -> None:
         markers = (self.opening, self.closing, self.gap, self.lead, self.ending)
-        if self.begins not in (None, "thought", "answer") or not all(isinstance(each, str) for each in markers):
+        if self.begins not in (None, "thought", "gap", "answer") or not all(isinstance(each, str) for each in markers):
             raise ValueError("a reply's format is not one that nbkit writes")
 
     def after(self, prompt: str) -> ReplyFormat:
-        """The format of what follows `prompt`, which may have opened a thought."""
-        if self.closing and ends_with(prompt, self.opening) and not self.is_closed_in(prompt):
+        """The format of what follows `prompt`, which may have opened or closed a thought."""
+        if any(marker.strip() and ends_with(prompt, marker) for marker in (self.closing, self.lead)):
+            return replace(self, begins="gap")
+        if self.closing and ends_with(prompt, self.opening):
             return replace(self, begins="thought")
         tag = "".join(units(prompt.rstrip()[-_TAIL:])[-1:])
-        known = _BARE_THINK.fullmatch(tag) or (self.closing and not self.is_closed_in(prompt))
-        return replace(other, begins="thought") if known and (other := tagged(tag)) else self
-
-    def is_closed_in(self, prompt: str) -> bool:
-        return any(marker.strip() and ends_with(prompt, marker) for marker in (self.closing, self.lead))
+        other = tagged(tag) if self.closing or _BARE_THINK.fullmatch(tag) else None
+        return replace(other, begins="thought") if other else self
 
     def of(self, text: str) -> ReplyFormat:
         """The format that a reply is in: this one, unless it opens a thought in another of the usual ways."""
-        if self.begins or _match(self.opening, text) or _match(self.lead, text):
+        if self.begins == "thought" or _match(self.opening, text) or _match(self.lead, text):
             return self
         if found := _BARE_THINK.match(text.lstrip()):
             return tagged(found[0]) or self
@@ -67,8 +66,6 @@ class ReplyFormat:
     def split(self, text: str) -> Split:
         if (other := self.of(text)) is not self:
             return other.split(text)
-        if self.begins == "answer":
-            return Split(None, self._answer(text, 0))
         if opened := _match(self.opening, text):
             return self._from_thought(text, opened.end())
         if self.begins == "thought":
@@ -81,7 +78,20 @@ class ReplyFormat:
         open_ended = _UNFINISHED_TAG.fullmatch(start) or any(
             _may_become(marker, start) for marker in (self.opening, self.lead, _CHANNELS.opening)
         )
+        if self.begins == "gap":
+            split = self._after_marker(text, None, 0, self.gap)
+            return split._replace(settled=split.settled and not open_ended)
         return Split(None, self._answer(text, 0), not open_ended or len(text) - len(start) > _MOST_BLANKS)
+
+    def holds_thought(self, text: str) -> bool:
+        """Whether a text is a whole reply, with its own markers, and not just an answer."""
+        answer = self.split(text).answer
+        return self.begins != "thought" if answer is None else answer.start > 0
+
+    def left_for_another_channel(self, thought: str) -> bool:
+        """Whether a thought that never came to an answer went on to another message, such as a tool call."""
+        first, *more = TAG.findall(self.closing) or [""]
+        return bool(more) and first in thought
 
     def closes_in(self, tail: str) -> re.Match[str] | None:
         return pattern(self.closing).search(tail) if self.closing else None

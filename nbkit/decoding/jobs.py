@@ -149,9 +149,10 @@ class GenerationJob(Job):
         """Whether this token is a stop id. As with stop strings, one in a thought counts only if it closes that."""
         if step.id not in self.config.stop_ids or self.count < self.config.min_tokens:
             return False
-        piece, known = step.piece.decode(errors="replace"), self.reply_format
-        thought, _, settled = known.split(self._transcript.text() + piece)
-        return settled or known.names_closing(piece) or (thought is None and not known.closing)
+        piece = step.piece.decode(errors="replace")
+        with self._lock:
+            _, settled = self._transcript.answer_so_far(piece)
+        return settled or self.reply_format.names_closing(piece) or not self.reply_format.closing
 
     def progress(self) -> Progress:
         progress = super().progress()

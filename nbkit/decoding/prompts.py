@@ -116,10 +116,8 @@ class PromptEncoder:
         """If the model is to think before `text` is scored as its answer: the stop that ends its thought."""
         if not config.think or config.raw or isinstance(prompt, tuple) or is_continued(prompt):
             return None
-        trial = [{"role": "user", "content": "a"}]
-        if not self._own_format.closing or self.template.frame(trial, config, text).format.begins != "answer":
-            return None
-        return self.template.frame(trial, config).format.closing.strip()
+        known = self.template.frame([{"role": "user", "content": "a"}], config).format if self.has_template else None
+        return known.closing.strip() if known and not known.holds_thought(text) else None
 
     @cached_property
     def answer_end_ids(self) -> frozenset[int]:
@@ -240,10 +238,10 @@ class PromptEncoder:
     def _raw_format(self, text: str, config: GenerationConfig) -> ReplyFormat:
         """Nothing is added to a raw prompt, so a constraint holds from where it ends."""
         if config.constraint:
-            return ReplyFormat(begins="answer")
+            return ReplyFormat()
         return (self._own_format if self._own_format.opening else ReplyFormat()).after(text)
 
-    @cached_property
+    @property
     def _own_format(self) -> ReplyFormat:
         with suppress(InputError):  # raw is the cure for a template that does not parse
             if self.has_template:
@@ -256,7 +254,10 @@ class PromptEncoder:
 
     @cached_property
     def _jinja(self) -> ChatTemplate:
-        return ChatTemplate(self._template_source or "", self.vocabulary.special_tokens)
+        return ChatTemplate(self._template_source or "", self.vocabulary.special_tokens, self._has_token)
+
+    def _has_token(self, text: str) -> bool:
+        return len(ids := self.continuation(text)) == 1 and self.vocabulary.piece(ids[0]) == text.encode()
 
     def _tokenize(self, text: str, *, opening: bool = True) -> list[int]:
         self._check_length(len(text))

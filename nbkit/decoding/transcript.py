@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -45,11 +46,13 @@ class Transcript:
         self._held: list[Token] = []
         self._pending = ""  # the end of the text, as far as it may be or begin a stop string
         self._answering = False
-        self._thought_tail: str | None = None
+        self._thought_to: int | None = None  # how far the text is known to be an open thought
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def text(self) -> str:
-        return "".join(token.text for token in (*self.tokens, *self._held))
+    def text(self, start: int = 0) -> str:
+        """From the token that holds the offset `start`, or one just before it."""
+        first = max(0, bisect_left(self.tokens, start, key=lambda token: token.offset) - 1)
+        return "".join(token.text for token in (*self.tokens[first:], *self._held))
 
     def add(self, step: Step, time_s: float | None = None, *, last: bool = False) -> bool:
         """Take the next token, and return whether it completed a stop string."""
@@ -74,8 +77,8 @@ class Transcript:
 
         Bytes that never became a character end the text as U+FFFD.
         """
-        unsure = self._pending and not self._answering and self._thought_tail is None
-        stopped = bool(unsure) and self._search(self._answer_so_far()[0] or "", self._stops)
+        unsure = self._pending and not self._answering and self._thought_to is None
+        stopped = bool(unsure) and self._search(self.answer_so_far()[0] or "", self._stops)
         self.tokens.extend(self._held)
         self._held.clear()
         if rest := self._decoder.decode(b"", True):
@@ -87,22 +90,21 @@ class Transcript:
         """Until the answer has surely begun, only a stop that names the end of the thought counts."""
         if self._search(self._pending + text, [stop for stop in self._stops if self.format.names_closing(stop)]):
             return True
-        if self._thought_tail is not None:
-            self._thought_tail = self._thought_tail[-_TAIL_CHARS:] + text
-            if not self.format.closes_in(self._thought_tail):
-                return False
-        answer, self._answering = self._answer_so_far()
-        self._thought_tail = self.text()[-_TAIL_CHARS:] if answer is None else None
+        answer, self._answering = self.answer_so_far()
         if self._answering:
             return self._search(answer or "", self._stops)
         self._pending = max(self._pending, answer or "", key=len)
         return False
 
-    def _answer_so_far(self) -> tuple[str | None, bool]:
-        """The text to search, and whether it is surely the answer's."""
-        text = self.text()
+    def answer_so_far(self, more: str = "") -> tuple[str | None, bool]:
+        """The text to search for stops, were `more` to follow, and whether it is surely the answer's."""
+        if self._thought_to is not None and not self.format.closes_in(self.text(self._thought_to - _TAIL_CHARS) + more):
+            self._thought_to = self.length
+            return None, False
+        text = self.text() + more
         self.format = self.format.of(text)
         _, answer, settled = self.format.split(text)
+        self._thought_to = self.length if answer is None else None
         return None if answer is None else text[max(answer.start, self._exempt) :], settled
 
     def _search(self, window: str, stops: Sequence[str]) -> bool:

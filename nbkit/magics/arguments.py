@@ -33,6 +33,8 @@ class Option:
     key: str = ""
     value: object = True
     repeats: bool = False
+    pairs: bool = False
+    """It repeats, and `parse` gives the keys and values of a dict."""
     many: bool = False
     """Takes every following word, up to the next option."""
 
@@ -68,8 +70,8 @@ class Command:
             if option.metavar is None:
                 if attached is not None and not option.choices:
                     raise InputError(f"{flag} takes no value. Write just {flag}.")
-                if attached is None and words and words[-1].text in option.choices:
-                    attached = words.pop().text
+                if attached is None and words and words[-1].text.lower() in option.choices:
+                    attached = words.pop().text.lower()
                 values[option.name] = option.value if attached is None else _parsed(flag, option, attached)
                 continue
             given = [] if attached is None else [attached]
@@ -78,6 +80,9 @@ class Command:
             if not given:
                 raise InputError(f"{flag} needs a value, as in {flag} {option.metavar}.")
             parsed = [_parsed(flag, option, text) for text in given]
+            if option.pairs:
+                values.setdefault(option.name, {}).update(parsed)
+                continue
             values[option.name] = (
                 [*values.get(option.name, []), *parsed] if option.repeats or option.many else parsed[0]
             )
@@ -86,11 +91,7 @@ class Command:
                 f"{self.name} did not expect {positionals[self.most_positionals]!r}. "
                 f"Put quotes around a value with spaces. The form is: {self.name} {self.usage}"
             )
-        return positionals, {name: dict(value) if name in self._keyed else value for name, value in values.items()}
-
-    @property
-    def _keyed(self) -> set[str]:
-        return {option.name for option in self.options if option.metavar == "KEY=VALUE"}
+        return positionals, values
 
     def help(self) -> str:
         rows = [(", ".join(o.flags) + (f" {o.metavar}" if o.metavar else ""), o.help) for o in self.options]

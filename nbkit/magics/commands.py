@@ -13,6 +13,7 @@ from nbkit.results.views.formats import FORMATS
 from nbkit.results.views.scales import SCALES
 
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _DEFAULT = GenerationConfig()
 
 
@@ -25,7 +26,7 @@ def variable_name(name: str) -> str:
 def _pair(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     try:
-        return key, json.loads(value) if equals else True
+        return key, json.loads(_PYTHON_WORDS.get(value, value)) if equals else True
     except ValueError:
         return key, value
 
@@ -45,7 +46,7 @@ _PROMPTING = [
         "KEY=VALUE",
         _pair,
         key="template_args",
-        repeats=True,
+        pairs=True,
     ),
     Option(("--literal",), "Fill nothing in: send {{name}} as typed."),
 ]
@@ -189,7 +190,7 @@ MODEL = Command(
             "KEY=VALUE",
             _pair,
             key="engine_args",
-            repeats=True,
+            pairs=True,
         ),
         Option(("--as",), "Bind the model to this variable.", "NAME", variable_name),
     ],

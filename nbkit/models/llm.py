@@ -13,7 +13,7 @@ from nbkit.backends.runner import Runner
 from nbkit.core import checks
 from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig, SamplerConfig, build, changed_options
 from nbkit.core.errors import InputError, NbkitError
-from nbkit.core.messages import Prompt, PromptLike, as_messages, checked_prompt, token_ids
+from nbkit.core.messages import Prompt, PromptLike, as_messages, checked_prompt, is_continued, token_ids
 from nbkit.core.parts import Opened, PartReader
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
@@ -28,6 +28,7 @@ from nbkit.results.generation import Generation
 from nbkit.results.scores import Scores
 
 _SCORE_OPTIONS = (*TEMPLATE_OPTIONS, "raw", "images", "detail", "top_logprobs")
+_WORTH_A_THOUGHT = "Is 391 a prime number?"
 
 
 class LLM(Model[Runner]):
@@ -185,7 +186,10 @@ class LLM(Model[Runner]):
         config = runner.settle(config, asked)
         if config.seed is None and "seed" in runner.capabilities.options:
             config = replace(config, seed=secrets.randbelow(2**31))
-        self._last = job = runner.start_generating(checked_prompt(prompt, images, self._reader()), config)
+        checked = checked_prompt(prompt, images, self._reader())
+        if config.constraint or config.think is not None or is_continued(checked):
+            self._find_out_if_it_thinks(checked, config)
+        self._last = job = runner.start_generating(checked, config)
         self._traffic.watch(job)
         return job
 
@@ -224,9 +228,19 @@ class LLM(Model[Runner]):
         self._traffic.watch(job)
         return job
 
+    def _find_out_if_it_thinks(self, prompt: Prompt, config: GenerationConfig) -> None:
+        """Once, for a model that has the tags for a thought, though its template shows none."""
+        runner = self._open_runner()
+        templated = not (config.raw or isinstance(prompt, tuple))
+        if templated and (encoder := runner.encoder) and encoder.has_template and encoder.template.reasoning.possible:
+            trial = runner.settle(GenerationConfig(temperature=0, max_tokens=6), ())
+            wait_for(job := runner.start_generating(_WORTH_A_THOUGHT, trial))
+            encoder.template.learn(job.result().text)
+
     def _with_thought(self, text: str, prompt: Prompt, config: GenerationConfig) -> Prompt:
         """Under `think`, the prompt with the model's own greedy thought, after which `text` is its answer."""
         runner = self._open_runner()
+        self._find_out_if_it_thinks(prompt, config)
         if isinstance(prompt, tuple) or not (
             end := runner.encoder and runner.encoder.thought_before(text, prompt, config)
         ):

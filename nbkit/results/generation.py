@@ -87,7 +87,12 @@ class Generation(ScoredText):
         return sum(token.offset + max(1, len(token.text)) <= answer.start for token in self.tokens)
 
     def _counted(self) -> list[Token]:
-        return self.tokens[self._thought_length() :]
+        answer, tokens = self._split.answer, self.tokens[self._thought_length() :]
+        return (
+            [each for each in tokens if each.offset < answer.stop]
+            if answer and answer.stop < len(self.text)
+            else tokens
+        )
 
     def heatmap(self, by: str = "probability") -> View:
         from nbkit.results.views.cards import generation_view
@@ -155,9 +160,16 @@ def _unrecorded_format(prompt: str, config: GenerationConfig) -> ReplyFormat:
 
 def unanswered(reply: Generation) -> str:
     """Why a reply has no answer."""
-    cures = {
-        StopReason.LENGTH: " Raise max_tokens, or pass think=False (--no-think).",
-        StopReason.CONTEXT: " Load the model with a larger n_ctx, or pass think=False (--no-think).",
-        StopReason.EOS: " Try again, or pass think=False (--no-think).",
-    }
-    return f"The answer never began: the reply ended while the model was thinking.{cures.get(reply.stop_reason, '')}"
+    if reply.stop_reason == StopReason.EOS and reply._format.of(reply.text).left_for_another_channel(
+        reply.thinking or ""
+    ):
+        return "The answer never began: after its thought, the model wrote to a tool or another channel. See the text."
+    cure = {
+        StopReason.LENGTH: "Raise max_tokens",
+        StopReason.CONTEXT: "Load the model with a larger n_ctx",
+        StopReason.EOS: "Try again",
+    }.get(reply.stop_reason)
+    other = "" if reply.config.raw else ", or pass think=False (--no-think)"
+    return "The answer never began: the reply ended while the model was thinking." + (
+        f" {cure}{other}." if cure else ""
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -99,7 +99,8 @@ class _Rendered(str):
 class _Template(ChatFormat):
     """The server applies it, since it does not give it out."""
 
-    def __init__(self, vocabulary: _Vocabulary) -> None:
+    def __init__(self, vocabulary: _Vocabulary, has_token: Callable[[str], bool]) -> None:
+        super().__init__("", has_token)
         self._vocabulary = vocabulary
 
     def render(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
@@ -120,7 +121,7 @@ class _Encoder(PromptEncoder):
 
     def __init__(self, vocabulary: _Vocabulary, n_ctx: int) -> None:
         super().__init__(vocabulary, n_ctx)
-        self._template = _Template(vocabulary)
+        self._template = _Template(vocabulary, self._has_token)
         try:
             self.has_template = bool(self._template.render([{"role": "user", "content": "a"}], True, {}))
         except InputError as error:
