@@ -217,3 +217,9 @@ def test_an_answer_is_scored_after_the_blanks_that_follow_a_closed_thought(model
     llm, _ = loaded(model, name)
     with llm:
         assert llm.score("Oslo", prompt=ASKED).prompt.endswith(end)
+
+
+def test_channels_are_found_in_a_template_that_is_given_no_thought(model):
+    template = templates()["openai-gpt-oss-120b"].replace("thinking", "unread")
+    with nbkit.load(model, tokenizer=byte_tokenizer(template)) as llm:
+        assert llm.generate(ASKED, choices=["a", "b"]).prompt.endswith("assistant<|channel|>final<|message|>")

@@ -68,9 +68,9 @@ def probe(trial: Trial, source: str, has_token: Callable[[str], bool]) -> Reason
     tails = [tail for tail in map(_tail, prompts) if tail[:1] == _tail(prompts[1])[:1]]
     plain = turn({"content": _ANSWER}, off)
     turns = (turn(each, on) for each in _THOUGHTFUL_TURNS)
-    thoughtful = next((text for text in turns if _THOUGHT in text and not _PRINTED_PARTS.search(text)), "")
-    wrapper = "" if thoughtful else known("<answer>", "<response>")
-    found = _from_turn(thoughtful, plain, tails) if thoughtful else _from_tags(prompts, plain, tails, wrapper)
+    written = (_from_turn(text, plain, tails) for text in turns if _THOUGHT in text and not _PRINTED_PARTS.search(text))
+    wrapper = known("<answer>", "<response>")
+    found = next((each for each in written if each.closing), None) or _from_tags(prompts, plain, tails, wrapper)
     hinted = None if found.closing else tagged(known("<think>", "[THINK]", "◁think▷"))
     efforts = {prompt({**on, **effort_variables(effort)}) for effort in ("low", "high", "max")}
     return Reasoning(found, on if off else None, off or None, len(efforts) > 1, hinted and _wrapped(hinted, wrapper))
@@ -136,6 +136,9 @@ def _around_answer(plain: str, header: str) -> tuple[str, str]:
 
 def _from_tags(prompts: list[str], plain: str, tails: list[str], known_wrapper: str) -> ReplyFormat:
     """From a template that only names the tags: to open or skip a thought, or in its instructions."""
+    lead, ending = _around_answer(plain, "".join(_shared(tails)))
+    if (usual := ReplyFormat().of(lead)).lead:  # as on a server that passes no thought on to its template
+        return replace(usual, ending=ending)
     named = TAG.findall("".join([*tails, plain, *prompts]))
     last = "".join(units(_tail(prompts[0]).rstrip())[-1:])
     switched = last in named and closing_tag(last) in _tail(prompts[2]) and closing_tag(last) not in _tail(prompts[0])
@@ -153,5 +156,4 @@ def _from_tags(prompts: list[str], plain: str, tails: list[str], known_wrapper: 
         found = on_own_lines(found)
     if wrapper or known_wrapper:
         return _wrapped(found, wrapper or known_wrapper)
-    lead, ending = _around_answer(plain, "".join(_shared(tails)))
     return replace(found, lead=lead if pattern(found.closing).search(lead) else "", ending=ending)

@@ -12,7 +12,8 @@ _END = "{% else %}<|message|>{{ m.content }}<|stop|>{% endif %}{% endfor %}"
 # For each style: its template, and the text before a thought, after one, and before an answer that has none.
 STYLES = {
     "channels": (
-        _TURN + "{% if m.role == 'assistant' %}{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}"
+        _TURN + "{% if m.role == 'assistant' %}{% if m.reasoning_content %}"
+        "<|channel|>analysis<|message|>{{ m.reasoning_content }}"
         "<|stop|><|start|>assistant{% endif %}<|channel|>final<|message|>{{ m.content }}</s>"
         + _END
         + "{% if add_generation_prompt %}<|start|>assistant{% endif %}",

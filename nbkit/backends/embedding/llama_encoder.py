@@ -65,7 +65,7 @@ class LlamaEncoder:
             machine.require_memory(facts.weight_bytes, working, machine.available_memory(), "use a smaller quant")
 
         with ExitStack() as stack:
-            model = native.load_model(path, gpu_layers, config)
+            model = native.load_model(path, gpu_layers)
             stack.callback(lib.llama_model_free, model)
             if lib.llama_model_has_encoder(model) and lib.llama_model_has_decoder(model):
                 raise LoadError(f"{source.name} is an encoder with a decoder. Use the transformers backend.")

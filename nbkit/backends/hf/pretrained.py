@@ -29,7 +29,7 @@ def pretrained(
     options: dict[str, Any] = {"config": settings, "dtype": dtype, "trust_remote_code": config.trust_remote_code}
     if device.type != "cpu" or quantized.declared(settings):
         options["device_map"] = {"": device}  # tensor by tensor, with no whole copy on the host
-    files = [folder / name for name in weights.weight_files(entry.name for entry in folder.iterdir())]
+    files = weights.weight_paths(folder)
     # Only mapped weights can exceed the memory, and only those that need no converting stay mapped.
     as_stored = device.type == "cpu" and dtype == settings.dtype
     paged = as_stored and not config.check_memory and weights.weight_bytes(folder) > machine.available_memory()

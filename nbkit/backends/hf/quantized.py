@@ -40,9 +40,7 @@ def loaded_bytes(kind: Any, folder: Path, settings: Any, dtype: torch.dtype, dev
     if not declared(settings):
         return weights.parameter_count(folder) * dtype.itemsize
     if _stays_packed(settings, device):
-        return sum(
-            _packed_bytes(folder / name, dtype) for name in weights.weight_files(p.name for p in folder.iterdir())
-        )
+        return sum(_packed_bytes(path, dtype) for path in weights.weight_paths(folder))
     with torch.device("meta"):
         own_code = {"trust_remote_code": True} if type(settings).__module__.startswith("transformers_modules") else {}
         model = kind.from_config(copy.deepcopy(settings), **own_code)

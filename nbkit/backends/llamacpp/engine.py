@@ -68,7 +68,7 @@ class LlamaEngine:
 
         with ExitStack() as stack:
             overrides = attention.short_factors_up_to(params.n_ctx // self._streams)
-            self._model = model = native.load_model(path, gpu_layers, config, overrides)
+            self._model = model = native.load_model(path, gpu_layers, overrides)
             stack.callback(lib.llama_model_free, model)
             vocabulary = LlamaVocabulary(model, end_ids)
             stack.callback(vocabulary.close)

@@ -38,7 +38,7 @@ def start() -> None:
     _errors.clear()
 
 
-def load_model(path: Path, gpu_layers: int, config: ModelConfig, overrides: Any = None) -> Any:
+def load_model(path: Path, gpu_layers: int, overrides: Any = None) -> Any:
     """The model holds on to none of its files: mapped weights kill the process if theirs is rewritten."""
     facts = inspection.inspect(path)
     on_host = 0 if gpu_layers < 0 else facts.weight_bytes * (1 - gpu_layers / (facts.layers + 1))
