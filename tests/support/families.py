@@ -118,12 +118,13 @@ FAMILIES = {
         "phi3",
         {
             "num_attention_heads": 2,
+            "sliding_window": 262_144,  # as Phi-4-mini has: past the end of its context
             "original_max_position_embeddings": SHORT_CONTEXT,
             "rope_parameters": _rope(
                 "longrope",
-                type="longrope",
-                short_factor=[1 + step / 16 for step in range(16)],
-                long_factor=[2.0 + step for step in range(16)],
+                partial_rotary_factor=0.5,
+                short_factor=[1 + step / 8 for step in range(8)],
+                long_factor=[2.0 + step for step in range(8)],
             ),
         },
     ),
