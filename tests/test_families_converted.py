@@ -79,3 +79,9 @@ def test_llama_cpp_stays_inside_a_window_that_it_cannot_slide(tmp_path):
         pair.check_greedy(pair.llm.generate(prompt(WINDOW - 6), **GREEDY))
     with pytest.raises(nbkit.NbkitError, match=f"ignores the sliding window.*n_ctx={WINDOW}"):
         nbkit.load(tmp_path, backend="llama_cpp", quant="f32")
+
+
+def test_llama_cpp_refuses_a_yarn_gain_that_it_would_ignore(tmp_path):
+    folder = families.save("qwen2", tmp_path, rope_parameters=families.yarn(attention_factor=1.5))
+    with pytest.raises(nbkit.NbkitError, match="ignore the attention_factor"):
+        nbkit.load(folder, backend="llama_cpp")

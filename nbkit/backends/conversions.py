@@ -18,7 +18,7 @@ from nbkit.core.errors import LoadError
 from nbkit.core.files import cache_dir
 from nbkit.decoding.worker import POLL_S
 
-_LAYOUT = "v1"
+_LAYOUT = "v2"
 _NO_ROOM_BYTES = 2**22
 
 

@@ -28,6 +28,12 @@ def short_context(settings: Mapping[str, Any]) -> int | None:
     return None
 
 
+def has_own_yarn_gain(settings: Mapping[str, Any]) -> bool:
+    """Whether YaRN scales attention otherwise than its factor implies."""
+    stated = (rope for rope in ropes(settings).values() if rope["rope_type"] == "yarn" and rope.get("attention_factor"))
+    return any(abs(rope["attention_factor"] - 1 - 0.1 * math.log(rope.get("factor") or 1)) > 1e-3 for rope in stated)
+
+
 def windows(settings: Mapping[str, Any]) -> list[int | None]:
     """Each layer's sliding window. A family with a pattern of its own may have more, which its engines know of."""
     family, layers = settings.get("model_type"), range(settings.get("num_hidden_layers") or 0)

@@ -10,7 +10,7 @@ import sysconfig
 import tarfile
 from pathlib import Path, PurePosixPath
 
-from nbkit.backends import children, conversions, weights
+from nbkit.backends import children, conversions, positions, weights
 from nbkit.backends.llamacpp.inspection import TOOLS
 from nbkit.backends.restating import restated, with_older_layer_types
 from nbkit.backends.sources import Source
@@ -44,6 +44,8 @@ def known_quant(quant: str) -> str:
 
 def convert(source: Source, quant: str | None) -> Path:
     quant = known_quant(quant or DEFAULT_QUANT)
+    if positions.has_own_yarn_gain(weights.text_settings(source.folder)):
+        raise LoadError(f"llama.cpp would ignore the attention_factor of {source.name}'s YaRN. Use another backend.")
 
     def make(scratch: Path) -> Path:
         direct = quant in _WRITTEN_BY_CONVERTER
