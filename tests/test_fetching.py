@@ -522,3 +522,40 @@ def test_in_a_kernel_each_fault_gets_one_message_and_the_next_model_answers(tiny
             assert cause in said[0]
         kernel.check("%%generate org/fine -n 3 --min-tokens 3 -o out\none")
         assert kernel.value("len(out.tokens)") == 3
+
+
+def test_a_merged_model_that_kept_its_adapter_s_config_loads(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with nbkit.load(folder) as llm:
+        assert llm.generate("one", max_tokens=1).tokens
+
+
+def test_an_index_of_other_shards_is_passed_over(hub, models):
+    own = files_of(models["shards"])
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00009.safetensors"}}
+    hub.repos["org/stale"] = {**own, "model.safetensors.index.json": json.dumps(index).encode()}
+    with nbkit.load("org/stale", backend="mlx") as stale, nbkit.load(models["shards"]) as whole:
+        assert stale.score(TEXT).logprob == pytest.approx(whole.score(TEXT).logprob, abs=0.01)
+
+
+def test_a_file_that_the_repository_never_had_is_not_blamed_on_a_mirror(hub, models):
+    hub.repos["org/part"] = {name: data for name, data in files_of(models["embedder"]).items() if "Pooling" not in name}
+    with pytest.raises(NbkitError, match=r"lacks 1_Pooling/config\.json, which its own files name"):
+        nbkit.load("org/part")
+
+
+def test_an_onnx_graph_in_a_subfolder_is_fetched(hub):
+    config = json.dumps({"model": {"decoder": {"filename": "decoder/model.onnx"}}}).encode()
+    names = ["decoder/model.onnx", "decoder/model.onnx.data"]
+    hub.repos["org/onnx"] = {
+        "genai_config.json": config,
+        **{name: name.encode() for name in [*names, "other/model.onnx"]},
+    }
+    find_source("org/onnx", None, ModelConfig()).fetch(["genai_config.json"])
+    assert sorted(hub.downloaded) == [*names, "genai_config.json"]
+
+
+def test_a_gguf_file_that_may_be_a_draft_head_is_offered_by_name(hub):
+    hub.repos["org/gguf"] = {"M-Q8_0.gguf": b"a", "M-MTP-Q4_K_M.gguf": b"b"}
+    with pytest.raises(NbkitError, match=r"q8_0, M-MTP-Q4_K_M\.gguf"):
+        ready_file(find_source("org/gguf", None, ModelConfig()), "q4_k_m")

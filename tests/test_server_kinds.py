@@ -264,3 +264,16 @@ def test_an_embedding_servers_odd_reply_is_named(router):
 def test_any_servers_odd_chunk_is_named(reply, message):
     with Scripted(reply).serving() as url, pytest.raises(NbkitError, match=message):
         nbkit.load(url).generate("hi")
+
+
+@pytest.mark.parametrize(("after", "shown"), [((), True), (("temperature",), False)])
+def test_a_server_whose_chats_begin_with_thinking_is_tried_on_its_completions(after, shown):
+    class Thinking(Sampling):
+        def answer(self, method, path, body, handler):
+            status, events = super().answer(method, path, body, handler)
+            if "chat" not in path:
+                return status, events
+            return status, [chunk(reasoning_content="Hm", finish="length"), *events][: body["max_tokens"]]
+
+    with Thinking("other", *after).serving() as url, nbkit.load(url) as llm:
+        assert llm.generate("hi", temperature=0.5).tokens[-1].logprob == (pytest.approx(RAW[0]) if shown else None)

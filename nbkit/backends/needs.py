@@ -69,11 +69,20 @@ def with_companions(names: list[str], listed: list[str]) -> tuple[list[str], lis
 
 def usual_onnx_files(root: Path, config: str, template_given: bool) -> list[str]:
     """What the ONNX model of this config must have beside it, where no listing tells."""
-    parts = read_settings(root / config).get("model", {}).values()
-    names = [part["filename"] for part in parts if isinstance(part, dict) and part.get("filename")]
-    names += ["tokenizer.json", "tokenizer_config.json"]
+    names = [*_graphs(root / config), "tokenizer.json", "tokenizer_config.json"]
     names += ["chat_template.jinja"] * (not template_given and lacks_template((root / config).parent))
     return [str(PurePosixPath(config).parent / name) for name in names]
+
+
+def nested_onnx_files(root: Path, config: str, listed: list[str]) -> list[str]:
+    """The graphs that a config names in folders below its own, with their external data."""
+    graphs = tuple(str(PurePosixPath(config).parent / name) for name in _graphs(root / config) if "/" in name)
+    return [name for name in listed if name.startswith(graphs)]
+
+
+def _graphs(config: Path) -> list[str]:
+    parts = read_settings(config).get("model", {}).values()
+    return [part["filename"] for part in parts if isinstance(part, dict) and part.get("filename")]
 
 
 def is_adapter(names: Collection[str]) -> bool:

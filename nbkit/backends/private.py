@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import socket
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
@@ -25,7 +26,7 @@ def private_copy(folder: Path, mapped: Collection[Path]) -> Iterator[Path]:
     if not mapped or sys.platform == "win32":  # Windows lets nobody truncate a mapped file
         yield folder
         return
-    home = cache_dir() / "loading"
+    home = cache_dir() / "loading" / socket.gethostname()  # machines may share a cache, but not their process ids
     with ExitStack() as stack:
         try:
             home.mkdir(parents=True, exist_ok=True)

@@ -82,7 +82,8 @@ class Source:
             if listed is None and genai and (snapshot := self.repo.snapshot()):
                 names = [*names, *needs.usual_onnx_files(snapshot, genai, self.template_given)]
             needed, others = needs.with_companions(names, sorted({*names, *(listed or self.repo.cached_files())}))
-            return self.repo.fetch(needed, [*spare, *others])
+            folder = self.repo.fetch(needed, [*spare, *others])
+            return self.repo.fetch(needs.nested_onnx_files(folder, genai, listed)) if genai and listed else folder
         assert self.path is not None
         if missing := [name for name in names if not (self.path / name).exists()]:
             raise LoadError(f"{self.path} lacks {missing[0]}, which is part of the model. Download it again.")
@@ -100,10 +101,10 @@ class Source:
         else:
             assert self.path is not None
             folder = self.path
-            if (folder / ADAPTER_CONFIG).exists():
-                self._refuse_adapter(folder, [entry.name for entry in folder.iterdir()])
+            if needs.is_adapter(names := [entry.name for entry in folder.iterdir()]):
+                self._refuse_adapter(folder, names)
             needs.check_folder(folder)
-            self._require_weights([entry.name for entry in folder.iterdir()])
+            self._require_weights(names)
             self._check_template(folder)
         check_weights(folder)
         return _without_other_weights(folder)
@@ -121,6 +122,11 @@ class Source:
         self._require_weights(listed)
         folder, fetched = repo.snapshot(), None
         while (wanted := needs.model_files(listed, folder, self.trust_remote_code)) != fetched:
+            if unlisted := [name for name in wanted[0] if name not in listed]:
+                raise LoadError(
+                    f"{self.name} lacks {unlisted[0]}, which its own files name as a part of it. "
+                    "Try another revision, or tell its authors."
+                )
             folder, fetched = repo.fetch(*wanted), wanted
         assert folder is not None
         return folder

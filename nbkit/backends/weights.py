@@ -51,7 +51,11 @@ def checkpoint_files(names: Collection[str], folder: Path | None) -> list[str]:
         return sorted({*files, *(f"{shard[1]}-{part:0{len(shard[2])}}-of-{shard[3]}.{shard[4]}" for part in parts)})
     if folder is None or not first.endswith(".index.json"):
         return [first]
-    return [first, *sorted(set(read_settings(folder / first).get("weight_map", {}).values()))]
+    shards = sorted(set(read_settings(folder / first).get("weight_map", {}).values()))
+    others = [name for name in names if name.endswith(".safetensors") and _SHARD.fullmatch(name)]
+    if shards and others and set(shards).isdisjoint(names):  # some converters copy the index that they began with
+        return checkpoint_files(others, None)
+    return [first, *shards]
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -149,7 +149,8 @@ def ready_file(source: Source, quant: str | None, *, sees: bool = True) -> Path 
         if weights.has_weights(names):
             return None
     if offered:
-        choices = ", ".join(sorted({(files.quant_of(name) or name) for name in offered}))
+        others = [name for name in names if name not in offered and files.model_files([name])]  # or perhaps draft heads
+        choices = ", ".join([*sorted({(files.quant_of(name) or name) for name in offered}), *others[:8]])
         problem = f"has no whole {quant} file" if quant else "has several files"
         raise LoadError(f"{source.name} {problem}. After a colon, name one of: {choices}.")
     if (parts := [name for name in names if name.lower().endswith(".gguf")]) and ADAPTER_CONFIG not in names:

@@ -198,7 +198,7 @@ class CompatibleServer(Backend):
                         if not reply.begun:  # it is sent anew, since the server may take one request at a time
                             events.close()
                             events = self._events(route, body, request)
-                        self.rawness.try_out(trials, partial(self._trial, route, request))
+                        self.rawness.try_out(trials, first, partial(self._trial, route, request))
                     reply.without_logprobs = self.rawness.failed(stages)
                     if reply.begun or not trials:
                         yield event
@@ -218,11 +218,13 @@ class CompatibleServer(Backend):
             body |= {"messages": [{"role": "user", "content": _TRIAL_PROMPT}], "logprobs": True, "top_logprobs": 5}
         try:
             with closing(self._events(route, {**body, **fields, "max_tokens": 1}, request)) as events:
-                return next(filter(None, map(_first_step, events)), None)
+                step = next(filter(None, map(_first_step, events)), None)
         except RefusedError as error:
-            if error.status not in (400, 422):
+            if error.status not in (400, 422) and not isinstance(error, MissingRouteError):
                 raise
             return None
+        # A chat's first token may be thinking, which comes without logprobs.
+        return step if step or route == "completions" else self._trial("completions", request, fields)
 
     def _stages(self, config: GenerationConfig) -> list[str]:
         constraint = {"grammar": True} if config.constraint else {}

@@ -87,12 +87,16 @@ class Rawness:
         trials = dict.fromkeys(self._rule[stage] for stage in stages if stage != GREEDY or certain)
         return [trial for trial in trials if isinstance(trial, str) and trial not in self._raw]
 
-    def try_out(self, trials: Sequence[str], first_token: Callable[[Mapping[str, Any]], Step | None]) -> None:
+    def try_out(
+        self, trials: Sequence[str], first: Step, first_token: Callable[[Mapping[str, Any]], Step | None]
+    ) -> None:
+        """If no trial gives a token, greedy decoding is still cleared by a `first` one that is short of certain."""
         with self._lock:
             trials = [trial for trial in trials if trial not in self._raw]
             plain = first_token({}) if trials else None
             for trial in trials:
-                self._raw[trial] = plain is not None and _agree(plain, first_token(_TRIALS[trial]))
+                cleared = trial == GREEDY and (first.logprob or 0) < 0
+                self._raw[trial] = cleared if plain is None else _agree(plain, first_token(_TRIALS[trial]))
 
     def _reason(self, stages: Sequence[str]) -> str | None:
         if not stages:
