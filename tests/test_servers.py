@@ -2,6 +2,7 @@
 
 import pickle
 
+import httpx
 import pytest
 
 import nbkit
@@ -134,7 +135,7 @@ def test_a_busy_server_is_retried_a_bounded_number_of_times():
 def test_the_key_is_sent_but_reaches_no_output_or_file(monkeypatch, tmp_path):
     monkeypatch.setenv("NBKIT_API_KEY", KEY)
     server = Scripted([chunk("a"), *DONE], (401, {"error": {"message": f"Bad key: {KEY}"}}))
-    with server.serving() as url, nbkit.load(url) as llm:
+    with server.serving() as url, nbkit.load(url, api_key_env="NBKIT_API_KEY") as llm:
         generation = llm.generate("hi")
         with pytest.raises(NbkitError, match=r"401.*Check the key") as caught:
             llm.generate("hi")
@@ -152,10 +153,12 @@ def test_a_secret_in_the_wrong_place_is_refused_without_repeating_it():
         assert KEY not in str(caught.value)
 
 
-def test_openais_key_is_offered_only_to_this_machine(monkeypatch):
-    monkeypatch.delenv("NBKIT_API_KEY", raising=False)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    assert [connection._key_from_environment(None, local) for local in (True, False)] == [KEY, None]
+def test_a_key_goes_only_where_it_was_sent(monkeypatch):
+    for name in ("NBKIT_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.setenv(name, KEY)
+    assert {key for _, _, key in answer([chunk("a"), *DONE])[2].seen} == {None}
+    urls = ["https://api.openai.com/v1", "http://api.openai.com/v1", "https://api.openai.com.example/v1"]
+    assert [connection._key_from_environment(None, httpx.URL(url)) for url in urls] == [KEY, None, None]
 
 
 @pytest.mark.parametrize("reply", [STALL, [chunk("a"), STALL]], ids=["before the headers", "mid-stream"])

@@ -216,7 +216,7 @@ def find_source(given: object, tokenizer: object, config: ModelConfig) -> Source
     name = os.fspath(given)
     if re.match("https?://", name, re.IGNORECASE):
         if re.search("[@?#]", name):  # not shown, since it may hold a secret
-            raise InputError("The URL has a password or a query in it. Put a key in the environment: NBKIT_API_KEY.")
+            raise InputError("The URL has a password or a query in it. Pass a key by api_key_env instead.")
         return Source(name, url=name)
     folder, _, variant = name.rpartition(":")
     if os.path.exists(path := user_path(name)):  # noqa: PTH110 (Path.exists raises on a name that is too long)

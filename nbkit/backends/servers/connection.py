@@ -26,6 +26,7 @@ _LONGEST_WAIT_S = 10.0
 _BUSY = (429, 502, 503, 504)
 DONE: dict[str, Any] = {}
 """The event that ends a stream."""
+_NAME_THE_KEY = "Put its key in an environment variable, and pass that name as api_key_env (--api-key-env)"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -56,7 +57,7 @@ class Connection:
         self.api = base if parsed.path.strip("/") else f"{base}/v1"
         self.root = self.api.removesuffix("/v1")
         local = parsed.host in _LOOPBACK
-        self._key = key or _key_from_environment(config.api_key_env, local)
+        self._key = key or _key_from_environment(config.api_key_env, parsed)
         self._timeout_s = config.timeout or DEFAULT_TIMEOUT_S
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -154,7 +155,7 @@ class Connection:
     def _refusal(self, response: httpx.Response) -> RefusedError:
         status = response.status_code
         if status in (401, 403):
-            cure = "Check the key" if self._key else "Put its key in the environment variable NBKIT_API_KEY"
+            cure = "Check the key" if self._key else _NAME_THE_KEY
         elif status in _BUSY:
             cure = "It is busy, so try again later"
         else:
@@ -198,10 +199,10 @@ def _disconnecting(request: Request) -> Callable[[str, dict[str, Any]], None]:
     return trace
 
 
-def _key_from_environment(variable: str | None, local: bool) -> str | None:
-    """OpenAI's own key is not offered to another machine unless the caller names it."""
-    names = [variable] if variable else ["NBKIT_API_KEY", *(["OPENAI_API_KEY"] if local else [])]
-    key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+def _key_from_environment(variable: str | None, url: httpx.URL) -> str | None:
+    """A key goes only where the caller sends it, or else to OpenAI if it is OpenAI's."""
+    name = variable or ("OPENAI_API_KEY" if (url.scheme, url.host) == ("https", "api.openai.com") else None)
+    key = (name and os.environ.get(name, "").strip()) or None
     if variable and not key:  # not shown, in case it is the key itself
         raise InputError("api_key_env names no environment variable that is set. Pass the name, not the key.")
     if key and not (key.isascii() and key.isprintable()):
