@@ -67,6 +67,7 @@ def bert(tiny_tokenizer, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     for part in (tiny_tokenizer, transformers.BertModel(transformers.BertConfig(vocab_size=400, **sizes))):
         part.save_pretrained(tmp_path / "bert")
+    (tmp_path / "bert/chat_template.jinja").unlink()  # sentence-transformers would put each text into it
     return tmp_path / "bert"
 
 
@@ -126,8 +127,8 @@ with private_copy(pathlib.Path({str(tmp_path)!r}), [pathlib.Path({str(weights)!r
     os._exit(0)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-    assert len(list((tmp_path / "cache/loading").iterdir())) == 1
+    assert len(list(tmp_path.glob("cache/loading/*/*"))) == 1
     with private_copy(tmp_path, [weights]) as copy:
         weights.write_text("2")
         assert (copy / "weights").read_text() == "1"
-    assert not list((tmp_path / "cache/loading").iterdir())
+    assert not list(tmp_path.glob("cache/loading/*/*"))
