@@ -15,14 +15,13 @@ from typing import Any, NoReturn
 
 from nbkit.backends import needs
 from nbkit.backends.hub import HubRepo
-from nbkit.backends.needs import ADAPTER_CONFIG
+from nbkit.backends.needs import ADAPTER_CONFIG, GENAI_CONFIG
 from nbkit.backends.weights import check_weights, checkpoint_files, has_weights, read_settings
 from nbkit.core import checks
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.core.files import cache_dir, user_path
 
-GENAI_CONFIG = needs.GENAI_CONFIG
 _READY_MADE = {".gguf": "llama_cpp", GENAI_CONFIG: "onnx", ".sbs": "gemma_cpp"}
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::(?P<variant>[\w./-]+))?", re.ASCII)
 

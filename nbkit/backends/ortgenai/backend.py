@@ -11,11 +11,12 @@ from pathlib import Path, PurePosixPath
 from nbkit.backends import conversions, weights
 from nbkit.backends.generation_config import declared_in
 from nbkit.backends.local import IN_PROCESS, EngineRunner
+from nbkit.backends.needs import GENAI_CONFIG
 from nbkit.backends.ortgenai.families import for_builder
 from nbkit.backends.restating import restated
 from nbkit.backends.runner import Runner
 from nbkit.backends.settings import dtype_for, with_variant
-from nbkit.backends.sources import GENAI_CONFIG, Source
+from nbkit.backends.sources import Source
 from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.decoding.engine import Engine

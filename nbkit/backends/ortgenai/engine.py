@@ -12,11 +12,12 @@ import numpy as np
 import onnxruntime_genai as og
 
 from nbkit.backends import weights
+from nbkit.backends.needs import GENAI_CONFIG
 from nbkit.backends.onnx_files import with_external_data
 from nbkit.backends.ortgenai.families import short_context
 from nbkit.backends.private import private_copy
 from nbkit.backends.settings import CPU_CHUNK, GPU_CHUNK, context_length
-from nbkit.backends.sources import GENAI_CONFIG, Source
+from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import TokenizerVocabulary, load_tokenizer
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
