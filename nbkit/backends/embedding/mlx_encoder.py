@@ -75,6 +75,7 @@ class MlxEncoder:
     def close(self) -> None:
         self._model = None
         mx.clear_cache()
+        mx.clear_streams()  # left to the thread's end, this needs the GIL, and aborts a process that is exiting
 
 
 def _rope(settings: dict[str, Any]) -> dict[str, Any]:

@@ -123,6 +123,7 @@ class MlxEngine:
         machine.release_memory()
         mx.clear_cache()
         self._resources.close()
+        mx.clear_streams()  # left to the thread's end, this needs the GIL, and aborts a process that is exiting
 
     def _rows(self, feed: Feed) -> Sequence[Array]:
         if feed.sequence in self._queued:

@@ -25,5 +25,7 @@ class PassingText:
         rows = [row for line in visible(text).split("\n") for row in textwrap.wrap(line, max(width - 1, 1)) or [""]]
         rows = rows[-max(height - 2, 1) :]
         up = f"\x1b[{self._rows - 1}A" if self._rows > 1 else ""
-        print(f"\r{up}\x1b[J{_NO_WRAP}", "\n".join(rows), _WRAP, sep="", end="", file=sys.stderr, flush=True)
-        self._rows = len(rows) if text else 0
+        frame = f"\r{up}\x1b[J{_NO_WRAP}" + "\n".join(rows) + _WRAP
+        self._rows = len(rows) if text else 0  # first, since an interrupt is likeliest to be noticed as the write ends
+        sys.stderr.write(frame)
+        sys.stderr.flush()
