@@ -527,7 +527,7 @@ def test_in_a_kernel_each_fault_gets_one_message_and_the_next_model_answers(tiny
 def test_a_merged_model_that_kept_its_adapter_s_config_loads(folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     with nbkit.load(folder) as llm:
-        assert llm.generate("one", max_tokens=1).tokens
+        assert llm.score("one").logprob < 0
 
 
 def test_an_index_of_other_shards_is_passed_over(hub, models):

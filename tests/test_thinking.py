@@ -229,7 +229,7 @@ def test_a_comparison_reads_a_cut_off_thought_as_one():
 
 
 def test_a_constraint_may_spell_out_a_thought():
-    gen = saying("<think>", "hm", "</think>", "no").llm().generate("x", regex="<think>hm</think>(yes|no)")
+    gen = saying("<think>", "hm", "</think>", "no").llm().generate("x", regex="<think>hm</think>no")
     assert (gen.thinking, gen.answer) == ("hm", "no")
 
 

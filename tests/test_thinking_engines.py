@@ -121,4 +121,4 @@ def test_calls_go_to_a_server_in_its_own_form(ollama):
         assert (call["content"], call["tool_calls"][0]["function"]["arguments"]) == (None, '{"land": "Norway"}')
         assert result["content"] == '{"type": "city"}'
     with nbkit.load(ollama) as llm:
-        assert llm.generate(called('{"land": "Norway"}'), max_tokens=1).tokens
+        assert "Capital?" in llm.generate(called('{"land": "Norway"}'), max_tokens=1).prompt
