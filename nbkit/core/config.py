@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from nbkit.core import checks, constraints
@@ -28,6 +28,10 @@ _DTYPES = {
 FLOAT_QUANTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
+class _Usual(float):
+    """A default that can be told from the same number when a caller passes it."""
+
+
 class Validated:
     def _check(self, name: str, check: Callable[..., object], *limits: float) -> None:
         object.__setattr__(self, name, check(name, getattr(self, name), *limits))
@@ -39,9 +43,12 @@ class Validated:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerConfig(Validated):
-    """How the next token is picked: penalties, then temperature, top-k, top-p and min-p. `None` is off."""
+    """How the next token is picked: penalties, then temperature, top-k, top-p and min-p. `None` is off.
 
-    temperature: float | None = 0.8
+    Unless a temperature is passed, `choices`, `evaluate` and a schema in `map` give the likeliest answer.
+    """
+
+    temperature: float | None = _Usual(0.8)
     top_k: int | None = 40
     top_p: float | None = 0.95
     min_p: float = 0.0
@@ -51,7 +58,8 @@ class SamplerConfig(Validated):
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self._check_if_set("temperature", checks.real, 0, 1000)
+        if passes_temperature(self):
+            self._check_if_set("temperature", checks.real, 0, 1000)
         self._check_if_set("top_k", checks.whole, 0)
         self._check_if_set("top_p", checks.real, 0, 1)
         self._check("min_p", checks.real, 0, 1)
@@ -202,7 +210,19 @@ def build(kind: type[Config], base: object, options: Mapping[str, Any]) -> Confi
 
 
 def changed_options(config: SamplerConfig) -> set[str]:
-    return {each.name for each in fields(config) if getattr(config, each.name) != each.default}
+    changed = {each.name for each in fields(config) if getattr(config, each.name) != each.default}
+    return changed | {"temperature"} if passes_temperature(config) else changed
+
+
+def passes_temperature(config: SamplerConfig) -> bool:
+    return not isinstance(config.temperature, _Usual)
+
+
+def with_temperature(config: GenerationConfig, *, greedy: bool = False) -> GenerationConfig:
+    """Settles a temperature that the caller did not pass: 0 under `choices` or `greedy`, or else the usual one."""
+    if not isinstance(config.temperature, _Usual):
+        return config
+    return replace(config, temperature=0 if greedy or config.choices else float(config.temperature))
 
 
 def _listed(stop: object) -> tuple[object, ...]:

@@ -11,7 +11,14 @@ from nbkit.backends.base import Capabilities
 from nbkit.backends.local import EngineRunner
 from nbkit.backends.runner import Runner
 from nbkit.core import checks
-from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig, SamplerConfig, build, changed_options
+from nbkit.core.config import (
+    TEMPLATE_OPTIONS,
+    GenerationConfig,
+    SamplerConfig,
+    build,
+    changed_options,
+    with_temperature,
+)
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.messages import Prompt, PromptLike, as_messages, checked_prompt, is_continued, token_ids
 from nbkit.core.parts import Opened, PartReader
@@ -183,7 +190,7 @@ class LLM(Model[Runner]):
         """If `base` is only `preferred`, what the model cannot honour of it is left out instead of refused."""
         runner, config = self._open_runner(), build(GenerationConfig, base, options)
         asked = set(options) if preferred or base is None else set(options) | changed_options(base)
-        config = runner.settle(config, asked)
+        config = runner.settle(with_temperature(config), asked)
         if config.seed is None and "seed" in runner.capabilities.options:
             config = replace(config, seed=secrets.randbelow(2**31))
         checked = checked_prompt(prompt, images, self._reader())
