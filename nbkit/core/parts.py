@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from nbkit.core import checks, video
 from nbkit.core.audio import Audio, open_audio
 from nbkit.core.errors import InputError
+from nbkit.core.filled import joined
 from nbkit.core.images import is_image, open_image
 from nbkit.core.media import is_url, name_of
 
@@ -108,9 +109,7 @@ def as_parts(content: Content | Mapping[str, Any] | None) -> list[Part]:
 def text_of(content: Content, markers: Mapping[str, str] | None = None) -> str:
     """The content as one string, with the marker of each kind of media in its place, or nothing."""
     marks = markers or {}
-    return "".join(
-        part["text"] if part["type"] == "text" else marks.get(part["type"], "") for part in as_parts(content)
-    )
+    return joined(part["text"] if part["type"] == "text" else marks.get(part["type"], "") for part in as_parts(content))
 
 
 def _kind_of(source: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.filled import as_data, joined
 from nbkit.core.images import is_image
 
 _NAME = r"[^\W\d]\w*"
@@ -80,19 +82,25 @@ def fill(template: str, variables: Mapping[str, Any]) -> str:
 
 
 def fill_parts(template: str, variables: Mapping[str, Any]) -> list[Any]:
-    """Like `fill`, but an image stays an object between the texts, as does each of a list of images."""
-    return as_parts(piece if isinstance(piece, str) else piece.value(variables) for piece in split(template))
+    """Like `fill`, but values are marked as data, and an image stays an object between the texts."""
+    return as_parts(piece if isinstance(piece, str) else filled_in(piece.value(variables)) for piece in split(template))
+
+
+def fill_text(template: str, variables: Mapping[str, Any]) -> str:
+    """Like `fill`, but values are marked as data."""
+    return joined(each if isinstance(each, str) else as_data(_text_for(each, variables)) for each in split(template))
+
+
+def filled_in(value: object) -> object:
+    """A value as a prompt takes it: images as they are, and anything else as text that can name no control token."""
+    return value if images_in(value) else as_data(_as_text(value))
 
 
 def as_parts(values: Iterable[object]) -> list[Any]:
     """Images as they are, and whatever lies between two of them as one text."""
-    parts: list[Any] = []
-    for value in values:
-        if images := images_in(value):
-            parts += images
-        elif text := _as_text(value):
-            parts.append(parts.pop() + text if parts and isinstance(parts[-1], str) else text)
-    return parts
+    listed = (part for value in values for part in images_in(value) or filter(None, [_as_text(value)]))
+    groups = itertools.groupby(listed, lambda part: isinstance(part, str))
+    return [part for is_text, group in groups for part in ([joined(group)] if is_text else group)]
 
 
 def images_in(value: object) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbkit.core import placeholders
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.filled import joined
 
 _MAGIC_LINES = re.compile(r"\s*(?:%%(?:time|capture)\b[^\n]*\n)*(%%[^\n]*\n)")
 
@@ -50,7 +51,7 @@ class RawCells:
 def filled(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[str, list[str]]:
     """Fill the body, and the text options in place. Returns the body, and hints to show."""
     literal, hints = _fill_options(body, options, variables)
-    return body if literal else placeholders.fill(body, variables), hints
+    return body if literal else placeholders.fill_text(body, variables), hints
 
 
 def filled_prompt(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[Any, list[str]]:
@@ -77,7 +78,7 @@ def take_images(options: dict[str, Any], variables: Mapping[str, Any]) -> list[A
 
 def _prompt(text: str, variables: Mapping[str, Any]) -> Any:
     parts = placeholders.fill_parts(text, variables)
-    return "".join(parts) if all(isinstance(part, str) for part in parts) else parts
+    return joined(parts) if all(isinstance(part, str) for part in parts) else parts
 
 
 def _fill_options(body: str, options: dict[str, Any], variables: Mapping[str, Any]) -> tuple[bool, list[str]]:

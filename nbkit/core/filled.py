@@ -1,0 +1,38 @@
+"""Text that remembers which of its stretches are data, so that a raw prompt can keep those as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+Span = tuple[int, int]
+
+
+class Filled(str):
+    """No control token may overlap one of the `spans`, or reach across an empty one."""
+
+    spans: tuple[Span, ...] = ()
+
+    def __str__(self) -> str:
+        return self  # so that the checks, which call str(), keep the spans
+
+
+def with_spans(text: str, spans: Iterable[Span]) -> str:
+    filled = Filled("".join([text]))
+    filled.spans = tuple(spans)
+    return filled if filled.spans else "".join([text])
+
+
+def as_data(text: str) -> str:
+    return with_spans(text, [(0, len(text))] if text else [])
+
+
+def spans_of(text: str) -> tuple[Span, ...]:
+    return text.spans if isinstance(text, Filled) else ()
+
+
+def joined(texts: Iterable[str]) -> str:
+    listed, spans, at = list(texts), [], 0
+    for text in listed:
+        spans += [(at + start, at + end) for start, end in spans_of(text)]
+        at += len(text)
+    return with_spans("".join(listed), spans)
