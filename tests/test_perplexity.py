@@ -147,7 +147,7 @@ def test_an_impossible_token_makes_it_infinite():
     assert "nan" not in Page(result._repr_mimebundle_()["text/html"]).text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_as_its_text(encoding, tiny, tmp_path):
     (path := tmp_path / "a corpus.txt").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert nbkit.perplexity(tiny, path).perplexity == nbkit.perplexity(tiny, TEXT).perplexity

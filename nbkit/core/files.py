@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import codecs
+import errno
 import os
 import secrets
+import shutil
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+import webencodings
 
 from nbkit.core import checks
 from nbkit.core.errors import InputError
-
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 def cache_dir() -> Path:
@@ -30,18 +27,21 @@ def user_path(path: object) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
-def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """A text file's content, whichever byte-order mark and line endings it was saved with."""
+def read_bytes(path: str | os.PathLike[str], what: str) -> bytes:
     try:
-        data = user_path(path).read_bytes()
+        return user_path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the {what} file {path}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    """A text file's content: UTF-8, or UTF-16 with its byte-order mark, with any line endings."""
     try:
-        text = data.decode(_encoding(data))
+        text: str = webencodings.decode(read_bytes(path, what), "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"The {what} file {path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
-        ) from None
+        raise _not_text(path, what, f"byte {error.start}") from None
+    if "\0" in text:
+        raise _not_text(path, what, "it holds zero bytes")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -50,24 +50,60 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 
 def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
-    """Write a file whole or not at all, so that a failure leaves an older file as it was."""
-    target = user_path(path).resolve()
-    draft = target.parent / f".nbkit-{secrets.token_hex(6)}.part"
+    """Write a file whole or not at all, so that a failure leaves an older file as it was.
+
+    An older file keeps its permissions, and a symbolic link stays one.
+    """
+    given = user_path(path)
     try:
+        older, target = _replaceable(given), Path(os.path.realpath(given))
+        draft = target.parent / f".nbkit-{secrets.token_hex(6)}.part"
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(data)
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if older else 0o666)) as file:
+                if older:
+                    _copy_permissions(target, older, draft)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    except (OSError, ValueError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        cure = "Free some space, or choose another disk" if full else "Choose another path"
+        raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. {cure}.") from None
 
 
-def _encoding(data: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if data.startswith(bom):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8-sig"
+def _not_text(path: object, what: str, reason: str) -> InputError:
+    return InputError(
+        f"The {what} file {path} is not UTF-8 text, or UTF-16 with a byte-order mark ({reason}). Save it as UTF-8."
+    )
+
+
+def _replaceable(path: Path) -> os.stat_result | None:
+    """The status of the file that is there, if any. Renaming over it would heed neither its kind nor its mode."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("it is a folder" if stat.S_ISDIR(status.st_mode) else "it is a device, a pipe or a socket")
+    os.close(os.open(path, os.O_WRONLY))
+    return status
+
+
+def _copy_permissions(target: Path, older: os.stat_result, draft: Path) -> None:
+    if hasattr(os, "removexattr"):
+        with suppress(OSError):
+            os.removexattr(draft, "system.posix_acl_access")  # what the folder gives to new files
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(draft, -1, older.st_gid)
+            os.chown(draft, older.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes, and otherwise the draft stays private
+        if draft.stat().st_gid == older.st_gid:
+            shutil.copystat(target, draft)
+        else:  # its group is another, so all but the owner get only what both the group and the others had
+            shared = older.st_mode & older.st_mode >> 3 & 0o007
+            draft.chmod(older.st_mode & 0o700 | shared << 3 | shared)
