@@ -1,4 +1,4 @@
-"""The one loader of images: whatever is given becomes an upright 8-bit RGB picture."""
+"""The one loader of images: whatever is given becomes an upright 8-bit sRGB picture."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbkit.core import checks, media
+from nbkit.core import checks, colours, media
 from nbkit.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, Ru
 
 
 def open_image(source: Any, *, max_pixels: int | None = None) -> Image:
-    """An upright RGB picture, exactly as models are given it. It is a copy, without the original's metadata.
+    """An upright sRGB picture, exactly as models are given it. It is a copy, without the original's metadata.
 
     `source` is a path, a URL, bytes, an open file, a PIL image, an array or a matplotlib figure.
     """
@@ -199,6 +199,9 @@ def _upright_rgb(image: Image) -> Image:
     from PIL import ExifTags, Image
 
     image.load()
+    profile = image.info.get("icc_profile")
+    with suppress(KeyError, *_DAMAGE):
+        profile = profile or colours.camera_profile(image.getexif())
     # Pillow's exif_transpose also rewrites the other tags, and gives up if one of them is faulty.
     with suppress(KeyError, *_DAMAGE):
         image = image.transpose(Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]])
@@ -207,7 +210,10 @@ def _upright_rgb(image: Image) -> Image:
         sixteen_bits = image.mode == "I" and array.min() >= 0 and 255 < array.max() < 2**16
         image = Image.fromarray(_eight_bits(array.astype(np.uint16) if sixteen_bits else array))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    upright = image.convert("RGB")
+        layer = image.convert("RGBA")
+        upright = Image.new("RGB", image.size, "white")
+        upright.paste(colours.to_srgb(layer, profile), mask=layer)
+    else:
+        upright = colours.to_srgb(image, profile)
     upright.info = {}
     return upright
