@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbkit.core import checks, media
+from nbkit.core import checks, media, truncation
 from nbkit.core.errors import InputError
+from nbkit.core.mixing import mono
 
 RATE = 16_000
 MAX_SECONDS = 7_200
 _LOWEST_RATE, _HIGHEST_RATE = 1_000, 768_000
 _MAX_CHANNELS = 8
 _BLOCK = 1 << 16
+_MP3_PADDING_S = 0.3  # the header's own frame and the encoder's delay, at the lowest rate
 # Lossy decoders and filters overshoot 1. Far above it, the floats are on an integer's scale.
 _LOUDEST = 8.0
 # Not playlists, which make FFmpeg open other files and addresses.
@@ -119,29 +121,41 @@ def _floats(block: Any) -> Any:
 def _from_file(data: bytes, name: str) -> Audio:
     import soundfile
 
+    truncation.require_whole(data, name)
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
-            if file.frames < 2**62:  # a stream may not know its length
+            if _reads_all(file, data):
                 _check_length(file.frames / file.samplerate, name)
-                return _joined(_blocks(file), _checked_rate(file.samplerate), name)
+                return _joined(_blocks(file, name), _checked_rate(file.samplerate), name)
+            need = f"{name} does not state its whole length. To read it"
     except soundfile.LibsndfileError as error:
-        if error.code != 1:  # 1 is a format that it does not know
+        if error.code != 1 and not data.startswith((b"caff", b"OggS")):  # a format or a codec that it does not know
             raise InputError(f"Cannot decode {name}. It is damaged or cut short: save it again.") from None
-    return _through_ffmpeg(data, name)
+        need = f"Cannot read {name} as WAV, FLAC, MP3 or Ogg. For M4A, WebM or a video's sound"
+    return _through_ffmpeg(data, name, need)
 
 
-def _blocks(file: Any) -> Iterator[Any]:
+def _reads_all(file: Any, data: bytes) -> bool:
+    """libsndfile stops at the length that it found first: a guess, or that of the first of several parts."""
+    if file.format == "MP3":
+        return bool(truncation.mp3_seconds(data) - _MP3_PADDING_S <= file.frames / file.samplerate < 2**32)
+    return file.frames < 2**62 and (file.format != "OGG" or truncation.ogg_streams(data) == 1)
+
+
+def _blocks(file: Any, name: str) -> Iterator[Any]:
+    count = 0
     while len(block := file.read(_BLOCK, dtype="float32", always_2d=True)):
+        count += len(block)
         yield block
+    if count < file.frames and file.format != "MP3":
+        raise truncation.cut_short(name)
 
 
-def _through_ffmpeg(data: bytes, name: str) -> Audio:
+def _through_ffmpeg(data: bytes, name: str, need: str) -> Audio:
     try:
         import av
     except ImportError:
-        raise InputError(
-            f"Cannot read {name} as WAV, FLAC, MP3 or Ogg. For M4A, WebM or a video's sound, run: %pip install av"
-        ) from None
+        raise InputError(f"{need}, run: %pip install av") from None
     try:
         with av.open(io.BytesIO(data), mode="r", options={"format_whitelist": _CONTAINERS}) as container:
             if not container.streams.audio:
@@ -163,14 +177,9 @@ def _joined(blocks: Iterable[Any], rate: int, name: str) -> Audio:
     import soxr
 
     resampler = None if rate == RATE else soxr.ResampleStream(rate, RATE, 1, dtype="float32")
-    parts, count = [np.zeros(0, np.float32)], 0
-    for block in blocks:
-        count += len(block)
-        _check_length(count / rate, name)
-        if not (peak := np.abs(block).max(initial=0)) <= _LOUDEST:
-            raise InputError(f"A sample of {name} is {peak:g} in size. Scale the sound to run from -1 to 1.")
-        mono = block.mean(axis=1, dtype=np.float32)
-        parts.append(resampler.resample_chunk(mono) if resampler else mono)
+    parts = [np.zeros(0, np.float32)]
+    for mixed in mono(_checked(blocks, rate, name), rate):
+        parts.append(resampler.resample_chunk(mixed) if resampler else mixed)
     if resampler:
         parts.append(resampler.resample_chunk(parts[0], last=True))
     samples = np.concatenate(parts)
@@ -178,6 +187,16 @@ def _joined(blocks: Iterable[Any], rate: int, name: str) -> Audio:
         raise InputError(f"There are no samples in {name}. Check how it was made.")
     samples.flags.writeable = False
     return Audio(samples)
+
+
+def _checked(blocks: Iterable[Any], rate: int, name: str) -> Iterator[Any]:
+    count = 0
+    for block in blocks:
+        count += len(block)
+        _check_length(count / rate, name)
+        if not (peak := np.abs(block).max(initial=0)) <= _LOUDEST:
+            raise InputError(f"A sample of {name} is {peak:g} in size. Scale the sound to run from -1 to 1.")
+        yield block
 
 
 def _check_length(seconds: float, name: str) -> None:

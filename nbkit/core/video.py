@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import io
+import mmap
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbkit.core import checks, images, machine, media
+from nbkit.core import checks, colours, images, machine, media, truncation
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.files import user_path
 
@@ -43,6 +44,11 @@ def open_video(source: Any, *, frames: int = FRAMES, max_pixels: int | None = No
         return av.open(file, mode="r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
 
     try:
+        if data is not None:
+            truncation.require_whole(data, name)
+        elif user_path(source).stat().st_size:
+            with user_path(source).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                truncation.require_whole(mapped, name)
         sampled = _sampled(opened, count, limit, name)
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"Cannot decode {name} ({error.strerror}). Pass a whole MP4, WebM or AVI file.") from None
@@ -114,6 +120,7 @@ def _upright(frame: Any, aspect: Any, limit: int, name: str) -> Image:
     width = round(frame.width * aspect)
     images.check_size((width, frame.height), limit, name)
     image: Image = frame.to_image(width=width, height=frame.height)
+    image = colours.to_srgb(image, colours.video_profile(getattr(frame, "color_primaries", None)))
     return image.rotate(frame.rotation, expand=True)
 
 
