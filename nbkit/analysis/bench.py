@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from nbkit.analysis.benching import environment
@@ -43,10 +43,12 @@ def bench(
     new_tokens: int = 64,
     repeats: int = 5,
     backends: Iterable[str] | str | None = None,
+    n_threads: int | None = None,
 ) -> Benchmark:
     """Time to first token, prefill and decode speed and peak memory, for each model and prompt length.
 
     `models` are loaded models or sources: one, a list, or a dict from names. Each source is run on each of `backends`.
+    `n_threads` is the CPU threads of every model, in place of its own.
     After an interrupt, `Benchmark.last` holds the rows that were finished.
     """
     lengths = {
@@ -57,7 +59,10 @@ def bench(
         checks.whole("new_tokens", new_tokens, 1, _MAX_TOKENS),
         checks.whole("repeats", repeats, 1, 1000),
     )
-    session = _Session(_entries(models, backends), work)
+    entries = _entries(models, backends)
+    if n_threads is not None:
+        entries = [_on_threads(entry, n_threads) for entry in entries]
+    session = _Session(entries, work)
     with keeping_partial(Benchmark, session.result), passing_progress():
         session.run()
     Benchmark.last = result = session.result(StopReason.COMPLETED)
@@ -146,6 +151,14 @@ def _entries(models: object, backends: object) -> list[_Entry]:
             entries += [(label, None, (subject, config)) for label, config in zip(labels, configs, strict=True)]
     unique = _numbered([name for name, _, _ in entries])
     return [_Entry(name, llm, recipe) for name, (_, llm, recipe) in zip(unique, entries, strict=True)]
+
+
+def _on_threads(entry: _Entry, n_threads: int) -> _Entry:
+    """The loaded model is left out, since it would run on threads of its own."""
+    if entry.recipe is None:
+        raise InputError(f"nbkit cannot load {entry.name} again on other threads. Leave out n_threads, or that model.")
+    source, config = entry.recipe
+    return _Entry(entry.name, None, (source, replace(config, n_threads=n_threads, n_threads_batch=None)))
 
 
 def _names(subjects: list[Any]) -> list[str]:

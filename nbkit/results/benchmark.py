@@ -38,6 +38,8 @@ class BenchRow:
     profiles: tuple[ProfilingData, ...] = ()
     peak_memory_bytes: int | None = None
     error: str | None = None
+    n_threads: int | None = None
+    n_threads_batch: int | None = None
 
     def _spread(self, measure: str) -> Spread:
         if measure == "peak_memory_bytes":
@@ -84,7 +86,7 @@ class Benchmark:
         import pandas as pd
 
         timed = [measure + ending for measure in _TIMED for ending in ("", "_q1", "_q3")]
-        numbers = [*timed, "peak_memory_bytes", *_COUNTED]
+        numbers = [*timed, "peak_memory_bytes", *_COUNTED, "n_threads", "n_threads_batch"]
         rows = [
             [
                 row.name,
@@ -93,6 +95,8 @@ class Benchmark:
                 *(value for measure in _TIMED for value in row._spread(measure)),
                 row.peak_memory_bytes,
                 *(row._spread(measure).median for measure in _COUNTED.values()),
+                row.n_threads,
+                row.n_threads_batch,
                 row.error,
             ]
             for row in self.rows

@@ -40,7 +40,7 @@ class ResultView:
         if result.candidates:
             tally = f"{len(result.examples)} kept of {len(result.candidates)} tried"
             cards = [self._card(example) for example in result.candidates]
-            grid = "display:grid;grid-template-columns:repeat(auto-fill,minmax(min(380px,100%),1fr));gap:8px"
+            grid = "display:flex;flex-wrap:wrap;gap:8px"
             parts += [
                 _heading("Imagined examples", tally + (", until the time limit" if result.timed_out else "")),
                 View(f"<div style='{grid}'>{''.join(c.html for c in cards)}</div>", "\n".join(c.text for c in cards)),
@@ -98,8 +98,8 @@ class ResultView:
             + block(escape(numbers), f"{QUIET};font-size:11px;margin-top:3px")
         )
         pictures = [self._picture(example.image, example.description or "")] if example.image else []
-        style = f"border:{_BORDERS[example.status]};border-radius:6px;padding:8px 10px"
-        html = f"<div data-status='{example.status}' style='{style}'>{_beside(*pictures, words)}</div>"
+        style = f"border:{_BORDERS[example.status]};border-radius:6px;padding:8px 10px;margin:0;flex:1 1 360px"
+        html = f"<blockquote data-status='{example.status}' style='{style}'>{_beside(*pictures, words)}</blockquote>"
         return View(html, "\n    ".join([f"{verdict}{why} ({numbers})", *solved]))
 
     def _picture(self, image: Image, alt: str) -> str:
@@ -135,10 +135,11 @@ def _gauge(result: SIMITResult, budget: int) -> View:
         edge = "border-left:1px solid #888;vertical-align:top"
         track += f"<span style='{width};{edge};text-align:center;background-color:{fill}'>{k}</span>"
         ticks += f"<span style='{width};{edge};padding-left:3px;font-size:11px;opacity:.72'>{start:.2f}</span>"
-    mark = f"<span style='display:inline-block;width:14px;margin-left:calc({p0:.2%} - 7px);text-align:center'>▼</span>"
+    mark = f"<span style='display:inline-block;width:0;margin-left:{p0:.2%};text-indent:-6px'>▼</span>"
     line = f"Examples to imagine at each confidence. {p0:.2f} calls for {budget}."
-    html = block(f"{mark}\n{track}\n{ticks}", f"{SMALL};max-width:520px;white-space:pre") + block(line, QUIET)
     table = ", ".join(f"{k} from {start:.2f}" for k, start, _ in reversed(stretches))
+    gauge = markup.styled(block(f"{mark}\n{track}\n{ticks}", f"{SMALL};max-width:520px;white-space:pre"))
+    html = gauge + block(line, QUIET) + markup.unstyled(table)
     return View(html, f"Budget: {counted(budget, 'example')} ({table})")
 
 

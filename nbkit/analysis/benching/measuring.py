@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbkit.analysis.benching.threads import threads_of
 from nbkit.core import machine, progress
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.models.llm import LLM
@@ -47,8 +48,9 @@ def measure(
         with progress.listening(lambda _: None):  # a display would take time from the run
             return llm.generate(_fresh_prompt(llm, length), max_tokens=work.new_tokens, **options).profile
 
+    decoding, prefill = threads_of(llm)
     for length in work.lengths:
-        row = BenchRow(name=name, model=llm.info, prompt_tokens=length)
+        row = BenchRow(name=name, model=llm.info, prompt_tokens=length, n_threads=decoding, n_threads_batch=prefill)
         try:
             _require_room(llm, length, work.new_tokens)
             with _Watch(alone and llm.info.device == "cpu") as watch:

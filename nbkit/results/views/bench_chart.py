@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from nbkit.results.views import markup
 from nbkit.results.views.bench_table import MEASURES, Measure
 from nbkit.results.views.figures import INK
+from nbkit.results.views.labels import plotted
 from nbkit.results.views.markup import RULE, SMALL, block, escape, visible
 from nbkit.results.views.timeline import PLOTLY
 
@@ -38,23 +39,19 @@ def _direction(measure: Measure) -> str:
     return f"{'higher' if measure.best is max else 'lower'} is better"
 
 
-def _label(text: str) -> str:
-    """Plotly reads tags and dollar signs in a label."""
-    return escape(text).replace("$", "&#36;")
-
-
 def _figure(rows: list[BenchRow], names: list[str], measures: list[Measure]) -> dict[str, Any]:
     axis = {"gridcolor": markup.WASH, "linecolor": RULE, "zeroline": False, "automargin": True, "fixedrange": True}
     lengths = list(dict.fromkeys(f"{row.prompt_tokens:,}" for row in rows))
     data: list[dict[str, Any]] = []
+    tiers, legend_px = (len(measures) + 1) // 2, 20 * ((len(names) + 1) // 2)
     layout: dict[str, Any] = {
         "template": {"layout": {}},
-        "height": 290 + 20 * (len(names) // 3),
-        "margin": {"l": 40, "r": 10, "t": 48, "b": 44},
+        "height": 210 * tiers + legend_px,
+        "margin": {"l": 40, "r": 10, "t": 48, "b": 44 + legend_px},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
-        "grid": {"rows": 1, "columns": len(measures), "pattern": "independent", "xgap": 0.25},
+        "grid": {"rows": tiers, "columns": 2, "pattern": "independent", "xgap": 0.2, "ygap": 0.45},
         "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
         "showlegend": True,
         "barmode": "group",
@@ -69,8 +66,9 @@ def _figure(rows: list[BenchRow], names: list[str], measures: list[Measure]) -> 
         layout[f"xaxis{suffix}"] = {**axis, **order, "showgrid": False, "title": title}
         layout[f"yaxis{suffix}"] = {**axis, "rangemode": "tozero", "nticks": 6}
         heading = f"<b>{measure.title}</b>, {measure.unit}<br>{_direction(measure)}"
-        place = {"xref": f"x{suffix} domain", "x": 0, "xanchor": "left", "yref": "paper", "y": 1, "yanchor": "bottom"}
-        layout["annotations"].append({**place, "text": heading, "showarrow": False, "align": "left", "yshift": 4})
+        place = {"xref": f"x{suffix} domain", "x": 0, "xanchor": "left", "yref": f"y{suffix} domain", "y": 1}
+        note = {"text": heading, "showarrow": False, "align": "left", "yanchor": "bottom", "yshift": 4}
+        layout["annotations"].append({**place, **note})
         for index, name in enumerate(names):
             trace = _trace([row for row in rows if row.name == name], index, measure)
             data.append({**trace, "xaxis": f"x{suffix}", "yaxis": f"y{suffix}", "showlegend": not panel})
@@ -79,7 +77,7 @@ def _figure(rows: list[BenchRow], names: list[str], measures: list[Measure]) -> 
 
 def _trace(rows: list[BenchRow], index: int, measure: Measure) -> dict[str, Any]:
     spreads = [row._spread(measure.key) for row in rows]
-    label, scale = _label(rows[0].name), measure.per_unit
+    label, scale = plotted(rows[0].name), measure.per_unit
     pattern = {"shape": _PATTERNS[index // len(_COLOURS) % len(_PATTERNS)]}
     return {
         "type": "bar",
@@ -109,7 +107,7 @@ def _bars(rows: list[BenchRow], names: list[str], measure: Measure) -> str:
             f"<span style='opacity:.72'>{row.prompt_tokens:,}</span>",
             escape(row.name),
             markup.bar(median / longest, _COLOURS[names.index(row.name) % len(_COLOURS)], width="320px"),
-            " ".join(measure.cell(row)),
+            f"<span style='white-space:nowrap'>{' '.join(measure.cell(row))}</span>",
         ]
         for row, median in zip(rows, medians, strict=True)
         if median is not None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nbkit.core.machine import size_text
 from nbkit.results.views import markup
 from nbkit.results.views.cards import footer
-from nbkit.results.views.figures import quiet
+from nbkit.results.views.figures import named, quiet
 from nbkit.results.views.markup import SMALL, View, block, counted, escape, visible
 
 if TYPE_CHECKING:
@@ -52,22 +52,30 @@ MEASURES = [
 
 
 def bench_view(benchmark: Benchmark) -> View:
-    heads = ["model", "engine", "prompt tokens", *(measure.title for measure in MEASURES)]
-    html, text = [[quiet(head) for head in heads]], [heads]
+    heads = ["prompt tokens", *(measure.title for measure in MEASURES)]
+    html, text = [[quiet(head) for head in ("model", *heads)]], [["model", "engine", "threads", *heads]]
     for index, row in enumerate(benchmark.rows):
         engine, length = row.model.engine if row.model else "–", f"{row.prompt_tokens:,}"
         repeated = index and benchmark.rows[index - 1].name == row.name
-        naming = ["", ""] if repeated else [f"<b>{escape(row.name)}</b>", escape(engine)]
-        html.append([*naming, length, *(_cell(benchmark, row, measure) for measure in MEASURES)])
-        text.append([row.name, engine, length, *(" ".join(measure.cell(row)) for measure in MEASURES)])
+        naming = "" if repeated else named(row.name, engine if row.model else "", _threads(row))
+        html.append([naming, length, *(_cell(benchmark, row, measure) for measure in MEASURES)])
+        figures = (" ".join(measure.cell(row)) for measure in MEASURES)
+        text.append([row.name, engine, _threads(row) or "–", length, *figures])
     failures, lines = _failures(benchmark), _circumstances(benchmark)
     parts = [
         markup.notes(benchmark.notes),
-        markup.table(html, "font-variant-numeric:tabular-nums"),
+        markup.table(html, "font-variant-numeric:tabular-nums", cell="vertical-align:top"),
         *(block(escape(failure), f"{SMALL};margin-top:6px") for failure in failures),
         footer(lines),
     ]
     return View(markup.card(*parts), visible("\n\n".join([*benchmark.notes, markup.aligned(text), *failures, lines])))
+
+
+def _threads(row: BenchRow) -> str:
+    if row.n_threads is None:
+        return ""
+    prefill = "" if row.n_threads_batch == row.n_threads else f", {row.n_threads_batch} for prefill"
+    return counted(row.n_threads, "thread") + prefill
 
 
 def _cell(benchmark: Benchmark, row: BenchRow, measure: Measure) -> str:
@@ -77,7 +85,7 @@ def _cell(benchmark: Benchmark, row: BenchRow, measure: Measure) -> str:
     value, spread = measure.cell(row)
     if len(known) > 1 and row._spread(measure.key).median == measure.best(known):
         value = f"<b>{value}</b>"
-    return f"<span style='white-space:nowrap'>{value} {quiet(spread)}</span>"
+    return f"<span style='white-space:nowrap'>{value}</span> {quiet(spread)}"
 
 
 def _failures(benchmark: Benchmark) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason, Token
 from nbkit.results.views import formats, heatmap, markup
@@ -53,7 +54,7 @@ def generation_view(
         body += _choice_bars(probs, generation.answer)
         plain += "\n\n" + "\n".join(f"{share:6.1%}  {choice}" for choice, share in probs.items())
     facts = [
-        generation.seed is not None and f"seed {generation.seed}",
+        seed_fact(generation.config),
         media_fact(len(generation.images), generation.config.detail),
         profile.generated_tokens is not None and counted(max(profile.generated_tokens, len(tokens)), "token"),
         profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
@@ -78,6 +79,12 @@ def scores_view(scores: Scores, by: str = "probability", hints: Sequence[str] = 
     return _card([*hints, *scores.notes], body, scores.text, line, scores.tokens, scale)
 
 
+def seed_fact(config: GenerationConfig) -> str | None:
+    """A greedy answer is the same at any seed."""
+    greedy = config.temperature == 0 or config.top_k == 1 or config.top_p == 0
+    return None if greedy or config.seed is None else f"seed {config.seed}"
+
+
 def media_fact(n_images: int, detail: str) -> str | None:
     """The detail stays "auto" only where a server decides it."""
     if not n_images:
@@ -90,7 +97,8 @@ def footer_line(model: ModelInfo, facts: Sequence[str | bool | None]) -> str:
 
 
 def footer(line: str) -> str:
-    return block(escape(line), f"{QUIET};margin-top:8px;padding-top:5px;border-top:1px solid {RULE}")
+    lines = "".join(block(f"<i style='font-style:normal'>{escape(each)}</i>", QUIET) for each in line.split("\n"))
+    return f"<div style='margin-top:8px;padding-top:5px;border-top:1px solid {RULE}'>{lines}</div>"
 
 
 def _card(
@@ -121,10 +129,7 @@ def _has_numbers(tokens: Sequence[Token]) -> bool:
 
 def _fold(thought: str, n_tokens: int, *, is_open: bool) -> str:
     style = f"margin-bottom:8px;padding-left:10px;border-left:3px solid {RULE}"
-    return (
-        f"<details{' open' if is_open else ''} style='{style}'>"
-        f"<summary style='{QUIET};cursor:pointer'>Thinking, {counted(n_tokens, 'token')}</summary>{thought}</details>"
-    )
+    return markup.fold(f"Thinking, {counted(n_tokens, 'token')}", thought, style, is_open=is_open)
 
 
 def _formatted(answer: str, form: str, remarks: list[str]) -> str:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from nbkit.core.machine import size_text
 from nbkit.core.tokens import Token
 from nbkit.results.views import formats, heatmap, markup
-from nbkit.results.views.markup import MONO, QUIET, SMALL, View, block, escape, quoted, visible
+from nbkit.results.views.figures import heading, named, quiet
+from nbkit.results.views.labels import shortened
+from nbkit.results.views.markup import MONO, SMALL, View, block, escape, quoted, visible
 from nbkit.results.views.scales import SCALES, UNKNOWN, Scale, percent
 
 if TYPE_CHECKING:
@@ -23,23 +26,29 @@ _KL = Scale(
     [("0.001", 0.001), ("0.01", 0.01), ("0.1", 0.1), ("1+ nats", 1)],
 )
 _WORST = 8
+_RELATIVE = ("kl_mean", "kl_max", "top1_agreement")
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "kl_mean": ("mean KL", "{:.2g}".format),
     "kl_max": ("max KL", "{:.2g}".format),
     "top1_agreement": ("same top token", "{:.0%}".format),
     "perplexity": ("perplexity", "{:,.2f}".format),
-    "bits_per_byte": ("bits/byte", "{:.3f}".format),
-    "decoding_speed": ("tokens/s", "{:,.0f}".format),
+    "bits_per_byte": ("bits a byte", "{:.3f}".format),
+    "decoding_speed": ("tokens a second", "{:,.0f}".format),
     "memory_bytes": ("weights", size_text),
 }
 
 
 def comparison_view(comparison: Comparison, hints: Sequence[str] = ()) -> View:
-    heads = ["model", "engine", *(head for head, _ in _COLUMNS.values())]
-    rows = [[each.name, each.model.engine, *_cells(comparison._figures(each))] for each in comparison.readings]
-    remarks = [*hints, *comparison.notes]
-    summary = markup.table([_heads(heads), *([f"<b>{escape(name)}</b>", *map(escape, rest)] for name, *rest in rows)])
-    parts = [heatmap.stylesheet(), markup.notes(remarks), summary]
+    reference, heads = comparison.readings[0], [head for head, _ in _COLUMNS.values()]
+    cells, rows = [list(map(quiet, ["model", *heads]))], [["model", "engine", *heads]]
+    for each in comparison.readings:
+        name = f"{each.name} (reference)" if each is reference else each.name
+        figures = _cells(comparison._figures(each), is_reference=each is reference)
+        cells.append([named(name, each.model.engine), *figures])
+        rows.append([name, each.model.engine, *figures])
+    remarks, verdict = [*hints, *comparison.notes], _verdict(comparison)
+    lead = block(escape(verdict), f"{SMALL};font-size:13px;margin-bottom:6px")
+    parts = [heatmap.stylesheet(), markup.notes(remarks), lead, markup.table(cells, cell="padding-right:9px")]
     others = {each.name: comparison._differences(each) for each in comparison.readings[1:]}
     styles: set[str] = set()
     for reading in comparison.readings[1:]:
@@ -47,23 +56,43 @@ def comparison_view(comparison: Comparison, hints: Sequence[str] = ()) -> View:
         if comparison._aligned(reading):
             styles.update(map(_style, differences))
             spans = "".join(heatmap.styled_span(d.token, _style(d), _details(d)) for d in differences)
-            parts += [_title(f"{reading.name} against {comparison.readings[0].name}"), block(spans, heatmap.TEXT)]
+            parts += [heading(escape(f"{reading.name} against {reference.name}")), block(spans, heatmap.TEXT)]
     if styles:
         parts += [heatmap.legend_for(styles, _KL, [(_CHANGED, "top token changed")]), _worst(others)]
     parts += [_side_by_side(comparison.readings, is_open=not all(map(comparison._aligned, comparison.readings)))]
-    return View(markup.card(*parts), visible("\n\n".join([*remarks, markup.aligned([heads, *rows]), comparison.text])))
+    return View(markup.card(*parts), visible("\n\n".join([*remarks, verdict, markup.aligned(rows), comparison.text])))
 
 
-def _cells(figures: dict[str, float | None]) -> list[str]:
-    return ["–" if (value := figures[key]) is None else show(value) for key, (_, show) in _COLUMNS.items()]
+def _cells(figures: dict[str, float | None], *, is_reference: bool) -> list[str]:
+    """The reference has no distance from itself, where a 0 would look like a win."""
+    return [
+        "" if is_reference and key in _RELATIVE else "–" if (value := figures[key]) is None else show(value)
+        for key, (_, show) in _COLUMNS.items()
+    ]
 
 
-def _heads(heads: Sequence[str]) -> list[str]:
-    return [f"<span style='opacity:.72'>{head}</span>" for head in heads]
-
-
-def _title(text: str) -> str:
-    return block(escape(text), f"{SMALL};font-weight:600;margin-top:12px")
+def _verdict(comparison: Comparison) -> str:
+    """One sentence on what differs most, by the best measure that there is."""
+    reference, *others = comparison.readings
+    own, figures = comparison._figures(reference), [(each, comparison._figures(each)) for each in others]
+    if kls := [(kl, each) for each, known in figures if (kl := known["kl_mean"]) is not None]:
+        kl, reading = max(kls, key=itemgetter(0))
+        scope = "" if len(kls) == len(others) else " among those with a KL"
+        if not kl:
+            return f"No model{scope} differs from {reference.name} on this text."
+        differences = comparison._differences(reading)
+        at = max(range(len(differences)), key=lambda index: differences[index].kl or 0)
+        before = shortened("".join(d.token.text for d in differences[max(0, at - 4) : at]), 40)
+        place = f"“{shortened(differences[at].token.text, 24)}”" if differences[at].token.text.strip() else "the break"
+        who = f"{reading.name} differs from {reference.name}" + (f" most{scope}" if len(others) > 1 else "")
+        where = f"{place} after “{before}”" if before != "∅" else f"{place} at the start"
+        return f"{who} by a mean KL of {kl:.2g} nats, and most of all at {where} (KL {differences[at].kl:.2g})."
+    bits = [(value, each) for each, known in figures if (value := known["bits_per_byte"]) is not None]
+    if (base := own["bits_per_byte"]) is None or not bits:
+        return f"No model can be measured against {reference.name}, since that takes two that can score a text."
+    value, reading = max(bits, key=lambda pair: abs(pair[0] - base))
+    who = f"{reading.name}, which differs most," if len(bits) > 1 else reading.name
+    return f"{who} needs {value:.3f} bits a byte for this text, where {reference.name} needs {base:.3f}."
 
 
 def _style(difference: Difference) -> str:
@@ -89,8 +118,8 @@ def _worst(others: dict[str, list[Difference]]) -> str:
         context = heatmap.in_context([each.token for each in others[name][max(0, index - 3) : index + 1]], _style(d))
         tops = [f"<span style='{MONO}'>{escape(_likeliest(token))}</span>" for token in (d.reference, d.token)]
         rows.append([escape(name), context, f"{kl:.2g}", *tops])
-    heads = _heads(["model", "token", "KL", "reference's top", "its own top"])
-    return _title("Worst tokens") + markup.table([heads, *rows]) if rows else ""
+    heads = list(map(quiet, ["model", "token", "KL", "reference's top", "its own top"]))
+    return heading("Worst tokens") + markup.table([heads, *rows]) if rows else ""
 
 
 def _side_by_side(readings: Sequence[ModelReading], *, is_open: bool) -> str:
@@ -106,9 +135,7 @@ def _side_by_side(readings: Sequence[ModelReading], *, is_open: bool) -> str:
                 else formats.as_text("".join(t.text for t in tokens))
             )
             style = "display:inline-block;vertical-align:top;width:47%;min-width:260px;margin-right:2%"
-            columns.append(f"<div style='{style}'>{_title(reading.name)}{body}</div>")
+            columns.append(f"<div style='{style}'>{heading(escape(reading.name))}{body}</div>")
     label = "Each model's own answer" if readings[0].answer else "The text in each model's tokens"
-    summary = f"<summary style='{QUIET};cursor:pointer'>{label}, tinted by probability</summary>"
-    return (
-        f"<details{' open' * is_open} style='margin-top:10px'>{summary}{''.join(columns)}</details>" if columns else ""
-    )
+    summary = f"{label}, tinted by probability"
+    return markup.fold(summary, "".join(columns), "margin-top:10px", is_open=is_open) if columns else ""

@@ -13,17 +13,22 @@ INK = "#848b94"
 
 def headline(figures: Mapping[str, str]) -> str:
     """Large values, each over its name."""
-    spans = (
-        "<span style='display:inline-block;margin-right:36px'>"
-        f"<span style='font-size:24px;font-weight:600'>{value}</span>\n"
-        f"<span style='{QUIET}'>{escape(name)}</span></span>"
+    return "".join(
+        f"<div style='{SANS};line-height:1.25;display:inline-block;margin-right:32px'>"
+        f"<b style='display:block;font-size:24px;font-weight:600'>{value}</b> "
+        f"<span style='{QUIET}'>{escape(name)}</span></div>"
         for name, value in figures.items()
     )
-    return block("".join(spans), f"{SANS};line-height:1.25")
 
 
 def heading(text: str) -> str:
-    return block(text, f"{SMALL};font-weight:600;margin-top:14px;margin-bottom:4px")
+    return block(f"<b>{text}</b>", f"{SMALL};margin-top:14px;margin-bottom:4px")
+
+
+def named(name: str, *details: str) -> str:
+    """A model's name over what it runs on, which in one cell leaves a narrow table more room."""
+    under = "".join(block(escape(detail), f"{QUIET};font-size:11px;line-height:1.3") for detail in details if detail)
+    return block(f"<b>{escape(name)}</b>", f"{SMALL};min-width:64px") + under
 
 
 def swatch(colour: str) -> str:

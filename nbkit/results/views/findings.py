@@ -13,7 +13,7 @@ from nbkit.results.views import markup
 from nbkit.results.views.annotating import annotated, colours, share_text, shortened
 from nbkit.results.views.cards import footer, footer_line
 from nbkit.results.views.markup import BLUE, MONO, QUIET, RULE, View, attribute, block, counted, escape, visible
-from nbkit.results.views.pictures import data_url, fitted
+from nbkit.results.views.pictures import LEFT_OUT, data_url, fitted
 
 if TYPE_CHECKING:
     from nbkit.results.vision import CVResult, CVResults
@@ -43,7 +43,7 @@ def findings_view(results: CVResults, hints: Sequence[str] = ()) -> View:
     beside = "".join(part.html for part in parts if part)
     # Long lines of text go under the picture, where they need not wrap.
     width = "100%" if results.text else f"{870 - _shown_size(results)[0]}px"
-    body = column.format(18, "100%", _picture(results)) + column.format(0, width, beside)
+    body = column.format(18, "100%", markup.styled(_picture(results)) + LEFT_OUT) + column.format(0, width, beside)
     plain = "\n\n".join([*remarks, *(part.text for part in parts if part and part.text), line])
     return View(markup.card(markup.notes(remarks), body, footer(line)), visible(plain))
 
@@ -64,28 +64,29 @@ def _picture(results: CVResults) -> str:
     sharp = (width * 3 // 2, height * 3 // 2)
     drawn = annotated(results.image, results, sharp, captions=False)
     alt = attribute(f"The image that {results.model.name} was given")
-    scale = width / results.image.width
-    spans = [_selectable(result, scale) for result in results[:_MOST_SELECTABLE]]
+    spans = [_selectable(result, results.image.size) for result in results[:_MOST_SELECTABLE]]
     ends = accumulate(map(len, spans))
     lines = "".join(span for span, end in zip(spans, ends, strict=True) if end <= _MOST_SELECTABLE_HTML)
     return block(
         f"<img src='{data_url(drawn, max(sharp))}' alt={alt} width='{width}' height='{height}' "
-        f"style='display:block;margin:0;max-width:none;border-radius:4px;outline:1px solid {RULE}'>{lines}",
-        f"{MONO};position:relative;overflow:hidden",
+        f"style='display:block;margin:0;width:100%;height:auto;border-radius:4px;outline:1px solid {RULE}'>{lines}",
+        f"{MONO};position:relative;overflow:hidden;width:{width}px;max-width:100%;container-type:inline-size",
     )
 
 
-def _selectable(result: CVResult, scale: float) -> str:
+def _selectable(result: CVResult, whole: tuple[int, int]) -> str:
     """Unseen text over its own box, stretched to fill it, so that the picture can be selected and searched."""
     if not result.text or result.bbox is None:
         return ""
     text = shortened(result.text, 400) or " "
-    x, y, width, height = (value * scale for value in vars(result.bbox).values())
+    # In hundredths of the picture's width, so that they shrink with it.
+    x, y, width, height = (100 * value / whole[0] for value in vars(result.bbox).values())
+    tall = whole[0] / whole[1]
     ems = sum(1 if unicodedata.east_asian_width(character) in "WF" else 0.6 for character in text)
     size = min(0.8 * height, width / ems)
-    place = f"position:absolute;left:{x:.0f}px;top:{y:.0f}px;width:{width:.0f}px;height:{height:.0f}px"
+    place = f"position:absolute;left:{x:.1f}%;top:{y * tall:.1f}%;width:{width:.1f}%;height:{height * tall:.1f}%"
     letters = (
-        f"font-size:{size:.1f}px;line-height:{height:.0f}px;letter-spacing:{(width - size * ems) / len(text):.2f}px"
+        f"font-size:{size:.2f}cqw;line-height:{height:.1f}cqw;letter-spacing:{(width - size * ems) / len(text):.3f}cqw"
     )
     title = text if result.confidence is None else f"{text}\n{share_text(result.confidence)}"
     style = f"{place};{letters};white-space:pre;overflow:hidden;color:transparent"
@@ -113,7 +114,7 @@ def _listing(results: CVResults) -> View | None:
     rest = [f"and {len(listed) - len(rows):,} more, which to_frame() lists"] if len(listed) > len(rows) else []
     html = markup.table(cells for cells, _ in rows) + markup.notes(rest)
     if results.task == "ocr":
-        html = f"<details><summary style='{QUIET};cursor:pointer'>Confidence of each line</summary>{html}</details>"
+        html = markup.fold("Confidence of each line", html)
     return View(html, "\n".join([markup.aligned([words for _, words in rows]), *rest]))
 
 
@@ -150,8 +151,9 @@ def _embedding(results: CVResults) -> View | None:
     summary = f"{counted(len(vector), 'dimension')}, length {np.linalg.norm(vector):.3g}"
     summary += f"; the first {len(shown):,} are shown" if len(shown) < len(vector) else ""
     legend = f"{-reach:.2g} {_cells(np.linspace(-1, 1, 9))} {reach:.2g}"
-    html = block(grid, "font-size:0;line-height:0;margin-bottom:6px") + block(f"{legend}\n{summary}", QUIET)
-    return View(html, f"{summary}\n{np.array2string(vector, precision=3, threshold=8)}")
+    drawn = block(grid, "font-size:0;line-height:0;margin-bottom:6px") + block(legend, QUIET)
+    values = np.array2string(vector, precision=3, threshold=8)
+    return View(markup.styled(drawn) + markup.unstyled(values) + block(summary, QUIET), f"{summary}\n{values}")
 
 
 def _cells(values: Any) -> str:

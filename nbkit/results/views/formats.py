@@ -6,10 +6,24 @@ import json
 import re
 
 from nbkit.results.views.heatmap import TEXT
-from nbkit.results.views.markup import SANS, WASH, block, escape, visible
+from nbkit.results.views.markup import SANS, WASH, block, escape, styled, unstyled, visible
 
 FORMATS = ("heatmap", "text", "markdown", "json", "code")
 _JSON_PART = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[^\s"{}\[\],:]+|\S')
+# For each of Markdown's tags that the HTML export would print, ones that it keeps.
+_EXPORTED_TAGS = {
+    **{f"h{level}": "<div><b>" for level in range(1, 7)},
+    **{f"/h{level}": "</b></div>" for level in range(1, 7)},
+    **dict.fromkeys(("thead", "/thead", "tbody", "/tbody"), ""),
+    "p": "<div>",
+    "/p": "</div><div>&nbsp;</div>",
+    "th": "<td><b>",
+    "/th": "</b></td>",
+    "br": "<div></div>",
+    "hr": "<div>―――</div>",
+    "s": "~~",
+    "/s": "~~",
+}
 
 
 def as_text(text: str) -> str:
@@ -26,7 +40,9 @@ def as_markdown(text: str) -> str:
 
     parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("image")
     rendered = parser.render(visible(text.replace("\r\n", "\n")))
-    return block(rendered, f"{SANS};font-size:14px;line-height:1.55;white-space:normal")
+    exported = re.sub(r"<(/?\w+)[^>]*>", lambda tag: _EXPORTED_TAGS.get(tag[1], tag[0]), rendered)
+    shown = block(rendered, f"{SANS};font-size:14px;line-height:1.55;white-space:normal")
+    return styled(shown) + unstyled(block(exported, "") if re.search(r"[$\\]", exported) else exported)
 
 
 def code_in(text: str) -> str:

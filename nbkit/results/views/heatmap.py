@@ -10,8 +10,8 @@ from importlib import resources
 
 from nbkit.core.tokens import Alternative, Token
 from nbkit.results.views import markup
-from nbkit.results.views.markup import MONO, QUIET, SMALL, attribute, block, escape, quoted
-from nbkit.results.views.scales import FORCED, IMPOSSIBLE, UNKNOWN, Scale, percent
+from nbkit.results.views.markup import MONO, SMALL, attribute, block, escape, quoted
+from nbkit.results.views.scales import FORCED, IMPOSSIBLE, UNKNOWN, Scale, painted, percent
 
 TEXT = f"{MONO};font-size:13.5px;line-height:1.75"
 _HOVER_ALTERNATIVES = 5
@@ -21,7 +21,8 @@ _LEAST_LIKELY = 8
 @cache
 def stylesheet() -> str:
     css = resources.files(__package__).joinpath("heatmap.css").read_text(encoding="utf-8")
-    return "<style>" + " ".join(re.sub(r"/\*.*?\*/", "", css, flags=re.DOTALL).split()) + "</style>"
+    rules = " ".join(re.sub(r"/\*.*?\*/", "", css, flags=re.DOTALL).split())
+    return markup.styled(f"<style>{rules}</style>")
 
 
 def span(token: Token, scale: Scale, *, hover: bool = True) -> str:
@@ -33,7 +34,7 @@ def styled_span(token: Token, style: str, details: str | None) -> str:
         style += ";padding-left:.4em"  # so that a token with no width shows, and can be hovered
     if token.straddles:
         style += ";border-left:2px dashed #888"
-    styled = f" style='{style.lstrip(';')}'" if style else ""
+    styled = painted(style.lstrip(";"))
     if details:
         return f"<span{styled} title={attribute(details)}>{escape(token.text)}<i title></i></span>"
     return f"<span{styled}>{escape(token.text)}</span>" if style else escape(token.text)
@@ -49,13 +50,20 @@ def legend(tokens: Sequence[Token], scale: Scale) -> str:
 
 def legend_for(styles: set[str], scale: Scale, marks: Sequence[tuple[str, str]] = ()) -> str:
     """The scale, and a key to each mark that these styles use."""
-    chip = "<span style='display:inline-block;padding:0 8px;{}'>{}</span>".format
+
+    def chip(style: str, label: str) -> str:
+        return f"<span{painted(f'display:inline-block;white-space:pre;padding:0 5px;{style}')}> {label} </span>"
+
     ramp = "".join(chip(scale.tint(value), label) for label, value in scale.ticks)
     extras = [(UNKNOWN, "unknown"), (IMPOSSIBLE, "impossible"), (FORCED, "forced")]
     parts = [
         f"<span style='opacity:.72'>{scale.name}</span>",
         f"<span style='display:inline-block;border:1px solid {markup.RULE};border-radius:3px'>{ramp}</span>",
-        *(chip(mark, label) for mark, label in [*extras, *marks] if any(mark in style for style in styles)),
+        *(
+            markup.styled(chip(mark, label), inline=True)
+            for mark, label in [*extras, *marks]
+            if any(mark in style for style in styles)
+        ),
     ]
     return block("  ".join(parts), f"{SMALL};font-size:11px;margin-top:10px")
 
@@ -71,22 +79,19 @@ def least_likely(tokens: Sequence[Token], scale: Scale) -> str:
         return ""
     rows = [_row(tokens, index, scale) for _, index in sorted(scored)[:_LEAST_LIKELY]]
     heads = [f"<span style='opacity:.72'>{head}</span>" for head in ("token", "probability", "likeliest there")]
-    return (
-        f"<details style='margin-top:4px'><summary style='{QUIET};cursor:pointer'>Least likely tokens</summary>"
-        f"{markup.table([heads, *rows], 'margin:4px 0 4px 14px')}</details>"
-    )
+    return markup.fold("Least likely tokens", markup.table([heads, *rows], "margin:4px 0 4px 14px"), "margin-top:4px")
 
 
 def in_context(tokens: Sequence[Token], style: str) -> str:
     """The last of these tokens in `style`, after the others, on one line."""
     *earlier, last = (token.text.replace("\n", "↵") for token in tokens)
     before = f"<span style='opacity:.6'>{escape(''.join(earlier).lstrip()[-30:])}</span>"
-    return f"<span style='{MONO}'>{before}<span style='{style}'>{escape(last or '∅')}</span></span>"
+    return f"<span style='{MONO}'>{before}<span{painted(style)}>{escape(last or '∅')}</span></span>"
 
 
 def _row(tokens: Sequence[Token], index: int, scale: Scale) -> list[str]:
     token = tokens[index]
-    others = "   ".join(
+    others = ",  ".join(
         f"<span style='{MONO}'>{escape(quoted(top.text))}</span> {escape(percent(top.logprob))}"
         for top in token.top[:3]
     )

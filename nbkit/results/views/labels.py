@@ -10,6 +10,8 @@ from nbkit.results.views.markup import escape, visible
 
 INK = "#848b94"  # readable on white and on black
 CHARACTER_PX = 6.4
+NARROW_PX = 430
+"""The room that an output has in a window 500 pixels wide."""
 FIGURE_CONFIG = {"displayModeBar": False, "responsive": True}
 
 
@@ -37,12 +39,12 @@ def hovered(text: str, most: int) -> str:
     return "<br>".join(map(plotted, textwrap.wrap(shortened(text, most), 64)))
 
 
-def layout(title: str, width: int, height: int, **margin: int) -> dict[str, Any]:
-    """`title` is in plotly's markup."""
+def layout(title: str, width: int | None, height: int, **margin: int) -> dict[str, Any]:
+    """`title` is in plotly's markup. Without a `width`, the figure takes the page's."""
     return {
         "template": {"layout": {}},
         "title": {"text": title, "font": {"size": 12}, "x": 0, "y": 1, "yanchor": "top", "pad": {"t": 12, "l": 1}},
-        "width": width,
+        **({"width": width} if width else {}),
         "height": height,
         "margin": margin,
         "paper_bgcolor": "rgba(0,0,0,0)",

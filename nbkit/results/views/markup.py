@@ -1,10 +1,15 @@
-"""Building blocks that keep any text as text, in light and dark themes alike."""
+"""Building blocks that keep any text as text, in light and dark themes alike.
+
+JupyterLab's HTML export drops every `style` and `title`, and prints as text any tag but `div`, `pre`, `span`, `table`,
+`tr`, `td`, `b`, `i`, `code`, `blockquote`, lists and links. So use `table` and `fold` for layout, put a space between
+things that only a margin parts, and wrap any other tag in `styled`.
+"""
 
 from __future__ import annotations
 
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +24,9 @@ QUIET = f"{SMALL};opacity:.72"
 
 # Controls, direction overrides, line separators and lone surrogates.
 _HIDDEN = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u2028\u2029\ud800-\udfff]")
+# The export keeps classes, and its stylesheet hides this one and does nothing else to it.
+_UNSEEN_IN_EXPORT = "jp-FileSize-hidden"
+BAR_CHARACTERS = 12
 
 
 @dataclass(frozen=True)
@@ -58,16 +66,39 @@ def quoted(text: str) -> str:
 
 
 def block(content: str, style: str) -> str:
-    """HTML in a `<pre>`, which keeps MathJax off its dollar signs, less that element's usual looks."""
-    reset = "margin:0;padding:0;border:0;background-color:transparent;color:inherit;overflow:visible"
+    """HTML whose whitespace counts, and which MathJax leaves alone."""
     wrap = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+    if MONO not in style and not _needs_pre(content):
+        return f"<div style='{wrap};{style}'>{content}</div>"
+    reset = "margin:0;padding:0;border:0;background-color:transparent;color:inherit;overflow:visible"
     # A parser drops a newline that directly follows <pre>.
     guard = "\n" if content.startswith("\n") else ""
-    return f"<pre style='{reset};{wrap};{style}'>{guard}{content}</pre>"
+    pre = f"<pre style='{reset};{wrap};{style}'>{guard}{content}</pre>"
+    # In the export, this class gives a fixed-width font and the colours of terminal output.
+    return f"<div class='jp-RenderedText' style='padding:0'>{pre}</div>"
 
 
 def card(*parts: str) -> str:
     return f"<div class='nbkit' style='max-width:900px;padding:4px 0'>{''.join(parts)}</div>"
+
+
+def styled(content: str, *, inline: bool = False) -> str:
+    """HTML that is shown only where styles are kept."""
+    tag, display = ("span", "inline") if inline else ("div", "block")
+    return f"<{tag} class='{_UNSEEN_IN_EXPORT}' style='display:{display}'>{content}</{tag}>" if content else ""
+
+
+def unstyled(content: str, *, inline: bool = False) -> str:
+    """HTML that is shown only where styles are dropped."""
+    tag = "span" if inline else "div"
+    return f"<{tag} style='display:none'>{content}</{tag}>" if content else ""
+
+
+def fold(summary: str, body: str, style: str = "", *, is_open: bool = False) -> str:
+    """HTML that a click on `summary` shows. The export cannot fold, so there it is a quotation."""
+    head = f"<summary style='{QUIET};cursor:pointer;display:list-item'>{summary}</summary>"
+    details = f"<details{' open' * is_open} style='{style}'>{head}{body}</details>"
+    return styled(details) + unstyled(f"<blockquote><div><i>{summary}</i></div>{_bare(body)}</blockquote>")
 
 
 def notes(remarks: Iterable[str]) -> str:
@@ -75,20 +106,46 @@ def notes(remarks: Iterable[str]) -> str:
 
 
 def bar(share: float, colour: str, *, start: float = 0.0, width: str = "100%") -> str:
-    """A horizontal bar that fills `share` of a track, from `start`."""
-    box = "display:inline-block;height:8px;border-radius:2px"
-    fill = f"margin-left:{start:.1%};width:{min(max(share, 0), 1 - start):.1%};min-width:1px;vertical-align:top"
-    return (
-        f"<span style='{box};width:{width};background-color:{WASH};line-height:0;vertical-align:middle'>"
-        f"<span style='{box};{fill};background-color:{colour}'></span></span>"
+    """A horizontal bar that fills `share` of a track, from `start`. The track is at most `width` long."""
+    share = min(max(0.0, share), 1 - start)
+    fill = f"margin-left:{start:.1%};width:{share:.1%};min-width:1px;background-color:{colour}"
+    drawn = track(f"<span style='display:block;height:8px;border-radius:2px;{fill}'></span>", width, WASH)
+    before, filled = round(BAR_CHARACTERS * start), round(BAR_CHARACTERS * share)
+    return drawn + unstyled(("░" * before + "█" * filled).ljust(BAR_CHARACTERS, "░")[:BAR_CHARACTERS], inline=True)
+
+
+def sparkline(shares: Iterable[float]) -> str:
+    """Columns as characters, for values from 0 to 1."""
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * min(share, 1))] for share in shares)
+
+
+def track(content: str, width: str, colour: str = "transparent") -> str:
+    """A box that is `width` wide if there is room. A table's cell is the one box that gives way like that."""
+    box = f"display:table-cell;width:{width};min-width:36px;border-radius:2px;background-color:{colour}"
+    outer = "display:inline-table;line-height:0;vertical-align:middle" + ";width:100%" * (width == "100%")
+    return f"<span style='{outer}'><span style='{box}'>{content}</span></span>"
+
+
+def table(rows: Iterable[Iterable[str]], style: str = "", *, cell: str = "", widths: Sequence[str] = ()) -> str:
+    """Rows of HTML cells, each in the style `cell`, and without the stripes and right-alignment of a notebook's tables.
+
+    With `widths`, the table fills the page and its columns hold still. Without, a table that cannot fit scrolls.
+    """
+    looks = "padding:2px 12px 2px 0;border:0;text-align:left;vertical-align:middle;line-height:1.6;white-space:pre-wrap"
+    wrap = f"overflow-wrap:{'anywhere' if widths else 'normal'}"
+
+    def entry(column: int, content: str) -> str:
+        width = f";width:{widths[column]}" if widths else ""
+        content = block(content, f"{SMALL};{wrap};{_text_rules(cell)}") if _needs_pre(content) else content
+        return f"<td style='{looks};{wrap};{cell}{width}'>{content}</td>"
+
+    body = "".join(
+        f"<tr style='background-color:transparent'>{''.join(entry(*each) for each in enumerate(row))}</tr>"
+        for row in rows
     )
-
-
-def table(rows: Iterable[Iterable[str]], style: str = "") -> str:
-    """Rows of HTML cells, laid out without `<table>`, which notebooks stripe and right-align."""
-    cell = "<span style='display:table-cell;padding:2px 14px 2px 0;vertical-align:middle'>{}</span>"
-    body = "".join(f"<span style='display:table-row'>{''.join(map(cell.format, row))}</span>" for row in rows)
-    return block(f"<span style='display:table'>{body}</span>", f"{SMALL};overflow-wrap:normal;{style}")
+    layout = "table-layout:fixed;width:100%" if widths else "table-layout:auto"
+    whole = f"<table style='{SMALL};margin:0;border:0;border-collapse:collapse;color:inherit;{layout}'>{body}</table>"
+    return f"<div style='overflow-x:auto;{style}'>{whole}</div>"
 
 
 def aligned(rows: list[list[str]]) -> str:
@@ -109,6 +166,21 @@ def speed(value: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _needs_pre(content: str) -> bool:
+    """The export breaks a `<pre>` in mid-word, so only line breaks, tints and what MathJax would read get one."""
+    return any(mark in content for mark in ("\n", "$", "\\", "class='ansi-"))
+
+
+def _text_rules(style: str) -> str:
+    return ";".join(rule for rule in style.split(";") if rule.startswith(("white-space", "overflow", "text-")))
+
+
+def _bare(content: str) -> str:
+    """This module's HTML, less what the export would drop or hide anyway."""
+    content = re.sub(r"<img [^>]*>|<i title></i>|<style>[^<]*</style>", "", content)
+    return re.sub(r"<[^>]*>", lambda tag: re.sub(r" (?:style|title)='[^']*'", "", tag[0]), content)
 
 
 def _spell(match: re.Match[str]) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbkit.core.images import encoded
-from nbkit.results.views.markup import RULE, attribute, notes
+from nbkit.results.views.markup import RULE, attribute, notes, styled, unstyled
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FEW_COLOURS = 2048
 _MOST_SHOWN = 12
+LEFT_OUT = unstyled("<i>[A sanitized export holds no pictures.]</i>")
 
 
 def fitted(size: tuple[int, int], side: int) -> tuple[int, int]:
@@ -52,7 +53,8 @@ def beside(pictures: str, body: str) -> str:
 def thumbnail(image: Image, side: int, alt: str = "image") -> str:
     """An `<img>` of at most `side` CSS pixels, with half as many again for sharp screens."""
     width, height = fitted(image.size, side)
-    return (
+    element = (
         f"<img src='{data_url(image, side * 3 // 2)}' alt={attribute(alt)} width='{width}' height='{height}' "
         f"style='margin:0;border:1px solid {RULE};border-radius:4px;vertical-align:top'>"
     )
+    return styled(element, inline=True) + unstyled("[image] ", inline=True)

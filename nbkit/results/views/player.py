@@ -7,7 +7,7 @@ import io
 from functools import lru_cache
 
 from nbkit.core.audio import RATE, Audio
-from nbkit.results.views.markup import QUIET
+from nbkit.results.views.markup import QUIET, styled
 
 PLAYED_S = 120
 
@@ -18,12 +18,12 @@ def player(audio: Audio) -> str:
     caption = (
         f"the first {clock(PLAYED_S)} of {clock(audio.duration_s)}" if cut else f"{audio.duration_s:.1f} s of audio"
     )
-    return (
-        "<div style='margin-bottom:8px'>"
+    element = (
         f"<audio controls src='{_data_url(Audio(audio.samples[: PLAYED_S * RATE]).wav())}' "
         "style='height:32px;width:360px;max-width:100%;vertical-align:middle'></audio>"
-        f"<span style='{QUIET};margin-left:10px'>{caption}</span></div>"
     )
+    label = f"<span style='{QUIET};display:inline-block;margin-left:10px'>{caption}</span>"
+    return f"<div style='margin-bottom:8px'>{styled(element, inline=True)}{label}</div>"
 
 
 def clock(seconds: float) -> str:

@@ -6,6 +6,7 @@ There is one hue, and only its opacity varies, so the order reads the same with 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -59,6 +60,14 @@ _SCALES = [
     ),
 ]
 SCALES = {scale.name: scale for scale in _SCALES}
+
+
+def painted(style: str) -> str:
+    """The attributes of a span in this style. The export drops styles, so a tint also gets a terminal colour."""
+    opacity = float(tint[1]) if (tint := re.search(r"rgba\([\d,]+,(\.\d+)\)", style)) else 0
+    if opacity < 0.18:
+        return f" style='{style}'" if style else ""
+    return f" class='ansi-{'red' if opacity >= 0.37 else 'yellow'}-bg' style='padding:0;{style}'"
 
 
 def scale_named(by: object) -> Scale:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +15,14 @@ from nbkit.results.views import labels, markup
 from nbkit.results.views.cards import footer, footer_line
 from nbkit.results.views.labels import plotted, shortened
 from nbkit.results.views.markup import QUIET, SMALL, View, attribute, block, counted, escape, visible
+from nbkit.results.views.matrix import matrix
 from nbkit.results.views.timeline import PLOTLY
 
 if TYPE_CHECKING:
     from nbkit.results.embeddings import Embeddings
 
 _MOST_PLOTTED, _MOST_LABELLED, _MOST_TABLED, _MOST_NUMBERED = 200, 40, 24, 14
-_LABEL = 44
+_LABEL, _LABEL_LINE = 44, 24
 _RAMP = np.array([(238, 244, 250), (125, 184, 230), (14, 74, 132)])
 
 
@@ -61,8 +63,9 @@ def _cosines(embeddings: Embeddings, most: int) -> tuple[Any, float, str]:
     return cosines, min(0.9, math.floor(10 * cosines.min(initial=1)) / 10), rest
 
 
-def _number(cosine: float) -> str:
-    return f"{round(cosine, 2) + 0:.2f}"
+def _number(cosine: float, *, short: bool = False) -> str:
+    number = f"{round(cosine, 2) + 0:.2f}"
+    return number.replace("0.", ".").replace("1.00", "1") if short else number
 
 
 def _colour(share: float) -> str:
@@ -72,31 +75,22 @@ def _colour(share: float) -> str:
 def _figure(embeddings: Embeddings) -> dict[str, Any]:
     cosines, low, rest = _cosines(embeddings, _MOST_PLOTTED)
     count, texts = len(cosines), embeddings.texts[: len(cosines)]
-    names = [shortened(text, _LABEL) for text in texts] if count <= _MOST_LABELLED else []
-    side = min(560, count * (40 if count <= _MOST_NUMBERED else 22)) or 40
-    height = min(side, 30 * count) or 30
-    left = 40 + round(labels.CHARACTER_PX * max(map(labels.columns, names), default=0))
-    # Each text is sent once, as a category, so the axes' own labels are for hovering only.
+    named, numbered = count <= _MOST_LABELLED, count <= _MOST_NUMBERED
+    height = max(1, count) * (36 if numbered else 18) if named else 560
+    # Each text is sent once, as a category, for hovering. The axes have shorter labels.
     categories = [f"<b>{row}</b>  {labels.hovered(text, 128)}" for row, text in enumerate(texts)]
-    axis = {"type": "category", "visible": False, "fixedrange": bool(names)}
-    note = {"showarrow": False, "borderpad": 0}
-    row_note = {**note, "xref": "paper", "x": 0, "xanchor": "right"}
-    column_note = {**note, "yref": "paper", "y": 1, "yanchor": "bottom", "yshift": 3, "font": {"size": 11}}
-    step = 1 if count <= _MOST_TABLED else 5 if names else 20
-    layout = labels.layout(
-        f"<b>Cosine similarity</b>{rest}", max(300, left + side + 70), max(height, 90) + 62, l=left, r=70, t=52, b=10
-    )
-    layout["margin"] |= {"r": layout["width"] - left - side, "b": layout["height"] - 52 - height}
-    layout |= {
-        "xaxis": axis,
-        "yaxis": {**axis, "autorange": "reversed"},
-        "annotations": [
-            *({**row_note, "y": row, "xshift": -28, "text": plotted(name)} for row, name in enumerate(names)),
-            *({**row_note, "y": row, "xshift": -6, "text": str(row)} for row in range(0, count, 1 if names else step)),
-            *({**column_note, "x": row, "text": str(row)} for row in range(0, count, step)),
-        ],
+    every = list(range(0, count, 1 if numbered else 5 if named else 20))
+    rows = list(range(count)) if named else every
+    names = [_name(texts[row], row, lines=1 + numbered) if named else f"{row} " for row in rows]
+    # Plotly measures the labels, and makes room for them.
+    axis = {"type": "category", "fixedrange": named, "automargin": True, "showgrid": False, "zeroline": False}
+    axis |= {"tickfont": {"size": 11}, "tickangle": 0}
+    width = labels.NARROW_PX if count <= 6 else None
+    layout = labels.layout(f"<b>Cosine similarity</b>{rest}", width, height + 100, l=10, r=10, t=52, b=48) | {
+        "xaxis": {**axis, "side": "top", "tickvals": every, "ticktext": list(map(str, every))},
+        "yaxis": {**axis, "autorange": "reversed", "tickvals": rows, "ticktext": names},
     }
-    bar = {"thickness": 10, "outlinewidth": 0, "lenmode": "pixels", "len": min(200, max(height, 90)), "ypad": 0}
+    bar = {"orientation": "h", "thickness": 8, "outlinewidth": 0, "lenmode": "pixels", "len": 180, "xpad": 0, "ypad": 8}
     trace = {
         "type": "heatmap",
         "x": categories,
@@ -105,41 +99,44 @@ def _figure(embeddings: Embeddings) -> dict[str, Any]:
         "zmin": low,
         "zmax": 1,
         "colorscale": [[share, _colour(share)] for share in (0, 0.5, 1)],
-        "colorbar": {**bar, "y": 1, "yanchor": "top", "tickprefix": " "},
-        "xgap": 2 * bool(names),
-        "ygap": 2 * bool(names),
+        "colorbar": {**bar, "x": 0, "xanchor": "left", "y": 0, "yanchor": "top", "nticks": 5},
+        "xgap": int(named),
+        "ygap": int(named),
         "hovertemplate": "%{y}<br>%{x}<br>cosine <b>%{z:.3f}</b><extra></extra>",
     }
-    if count <= _MOST_NUMBERED:
-        numbers = [list(map(_number, row)) for row in cosines]
-        trace |= {"text": numbers, "texttemplate": "%{text}", "textfont": {"size": 11}}
+    if numbered:
+        numbers = [[_number(cosine, short=count > 6) for cosine in row] for row in cosines]
+        trace |= {"text": numbers, "texttemplate": "%{text}", "textfont": {"size": 11 if count <= 10 else 10}}
     return {"data": [trace], "layout": layout, "config": labels.FIGURE_CONFIG}
+
+
+def _name(text: str, row: int, lines: int) -> str:
+    line = shortened(text, lines * _LABEL_LINE - 4 * (lines - 1))
+    parts = textwrap.wrap(line, _LABEL_LINE * len(line) // max(1, labels.columns(line)))
+    parts = [*parts[: lines - 1], shortened(" ".join(parts[lines - 1 :]), _LABEL_LINE)][: len(parts)]
+    return "<br>".join(map(plotted, parts)) + f"  <b>{row}</b> "
 
 
 def _table(embeddings: Embeddings) -> View:
     cosines, low, rest = _cosines(embeddings, _MOST_TABLED)
     texts, numbered = embeddings.texts[: len(cosines)], len(cosines) <= _MOST_NUMBERED
-    box = f"display:inline-block;width:{38 if numbered else 20}px;margin-right:2px;text-align:center"
 
-    def cell(cosine: float) -> str:
-        share = (cosine - low) / (1 - low)
+    def cell(cosine: float) -> tuple[str, str]:
+        share, number = (cosine - low) / (1 - low), _number(cosine, short=len(texts) > 6)
+        hovered = (
+            f"<span title='{number}' style='display:block;height:14px'>{markup.unstyled(number, inline=True)}</span>"
+        )
         colours = f"background-color:{_colour(share)};color:{'#fff' if share > 0.68 else '#222'}"
-        shown, title = (_number(cosine), "") if numbered else (" ", f" title='{_number(cosine)}'")
-        return f"<span style='{box};{colours}'{title}>{shown}</span>"
+        return number if numbered else hovered, colours
 
-    def line(name: str, cells: str) -> str:
-        column = "<span style='display:table-cell;white-space:pre;padding:1px 6px 1px 0;text-align:right'>{}</span>"
-        return f"<span style='display:table-row'>{column.format(name)}{column.format(cells)}</span>"
+    def name(row: int, text: str) -> str:
+        label = f"<span title={attribute(shortened(text, 300))}>{escape(shortened(text, _LABEL))}</span> <b>{row}</b>"
+        return block(label, f"{SMALL};font-size:11px;line-height:1.3;min-width:{80 if numbered else 60}px")
 
-    lines = [line("", "".join(f"<span style='{box};opacity:.72'>{row}</span>" for row in range(len(texts))))]
-    for row, text in enumerate(texts):
-        name = f"<span title={attribute(shortened(text, 300))}>{escape(shortened(text, _LABEL))}</span>"
-        number = f"<span style='display:inline-block;width:22px;opacity:.72'>{row}</span>"
-        lines.append(line(name + number, "".join(map(cell, cosines[row]))))
-    ends = f"<span style='{box};width:38px'>{low:g}</span>{{}}<span style='{box};width:24px'>1</span>"
+    lines = [(name(row, text), map(cell, cosines[row])) for row, text in enumerate(texts)]
+    grid = matrix(range(len(texts)), lines, 36 if numbered else 18)
     ramp = "".join(f"<span style='background-color:{_colour(step / 7)}'>   </span>" for step in range(8))
-    heading = block(f"<b>Cosine similarity</b>{rest}   {ends.format(ramp)}", SMALL)
-    grid = block(f"<span style='display:table'>{''.join(lines)}</span>", f"{SMALL};line-height:22px;overflow-x:auto")
+    heading = block(f"<b>Cosine similarity</b>{rest}" + markup.styled(f"     {low:g} {ramp} 1", inline=True), SMALL)
     rows = [[f"{row} {shortened(text, _LABEL)}", *map(_number, cosines[row])] for row, text in enumerate(texts)]
     return View(
         heading + grid, f"Cosine similarity{rest}\n" + markup.aligned([["", *map(str, range(len(rows)))], *rows])

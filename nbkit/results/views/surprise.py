@@ -86,7 +86,9 @@ def _strip(result: Perplexity, spans: list[tuple[int, int, float]]) -> str:
         )
     key = f"first token to last, on a scale of 0 to {tallest:.1f} nats    {swatch(ORANGE)} holds a passage below"
     chart = f"<div style='line-height:0;white-space:nowrap'>{columns}</div>"
-    return heading("Loss along the text") + chart + block(key, f"{QUIET};font-size:11px;margin-top:3px")
+    drawn = markup.styled(chart + block(key, f"{QUIET};font-size:11px;margin-top:3px"))
+    typed = markup.sparkline([(loss or 0) / tallest for loss in losses])
+    return heading("Loss along the text") + drawn + markup.unstyled(f"{typed} (0 to {tallest:.1f} nats)")
 
 
 def _passages(result: Perplexity, spans: list[tuple[int, int, float]]) -> str:

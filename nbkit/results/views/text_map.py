@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nbkit.results.embeddings import Embeddings
 
 _MOST_PLOTTED, _MOST_DRAWN, _MOST_LABELLED = 5000, 300, 40
-_WIDTH, _HEIGHT, _INSET = 760, 380, 28
+_WIDTH, _HEIGHT, _INSET = labels.NARROW_PX - 4, 440, 28
 _LABEL, _LINE_PX = 34, 15
 _SIDES = [(side * right, up) for right, up in ((8, 0), (7, 7), (7, -7), (2, 13), (2, -13)) for side in (1, -1)]
 Label = tuple[str, float, float]
@@ -51,13 +51,15 @@ def map_bundle(embeddings: Embeddings) -> dict[str, Any]:
     names = _placed(rows, texts, pixels) if total <= _MOST_LABELLED else {}
 
     def heading(shown: int) -> str:
-        some = f" of {shown:,} evenly spaced texts out of {total:,}" if shown < total else ""
-        return f"<b>Map</b>{some}: two principal components, with {kept:.0%} of the variance"
+        some = f"\n{shown:,} evenly spaced texts out of {total:,}" if shown < total else ""
+        return f"<b>Map</b>: two principal components, with {kept:.0%} of the variance{some}"
 
     axis = {"showgrid": False, "zeroline": False, "showticklabels": False, "linecolor": RULE, "mirror": True}
-    layout = labels.layout(heading(len(rows)), _WIDTH + 4, _HEIGHT + 44, l=2, r=2, t=34, b=10) | {
+    # Labels are placed for a narrow window. A wider one only adds room at the sides.
+    title, above = heading(len(rows)).replace("\n", "<br>"), 34 + 16 * (len(rows) < total)
+    layout = labels.layout(title, None, _HEIGHT + above + 10, l=2, r=2, t=above, b=10) | {
         "xaxis": {**axis, "range": [corner[0], corner[0] + per_pixel * _WIDTH]},
-        "yaxis": {**axis, "range": [corner[1], corner[1] + per_pixel * _HEIGHT]},
+        "yaxis": {**axis, "range": [corner[1], corner[1] + per_pixel * _HEIGHT], "scaleanchor": "x"},
         "hovermode": "closest",
         "annotations": [_annotation(points[at], label) for at, label in names.items()],
     }
@@ -76,9 +78,11 @@ def map_bundle(embeddings: Embeddings) -> dict[str, Any]:
     frame = f"{SMALL};position:relative;width:{_WIDTH}px;height:{_HEIGHT}px;border:1px solid {RULE};margin-top:4px"
     listed = _spread(len(rows), _MOST_LABELLED)
     lines = [[f"{rows[at]} {shortened(texts[at], _LABEL)}", *(f"{each:+.2f}" for each in points[at])] for at in listed]
+    picture = markup.styled(block(heading(len(drawn)), SMALL) + block(dots, frame))
+    places = markup.table([["text", "x", "y"], *(map(escape, line) for line in lines)])
     return {
         PLOTLY: {"data": [trace], "layout": layout, "config": labels.FIGURE_CONFIG},
-        "text/html": markup.card(block(heading(len(drawn)), SMALL), block(dots, frame)),
+        "text/html": markup.card(picture, markup.unstyled(block(heading(len(listed)), SMALL) + places)),
         "text/plain": "\n".join([heading(len(listed)).replace("<b>Map</b>", "Map"), markup.aligned(lines)]),
     }
 

@@ -84,9 +84,9 @@ def _line(facts: list[Any]) -> str:
 
 def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[str, Any]:
     axis = {"gridcolor": markup.WASH, "linecolor": RULE, "zeroline": False, "automargin": True, "ticklabelstandoff": 4}
-    timeline_px, latency_px, gap_px = 26 * max(1, len(phases)), 110 * bool(latencies), 42 * bool(latencies)
+    timeline_px, latency_px, gap_px = 36 * max(1, len(phases)), 100 * bool(latencies), 52 * bool(latencies)
     plot_px = timeline_px + gap_px + latency_px
-    top = {"domain": [1 - timeline_px / plot_px, 1], "range": [len(phases) - 0.5, -0.5]}
+    top = {"domain": [1 - timeline_px / plot_px, 1], "range": [len(phases) - 0.75, -0.75]}
     data: list[dict[str, Any]] = [
         {
             "type": "bar",
@@ -95,33 +95,31 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
             "y": [phase.name for phase in phases],
             "x": [round(phase.length, 5) for phase in phases],
             "base": [round(phase.start, 5) for phase in phases],
-            "width": 0.72,
+            "width": 0.34,
             "marker": {"color": [phase.colour for phase in phases], "line": {"width": 0}},
             "customdata": [phase.detail for phase in phases],
             "hovertemplate": "%{y}: %{customdata}<extra></extra>",
         }
     ]
-    label = {"xref": "paper", "x": 1, "xanchor": "left", "xshift": 10, "showarrow": False, "align": "left"}
+    # Words go above what they describe, and leave it the whole width of a narrow window.
+    label = {"xref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "showarrow": False, "align": "left"}
+    facts = summary.split(" · ")
+    lines = [_line(facts[start : start + 3]) for start in range(0, len(facts), 3)]
+    above = 12 + 17 * len(lines)
     layout: dict[str, Any] = {
         "template": {"layout": {}},
-        "title": {
-            "text": summary,
-            "font": {"size": 12},
-            "x": 0,
-            "xref": "paper",
-            "y": 1,
-            "yanchor": "top",
-            "pad": {"t": 12},
-        },
-        "height": plot_px + 80,
-        "margin": {"l": 60, "r": 330, "t": 36, "b": 44},
+        "height": above + plot_px + 44,
+        "margin": {"l": 56, "r": 12, "t": above, "b": 44},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"color": _INK, "size": 12, "family": "system-ui, sans-serif"},
         "showlegend": False,
         "xaxis": {**axis, "anchor": "y", "ticksuffix": " s", "rangemode": "tozero"},
         "yaxis": {**axis, **top, "showgrid": False, "fixedrange": True},
-        "annotations": [{**label, "y": phase.name, "text": phase.detail} for phase in phases],
+        "annotations": [
+            {**label, "yref": "paper", "y": 1, "yshift": 4, "xshift": -54, "text": "<br>".join(lines)},
+            *({**label, "y": phase.name, "yshift": 6, "text": phase.detail} for phase in phases),
+        ],
     }
     if latencies:
         data.append(
@@ -152,7 +150,7 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
             "ticksuffix": " ms",
             "rangemode": "tozero",
         }
-        layout["annotations"].append({**label, "yref": "y2 domain", "y": 0.5, "text": "latency per token"})
+        layout["annotations"].append({**label, "yref": "y2 domain", "y": 1, "text": "latency per token"})
     return {"data": data, "layout": layout, "config": {"displayModeBar": False, "responsive": True}}
 
 
@@ -173,12 +171,17 @@ def _bars(phases: list[_Phase], latencies: list[float], summary: str) -> str:
 
 def _columns(latencies: list[float]) -> str:
     """A small column chart. A long answer's tokens are grouped, and a group shows its slowest."""
-    size = -(-len(latencies) // _MOST_COLUMNS)
-    groups = [max(latencies[start : start + size]) for start in range(0, len(latencies), size)]
-    width, tallest = 360 / len(groups) - 1, max(groups) or 1
+    groups, tallest = _slowest(latencies, _MOST_COLUMNS), max(latencies) or 1
     columns = "".join(
-        f"<span title='{group:.1f} ms' style='display:inline-block;width:{width - 0.01:.2f}px;margin-right:1px;"
-        f"height:{max(1, 40 * group / tallest):.0f}px;background-color:{BLUE}'></span>"
+        f"<span title='{group:.1f} ms' style='display:inline-block;width:{84 / len(groups):.2f}%;"
+        f"margin-right:{15 / len(groups):.2f}%;height:{max(1, 40 * group / tallest):.0f}px;background-color:{BLUE}'>"
+        "</span>"
         for group in groups
     )
-    return f"<span style='display:inline-block;padding-top:6px;line-height:0;white-space:nowrap'>{columns}</span>"
+    typed = markup.sparkline(group / tallest for group in _slowest(latencies, markup.BAR_CHARACTERS))
+    return markup.track(columns, "360px") + markup.unstyled(typed, inline=True)
+
+
+def _slowest(latencies: list[float], most: int) -> list[float]:
+    size = -(-len(latencies) // most)
+    return [max(latencies[start : start + size]) for start in range(0, len(latencies), size)]
