@@ -17,7 +17,7 @@ from tests.support.hostile import HOSTILE
 from tests.support.http_stand_ins import Scripted, chunk
 from tests.support.reference import SMOL
 from tests.support.scripted import hashing, saying
-from tests.test_views import Page
+from tests.test_views import EXPORTED, Page
 
 QUICK = {"prompt_tokens": 8, "new_tokens": 3, "repeats": 1}
 TIMED = ["ttft_s", "prefill_speed", "decoding_speed"]
@@ -188,7 +188,7 @@ def test_names_stay_text_in_the_table_and_the_chart():
     table, chart = result._repr_mimebundle_(), result.plot()._repr_mimebundle_()
     for bundle in (table, chart):
         page = Page(bundle["text/html"])
-        assert (page.tags, page.attributes) == ({"div", "pre", "span", "b"}, {"class", "style"})
+        assert (page.tags - EXPORTED, page.attributes) == (set(), {"class", "style"})
         assert all(name in page.text for name in HOSTILE if name.isprintable())
         assert not set("\x1b\u202e") & set(page.text + bundle["text/plain"])
     labels = [text for bar in chart[PLOTLY]["data"] for text in (bar["name"], *bar["hovertext"])]

@@ -86,7 +86,7 @@ def test_hostile_text_is_escaped_in_every_bundle():
     for view in (vectors.heatmap(), vectors.map(), vectors.nearest(0, k=20)):
         bundle = view._repr_mimebundle_()
         page, plot = bundle["text/html"], json.dumps(bundle[PLOTLY], ensure_ascii=False)
-        assert set(re.findall(r"</?([^\s>]+)", page)) <= {"div", "pre", "span", "b"}
+        assert set(re.findall(r"</?([^\s>]+)", page)) <= {"div", "pre", "span", "b", "i", "table", "tr", "td"}
         assert set(re.findall(r"</?([^>]*)", plot)) <= {"b", "br", "extra"}
         assert not re.search(r"\$|\\\(", plot)
         assert "' id='" not in "".join(re.findall("<[^>]*>", page))

@@ -372,7 +372,19 @@ def test_text_stays_text_in_every_view():
     for result in results:
         for bundle in (result._repr_mimebundle_(), result.plot()._repr_mimebundle_()):
             page = Page(bundle["text/html"])
-            assert page.tags <= {"div", "pre", "span", "b", "details", "summary"}
+            assert page.tags <= {
+                "div",
+                "pre",
+                "span",
+                "b",
+                "i",
+                "details",
+                "summary",
+                "table",
+                "tr",
+                "td",
+                "blockquote",
+            }
             assert page.attributes <= {"class", "style", "title"}
             assert not set("\x1b\u202e") & set(page.text + bundle["text/plain"])
         assert all(text in shown(result) for text in HOSTILE if text.isprintable())

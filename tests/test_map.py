@@ -226,7 +226,7 @@ def test_text_from_a_frame_stays_text(text):
     mapper.run()
     for view in (MapView(mapper).running(), MapView(mapper).ended(text)):
         page = Page(view.html)
-        assert page.tags <= {"div", "pre", "span", "i", "b"}
+        assert page.tags <= {"div", "pre", "span", "i", "b", "table", "tr", "td"}
         assert page.attributes <= {"class", "style"}
         assert page.text.count(text.replace("\x1b", "␛").replace("\u202e", "⟨U+202E⟩")) >= 5
 

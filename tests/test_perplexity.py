@@ -226,7 +226,7 @@ def test_the_result_pickles_and_its_text_stays_text():
         result = pickle.loads(pickle.dumps(nbkit.perplexity(fond_of_a(name=text + ".gguf"), "a" * 130 + text)))
         bundle = result._repr_mimebundle_()
         page = Page(bundle["text/html"])
-        assert page.tags <= {"div", "pre", "span", "i", "style"}
+        assert page.tags <= {"div", "pre", "span", "i", "b", "style", "table", "tr", "td"}
         assert page.attributes <= {"class", "style", "title"}
         assert f"{result.perplexity:,.2f}" in page.text
         assert not set("\x1b\u202e") & set(page.text + bundle["text/plain"])

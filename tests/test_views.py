@@ -17,6 +17,8 @@ from nbkit.results.views.timeline import PLOTLY
 from tests.support.hostile import HOSTILE
 from tests.support.scripted import saying, with_logits
 
+EXPORTED = {"div", "pre", "span", "i", "b", "table", "tr", "td", "blockquote"}
+
 
 class Page(HTMLParser):
     def __init__(self, html):
@@ -41,7 +43,7 @@ def test_text_from_a_model_stays_text(text):
     views.append(progress_view(Progress(text, 1, 2)))
     for view in views:
         page = Page(view.html)
-        assert page.tags <= {"div", "pre", "span", "i", "style", "details", "summary", "p", "a"}
+        assert page.tags <= EXPORTED | {"style", "details", "summary", "p", "a"}
         assert page.attributes <= {"class", "style", "title", "href"}
         assert text.replace("\x1b", "␛").replace("\u202e", "⟨U+202E⟩") in page.text
         assert not {"\x1b", "\u202e"} & set(view.html + view.text)

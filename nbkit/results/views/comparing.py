@@ -32,23 +32,25 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "kl_max": ("max KL", "{:.2g}".format),
     "top1_agreement": ("same top token", "{:.0%}".format),
     "perplexity": ("perplexity", "{:,.2f}".format),
-    "bits_per_byte": ("bits a byte", "{:.3f}".format),
-    "decoding_speed": ("tokens a second", "{:,.0f}".format),
+    "bits_per_byte": ("bits/byte", "{:.3f}".format),
+    "decoding_speed": ("tokens/s", "{:,.0f}".format),
     "memory_bytes": ("weights", size_text),
 }
 
 
 def comparison_view(comparison: Comparison, hints: Sequence[str] = ()) -> View:
     reference, heads = comparison.readings[0], [head for head, _ in _COLUMNS.values()]
-    cells, rows = [list(map(quiet, ["model", *heads]))], [["model", "engine", *heads]]
-    for each in comparison.readings:
-        name = f"{each.name} (reference)" if each is reference else each.name
-        figures = _cells(comparison._figures(each), is_reference=each is reference)
-        cells.append([named(name, each.model.engine), *figures])
-        rows.append([name, each.model.engine, *figures])
+    rows = [
+        [each.name, each.model.engine, *_cells(comparison._figures(each), is_reference=each is reference)]
+        for each in comparison.readings
+    ]
+    rows[0][0] += " (reference)"
+    # A column for each model, since a narrow window has no room for one for each figure.
+    columns = [[named(name, engine), *figures] for name, engine, *figures in rows]
+    summary = markup.table(zip(["", *map(quiet, heads)], *columns, strict=True), cell="vertical-align:top")
     remarks, verdict = [*hints, *comparison.notes], _verdict(comparison)
     lead = block(escape(verdict), f"{SMALL};font-size:13px;margin-bottom:6px")
-    parts = [heatmap.stylesheet(), markup.notes(remarks), lead, markup.table(cells, cell="padding-right:9px")]
+    parts = [heatmap.stylesheet(), markup.notes(remarks), lead, summary]
     others = {each.name: comparison._differences(each) for each in comparison.readings[1:]}
     styles: set[str] = set()
     for reading in comparison.readings[1:]:
@@ -60,7 +62,8 @@ def comparison_view(comparison: Comparison, hints: Sequence[str] = ()) -> View:
     if styles:
         parts += [heatmap.legend_for(styles, _KL, [(_CHANGED, "top token changed")]), _worst(others)]
     parts += [_side_by_side(comparison.readings, is_open=not all(map(comparison._aligned, comparison.readings)))]
-    return View(markup.card(*parts), visible("\n\n".join([*remarks, verdict, markup.aligned(rows), comparison.text])))
+    text = [*remarks, verdict, markup.aligned([["model", "engine", *heads], *rows]), comparison.text]
+    return View(markup.card(*parts), visible("\n\n".join(text)))
 
 
 def _cells(figures: dict[str, float | None], *, is_reference: bool) -> list[str]:
@@ -84,9 +87,9 @@ def _verdict(comparison: Comparison) -> str:
         at = max(range(len(differences)), key=lambda index: differences[index].kl or 0)
         before = shortened("".join(d.token.text for d in differences[max(0, at - 4) : at]), 40)
         place = f"“{shortened(differences[at].token.text, 24)}”" if differences[at].token.text.strip() else "the break"
-        who = f"{reading.name} differs from {reference.name}" + (f" most{scope}" if len(others) > 1 else "")
+        who = f"{reading.name} differs {'most ' * (len(others) > 1)}from {reference.name}{scope}"
         where = f"{place} after “{before}”" if before != "∅" else f"{place} at the start"
-        return f"{who} by a mean KL of {kl:.2g} nats, and most of all at {where} (KL {differences[at].kl:.2g})."
+        return f"{who} (mean KL {kl:.2g}), above all at {where} (KL {differences[at].kl:.2g})."
     bits = [(value, each) for each, known in figures if (value := known["bits_per_byte"]) is not None]
     if (base := own["bits_per_byte"]) is None or not bits:
         return f"No model can be measured against {reference.name}, since that takes two that can score a text."
@@ -116,9 +119,9 @@ def _worst(others: dict[str, list[Difference]]) -> str:
     for kl, name, index in sorted(found, reverse=True)[:_WORST]:
         d = others[name][index]
         context = heatmap.in_context([each.token for each in others[name][max(0, index - 3) : index + 1]], _style(d))
-        tops = [f"<span style='{MONO}'>{escape(_likeliest(token))}</span>" for token in (d.reference, d.token)]
-        rows.append([escape(name), context, f"{kl:.2g}", *tops])
-    heads = list(map(quiet, ["model", "token", "KL", "reference's top", "its own top"]))
+        tops = f"<span style='{MONO}'>{escape(f'{_likeliest(d.reference)} → {_likeliest(d.token)}')}</span>"
+        rows.append([escape(name), context, f"{kl:.2g}", tops])
+    heads = list(map(quiet, ["model", "token", "KL", "reference's top → its own"]))
     return heading("Worst tokens") + markup.table([heads, *rows]) if rows else ""
 
 

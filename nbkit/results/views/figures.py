@@ -28,7 +28,7 @@ def heading(text: str) -> str:
 def named(name: str, *details: str) -> str:
     """A model's name over what it runs on, which in one cell leaves a narrow table more room."""
     under = "".join(block(escape(detail), f"{QUIET};font-size:11px;line-height:1.3") for detail in details if detail)
-    return block(f"<b>{escape(name)}</b>", f"{SMALL};min-width:64px") + under
+    return block(f"<b>{escape(name)}</b>", f"{SMALL};min-width:76px") + under
 
 
 def swatch(colour: str) -> str:

@@ -9,14 +9,19 @@ from typing import Any
 from nbkit.results.views.markup import escape, visible
 
 INK = "#848b94"  # readable on white and on black
-CHARACTER_PX = 6.4
-NARROW_PX = 430
+_CHARACTER_PX = 6.4
+NARROW_PX = 360
 """The room that an output has in a window 500 pixels wide."""
 FIGURE_CONFIG = {"displayModeBar": False, "responsive": True}
 
 
 def columns(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
+
+
+def width_px(text: str) -> float:
+    """About, in the figures' font."""
+    return _CHARACTER_PX * (columns(text) + 0.4 * sum(map(str.isupper, text)))
 
 
 def shortened(text: str, most: int) -> str:

@@ -132,10 +132,12 @@ def table(rows: Iterable[Iterable[str]], style: str = "", *, cell: str = "", wid
     With `widths`, the table fills the page and its columns hold still. Without, a table that cannot fit scrolls.
     """
     looks = "padding:2px 12px 2px 0;border:0;text-align:left;vertical-align:middle;line-height:1.6;white-space:pre-wrap"
-    wrap = f"overflow-wrap:{'anywhere' if widths else 'normal'}"
 
     def entry(column: int, content: str) -> str:
-        width = f";width:{widths[column]}" if widths else ""
+        # Only a very long word, such as an address, is broken to fit. A number never is.
+        long = re.search(r"\S{20}", re.sub("<[^>]*>", "", content))
+        wrap = f"overflow-wrap:{'anywhere' if widths or long else 'normal'}"
+        width = f";width:{widths[column]}" if widths else ";min-width:90px" if long else ""
         content = block(content, f"{SMALL};{wrap};{_text_rules(cell)}") if _needs_pre(content) else content
         return f"<td style='{looks};{wrap};{cell}{width}'>{content}</td>"
 
@@ -169,8 +171,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def _needs_pre(content: str) -> bool:
-    """The export breaks a `<pre>` in mid-word, so only line breaks, tints and what MathJax would read get one."""
-    return any(mark in content for mark in ("\n", "$", "\\", "class='ansi-"))
+    """The export breaks a `<pre>` in mid-word, so only line breaks, tokens and what MathJax would read get one."""
+    return any(mark in content for mark in ("\n", "$", "\\", "class='ansi-", MONO))
 
 
 def _text_rules(style: str) -> str:

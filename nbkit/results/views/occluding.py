@@ -30,8 +30,9 @@ def occlusion_view(occlusion: Occlusion) -> View:
     top = max(_LEAST_RANGE, np.abs(known).max(initial=0))
     state = _state(occlusion, done := int((~np.isnan(drops)).sum()))
     bar = markup.bar(done / drops.size, markup.BLUE, width="240px") if occlusion.profile.stop_reason is None else ""
-    lines = [(quiet(str(row)), [_entry(drop, top) for drop in each]) for row, each in enumerate(drops, 1)]
-    numbers = matrix(range(1, drops.shape[1] + 1), lines, 44 if drops.shape[1] <= 8 else 24) + _legend(top)
+    crowded = drops.shape[1] > 8
+    lines = [(quiet(str(row)), [_entry(drop, top, crowded) for drop in each]) for row, each in enumerate(drops, 1)]
+    numbers = matrix(range(1, drops.shape[1] + 1), lines, 24 if crowded else 44) + _legend(top)
     body = (
         block(escape(answer), heatmap.TEXT)
         + block(escape(state), f"{SMALL};margin-bottom:8px")
@@ -68,10 +69,13 @@ def _tint(share: float) -> str:
     return f"background-color:rgba({_hue(share)},{0.7 * min(abs(share), 1):.2f})"
 
 
-def _entry(drop: float, top: float) -> tuple[str, str]:
+def _entry(drop: float, top: float, crowded: bool) -> tuple[str, str]:
+    """In a crowded grid, a drop under a tenth of the range is a dot."""
     if math.isnan(drop):
         return "?", f"background-color:{markup.WASH}"
-    return f"{round(drop, 1 if top >= 2 else 2) + 0:.{1 if top >= 2 else 2}f}", _tint(drop / top)
+    places = 1 if crowded or top >= 2 else 2
+    number = "·" if crowded and abs(drop) < top / 10 else f"{round(drop, places) + 0:.{places}f}"
+    return number, _tint(drop / top)
 
 
 def _picture(occlusion: Occlusion, top: float) -> str:
@@ -105,5 +109,5 @@ def _legend(top: float) -> str:
         for share in (-1, -0.5, 0, 0.5, 1)
     )
     ramp = f"<span style='display:inline-block;border:1px solid {markup.RULE};border-radius:3px'>{chips}</span>"
-    legend = f"{quiet('spoke against it')}  {ramp}  {quiet('nats; spoke for it')}"
+    legend = f"{quiet('spoke against it')}  {ramp}  {quiet('spoke for it')}"
     return markup.styled(block(legend, f"{SMALL};font-size:11px;margin-top:8px"))

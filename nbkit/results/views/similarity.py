@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nbkit.results.embeddings import Embeddings
 
 _MOST_PLOTTED, _MOST_LABELLED, _MOST_TABLED, _MOST_NUMBERED = 200, 40, 24, 14
-_LABEL, _LABEL_LINE = 44, 24
+_LABEL, _LABEL_LINE = 44, 22
 _RAMP = np.array([(238, 244, 250), (125, 184, 230), (14, 74, 132)])
 
 
@@ -85,7 +85,7 @@ def _figure(embeddings: Embeddings) -> dict[str, Any]:
     # Plotly measures the labels, and makes room for them.
     axis = {"type": "category", "fixedrange": named, "automargin": True, "showgrid": False, "zeroline": False}
     axis |= {"tickfont": {"size": 11}, "tickangle": 0}
-    width = labels.NARROW_PX if count <= 6 else None
+    width = labels.NARROW_PX if count <= 4 else None
     layout = labels.layout(f"<b>Cosine similarity</b>{rest}", width, height + 100, l=10, r=10, t=52, b=48) | {
         "xaxis": {**axis, "side": "top", "tickvals": every, "ticktext": list(map(str, every))},
         "yaxis": {**axis, "autorange": "reversed", "tickvals": rows, "ticktext": names},
@@ -106,7 +106,7 @@ def _figure(embeddings: Embeddings) -> dict[str, Any]:
     }
     if numbered:
         numbers = [[_number(cosine, short=count > 6) for cosine in row] for row in cosines]
-        trace |= {"text": numbers, "texttemplate": "%{text}", "textfont": {"size": 11 if count <= 10 else 10}}
+        trace |= {"text": numbers, "texttemplate": "%{text}"}  # plotly sizes them to fit
     return {"data": [trace], "layout": layout, "config": labels.FIGURE_CONFIG}
 
 
@@ -114,7 +114,7 @@ def _name(text: str, row: int, lines: int) -> str:
     line = shortened(text, lines * _LABEL_LINE - 4 * (lines - 1))
     parts = textwrap.wrap(line, _LABEL_LINE * len(line) // max(1, labels.columns(line)))
     parts = [*parts[: lines - 1], shortened(" ".join(parts[lines - 1 :]), _LABEL_LINE)][: len(parts)]
-    return "<br>".join(map(plotted, parts)) + f"  <b>{row}</b> "
+    return " <br>".join(map(plotted, parts)) + f"  <b>{row}</b> "
 
 
 def _table(embeddings: Embeddings) -> View:
@@ -130,13 +130,16 @@ def _table(embeddings: Embeddings) -> View:
         return number if numbered else hovered, colours
 
     def name(row: int, text: str) -> str:
-        label = f"<span title={attribute(shortened(text, 300))}>{escape(shortened(text, _LABEL))}</span> <b>{row}</b>"
-        return block(label, f"{SMALL};font-size:11px;line-height:1.3;min-width:{80 if numbered else 60}px")
+        most, wrap = (_LABEL, "min-width:72px") if numbered else (_LABEL_LINE, "white-space:nowrap")
+        label = f"<span title={attribute(shortened(text, 300))}>{escape(shortened(text, most))}</span> <b>{row}</b>"
+        return block(label, f"{SMALL};font-size:11px;line-height:1.3;{wrap}")
 
     lines = [(name(row, text), map(cell, cosines[row])) for row, text in enumerate(texts)]
-    grid = matrix(range(len(texts)), lines, 36 if numbered else 18)
+    heads = [row if numbered or row % 5 == 0 else markup.unstyled(str(row), inline=True) for row in range(len(texts))]
+    grid = matrix(heads, lines, 36 if numbered else 18)
     ramp = "".join(f"<span style='background-color:{_colour(step / 7)}'>   </span>" for step in range(8))
-    heading = block(f"<b>Cosine similarity</b>{rest}" + markup.styled(f"     {low:g} {ramp} 1", inline=True), SMALL)
+    legend = f"<span style='white-space:pre'>{low:g} {ramp} 1</span>"
+    heading = block(f"<b>Cosine similarity</b>{rest}" + markup.styled(f"    {legend}", inline=True), SMALL)
     rows = [[f"{row} {shortened(text, _LABEL)}", *map(_number, cosines[row])] for row, text in enumerate(texts)]
     return View(
         heading + grid, f"Cosine similarity{rest}\n" + markup.aligned([["", *map(str, range(len(rows)))], *rows])

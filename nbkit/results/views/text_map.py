@@ -58,8 +58,8 @@ def map_bundle(embeddings: Embeddings) -> dict[str, Any]:
     # Labels are placed for a narrow window. A wider one only adds room at the sides.
     title, above = heading(len(rows)).replace("\n", "<br>"), 34 + 16 * (len(rows) < total)
     layout = labels.layout(title, None, _HEIGHT + above + 10, l=2, r=2, t=above, b=10) | {
-        "xaxis": {**axis, "range": [corner[0], corner[0] + per_pixel * _WIDTH]},
-        "yaxis": {**axis, "range": [corner[1], corner[1] + per_pixel * _HEIGHT], "scaleanchor": "x"},
+        "xaxis": axis,
+        "yaxis": {**axis, "scaleanchor": "x"},
         "hovermode": "closest",
         "annotations": [_annotation(points[at], label) for at, label in names.items()],
     }
@@ -98,7 +98,7 @@ def _placed(rows: list[int], texts: list[str], pixels: Any) -> dict[int, Label]:
     placed: dict[int, Label] = {}
     for at, (x, y) in enumerate(pixels):
         for name in (*(f"{rows[at]}  {shortened(texts[at], most)}" for most in (_LABEL, 22, 12)), str(rows[at])):
-            width = labels.CHARACTER_PX * labels.columns(name)
+            width = labels.width_px(name)
             for right, up in _SIDES:
                 left = x + right - width * (right < 0)
                 box = (left, left + width, y + up - _LINE_PX / 2, y + up + _LINE_PX / 2)
