@@ -17,6 +17,7 @@ def matrix(columns: Sequence[object], rows: Iterable[tuple[str, Iterable[tuple[s
         f"<tr style='background-color:transparent'>{name(label)}{''.join(cell(*each) for each in cells)}</tr>"
         for label, cells in (head, *rows)
     )
-    looks = f"{SANS};font-size:{11 if len(columns) < 10 else 10 if len(columns) < 14 else 9}px;color:inherit;margin:0;border:0;table-layout:auto"
+    size = 11 if len(columns) < 10 else 10 if len(columns) < 14 else 9
+    looks = f"{SANS};font-size:{size}px;color:inherit;margin:0;border:0;table-layout:auto"
     table = f"<table style='{looks};border-collapse:separate;border-spacing:1px'>{body}</table>"
     return f"<div style='overflow-x:auto'>{table}</div>"
