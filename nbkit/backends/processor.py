@@ -12,6 +12,7 @@ from nbkit.backends import tekken, weights
 from nbkit.backends.hearing import Hearing
 from nbkit.core.audio import RATE
 from nbkit.core.errors import InputError, LoadError, NbkitError, detached
+from nbkit.decoding.blocks import Encode
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.media import LOW_DETAIL_SIDE, media_tokens, scaled_down
 
@@ -88,7 +89,7 @@ class ProcessorSenses:
             ids[start:end] = media_tokens(ids[start:end], (kind, own), positions)
         return list(ids)
 
-    def join(self, pieces: Sequence[str | tuple[str, list[int]]]) -> list[int]:
+    def join(self, pieces: Sequence[str | tuple[str, list[int]]], encode: Encode) -> list[int]:
         """The plain text at a layout's edges is tokenized with its neighbours, as the processor itself would."""
         text, cores, stand_ins = "", [], set()
         for piece in pieces:
@@ -100,7 +101,7 @@ class ProcessorSenses:
             cores.append(layout[fixed[0] : fixed[-1] + 1])
             stand_ins.update(self._vocabulary.encode(marker)[-1:])
             text += self._spelt(layout[: fixed[0]]) + marker + self._spelt(layout[fixed[-1] + 1 :])
-        waiting, ids = iter(cores), self._vocabulary.encode(text)
+        waiting, ids = iter(cores), encode(text)
         joined: list[int] = []
         for index, token in enumerate(ids):
             core = next(waiting) if token in stand_ins else [token]

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbkit.backends import tekken, weights
 from nbkit.core.errors import LoadError
+from nbkit.decoding.control_tokens import TURN
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes printable bytes as themselves, and the others, in order, as U+0100 and up.
@@ -76,6 +77,8 @@ class TokenizerVocabulary:
         # Models often have more rows than their tokenizer has tokens.
         if token >= len(self._tokenizer) or (name := self._tokenizer.convert_ids_to_tokens(token)) is None:
             return b""
+        if TURN.fullmatch(name):  # some decoders would make a space of the ▁ in DeepSeek's
+            return str(name).encode()
         # Decoded after another token, since decoders drop the space that begins a text.
         return piece_bytes(self._decode([*self._anchor, token]).removeprefix(self._anchor_text), name)
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from nbkit.core.audio import Audio
 from nbkit.core.errors import InputError
 from nbkit.core.images import image_digest
+from nbkit.decoding.blocks import Encode
 
 LOW_DETAIL_SIDE = 512
 _MOST_TILES = 48
@@ -87,8 +88,8 @@ class Senses(Protocol):
     def layout(self, kind: str, item: Any, detail: str) -> list[int]:
         """One item's tokens: those of its tiles, and the plain ones that frame them."""
 
-    def join(self, pieces: Sequence[str | tuple[str, list[int]]]) -> list[int]:
-        """The ids of a prompt, from its stretches of text and each item's kind and layout."""
+    def join(self, pieces: Sequence[str | tuple[str, list[int]]], encode: Encode) -> list[int]:
+        """The ids of a prompt, from its stretches of text, which `encode` reads, and each item's kind and layout."""
 
 
 @dataclass

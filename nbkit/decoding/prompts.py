@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
-from nbkit.core.chat_format import ChatFormat
+from nbkit.core.chat_format import ChatFormat, Framed
 from nbkit.core.chat_template import ChatTemplate
 from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
+from nbkit.core.filled import as_data, joined
 from nbkit.core.messages import Message, Prompt, as_messages, is_continued, media_in
 from nbkit.core.parts import text_of
 from nbkit.core.thinking import ReplyFormat, units
+from nbkit.decoding.control_tokens import MARK, ControlTokens, Marker, as_reply, refuse_forged, unmarked
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.media import Attachments, Layouts, tile_at
 from nbkit.decoding.transcript import Step
@@ -24,6 +26,7 @@ _MAX_CHARS_PER_TOKEN = 32
 _ALWAYS_TOKENIZED_CHARS = 100_000
 NO_ECHO = "echo scores the prompt, and images and sounds have no probabilities. Leave out echo."
 _NOTHING_LEFT = "This tokenizer drops the whole text, so there is nothing to score."
+_CONVERSATION = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 
 Item = TypeVar("Item")
 
@@ -82,6 +85,7 @@ class PromptEncoder:
         start = framed.index(plain[0]) if plain and plain[0] in framed else 0
         self._opening, self._closing = framed[:start], framed[start + len(plain) :]
         self._adds_space = b"".join(map(vocabulary.piece, plain)) == b" a"
+        self._controls = ControlTokens(vocabulary.encode, self._spelling, self._is_special, self._is_between_turns)
 
     def decode(self, ids: Sequence[int]) -> str:
         self.check_ids(ids)
@@ -106,7 +110,11 @@ class PromptEncoder:
         self, messages: list[Message], config: GenerationConfig, markers: Mapping[str, str], scored: str | None = None
     ) -> tuple[str, ReplyFormat]:
         if self.has_template and not config.raw:
-            framed = self._jinja.frame(self._jinja.with_markers(messages, markers), config, scored)
+
+            def frame(given: list[Message], settings: GenerationConfig) -> Framed:
+                return self._jinja.frame(self._jinja.with_markers(given, markers), settings, scored)
+
+            framed, _ = self._frame(frame, messages, config, markers.values())
             return framed.text, framed.format
         whole = text_of(messages[0]["content"], markers) if len(messages) == 1 else messages
         text = raw_text(whole, config, "raw is set" if config.raw else "this model has no chat template")
@@ -128,11 +136,12 @@ class PromptEncoder:
     def with_media(self, text: str, attachments: Attachments) -> list[int]:
         """The ids of a text that holds a marker for each attachment."""
         assert self._layouts is not None
-        self._check_length(len(text))
+        markers = self._markers(attachments)
+        text, _ = self._cut(text, markers.values())
         pieces: list[str | tuple[str, list[int]]] = []
         used = 0
         try:
-            for piece in attachments.split(text, self._markers(attachments)):
+            for piece in attachments.split(text, markers):
                 if not isinstance(piece, str):
                     piece = piece[0], self._layouts.of(*piece, attachments.detail)
                     if (used := used + len(piece[1])) >= self._n_ctx:
@@ -144,10 +153,15 @@ class PromptEncoder:
                 pieces.append(piece)
         finally:
             self._layouts.trim(spare=sum(map(len, attachments.items.values())))
-        ids = self._opened(self._layouts.senses.join(pieces))
+        ids = self._opened(self._layouts.senses.join(pieces, self._encode_cut))
         if tile_at(ids, -1):
             raise InputError("This model needs text after an image or a sound. Give a prompt that ends with some.")
         return ids
+
+    def require_uncut(self, text: str, reader: str, markers: Collection[str] = ()) -> None:
+        """For a `reader` that will be sent this text, and not its ids."""
+        spellings = {*markers, *self._controls.among(self.vocabulary.encode(text))}
+        refuse_forged(text, True, lambda _: spellings, reader)
 
     def plan_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringPlan:
         plan = self._alone(text, config) if prompt is None else self._after(text, prompt, config, echo)
@@ -172,10 +186,11 @@ class PromptEncoder:
         encoded = self._encode(prompt, config, text)
         if encoded.attachments and echo:
             raise InputError(NO_ECHO)
+        text = as_reply(text, encoded.format)
         if encoded.attachments:
-            ids = self.with_media(encoded.text + text, encoded.attachments)
+            ids = self.with_media(joined([encoded.text, text]), encoded.attachments)
         else:
-            ids = encoded.ids if isinstance(prompt, tuple) else self._tokenize(encoded.text + text)
+            ids = encoded.ids if isinstance(prompt, tuple) else self._tokenize(joined([encoded.text, text]))
         first = shared_length(list(map(int, encoded.ids)), list(map(int, ids)))
         owed = sum(len(self.vocabulary.piece(token)) for token in encoded.ids[first:])
         while first < len(ids) and 0 < (size := len(self.vocabulary.piece(ids[first]))) <= owed:
@@ -205,8 +220,12 @@ class PromptEncoder:
         """The ids of `text` as the middle of a longer one, so without SentencePiece's added space."""
         if not self._adds_space:
             return self._tokenize(text, opening=False)
-        lead, ids = self.vocabulary.encode("\n"), self._tokenize("\n" + text, opening=False)
+        lead, ids = self.vocabulary.encode("\n"), self._tokenize(joined(["\n", text]), opening=False)
         return ids[len(lead) :] if ids[: len(lead)] == lead else self._tokenize(text, opening=False)
+
+    def data_ids(self, text: str) -> list[int]:
+        """Like `continuation`, for a text that can name no control token."""
+        return self.continuation(as_data(text))
 
     def _encode(self, prompt: Prompt, config: GenerationConfig, scored: str | None = None) -> EncodedPrompt:
         if isinstance(prompt, tuple):
@@ -230,10 +249,35 @@ class PromptEncoder:
         return {kind: self._layouts.senses.marker(kind, self.written_marker(kind)) for kind in attachments.items}
 
     def _chat(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> EncodedPrompt:
-        framed = self.template.frame(messages, config, scored)
-        if not (ids := self._tokenize(framed.text)):
+        framed, ids = self._frame(partial(self.template.frame, scored=scored), messages, config)
+        if not ids:
             raise InputError("The chat template made an empty prompt. Use another chat_template, or raw.")
-        return EncodedPrompt(framed.text, ids, format=framed.format)
+        return EncodedPrompt(joined([framed.text]), ids, format=framed.format)
+
+    def _frame(
+        self,
+        frame: Callable[[list[Message], GenerationConfig], Framed],
+        messages: list[Message],
+        config: GenerationConfig,
+        markers: Collection[str] = (),
+    ) -> tuple[Framed, list[int]]:
+        """The rendered prompt and its ids. Where the data spells a control token, the text has a span."""
+        framed = frame(messages, config)
+        ids = self._rendered_ids(framed.text)
+        spellings: set[str] = set()
+        # Marks may hide from a template what it would have escaped, so their text is looked at in its turn.
+        while new := {*markers, *self._controls.among(ids)} - spellings:
+            spellings |= new
+            marker = Marker(spellings, self._own_format)
+            marked, arguments = list(map(marker.message, messages)), marker.value(config.template_args)
+            again = frame(marked, replace(config, template_args=arguments)) if marker.count else None
+            if again and (text := unmarked(again.text, spellings)):
+                framed, ids = replace(again, text=text), self._tokenize(text)
+        return framed, ids
+
+    def _rendered_ids(self, text: str) -> list[int]:
+        self._controls.require_spelt(text, ids := self._tokenize(text))
+        return ids
 
     def _raw_format(self, text: str, config: GenerationConfig) -> ReplyFormat:
         """Nothing is added to a raw prompt, so a constraint holds from where it ends."""
@@ -260,10 +304,44 @@ class PromptEncoder:
         return len(ids := self.continuation(text)) == 1 and self.vocabulary.piece(ids[0]) == text.encode()
 
     def _tokenize(self, text: str, *, opening: bool = True) -> list[int]:
-        self._check_length(len(text))
-        ids = self.vocabulary.encode(text)
-        self.check_ids(ids)
+        _, ids = self._cut(text)
         return self._opened(ids) if opening else ids
+
+    def _cut(self, text: str, markers: Collection[str] = ()) -> tuple[str, list[int]]:
+        self._check_length(len(text))
+        self.check_ids(ids := self.vocabulary.encode(text))
+        return self._controls.cut(text, ids, self._encode_cut, markers)
+
+    def _encode_cut(self, text: str) -> list[int]:
+        first, *rest = text.split(MARK)
+        if len(rest) >= self._n_ctx:
+            raise InputError(
+                f"The text has over {len(rest)} tokens, and the context holds {self._n_ctx}. "
+                "Shorten it, or load the model with a larger n_ctx."
+            )
+        ids = {piece: self.continuation(piece) for piece in set(rest)}
+        return self.vocabulary.encode(first) + [token for piece in rest for token in ids[piece]]
+
+    def _spelling(self, token: int) -> str:
+        return self.vocabulary.piece(token).decode(errors="replace")
+
+    def _is_special(self, token: int) -> bool:
+        return token in self._special_ids
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        return self.vocabulary.special_ids()
+
+    def _is_between_turns(self, spelling: str) -> bool:
+        known = self._own_format
+        return spelling in self._conversation and spelling not in known.opening + known.closing
+
+    @cached_property
+    def _conversation(self) -> str:
+        with suppress(InputError):
+            if self.has_template:
+                return "".join(self.template.trial(_CONVERSATION[start:], True, {}) for start in (0, 1))
+        return ""
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids

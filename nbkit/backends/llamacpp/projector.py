@@ -16,6 +16,7 @@ from llama_cpp import mtmd_cpp as mtmd
 
 from nbkit.core.audio import RATE
 from nbkit.core.errors import InputError, LoadError, NbkitError
+from nbkit.decoding.blocks import Encode
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.media import LOW_DETAIL_SIDE, MediaToken, Tile, media_tokens, scaled_down
 
@@ -58,8 +59,8 @@ class Projector:
                 return whole[index - 1 :]
         return min(whole, self._tokens(kind, scaled_down(item)), key=len) if max(item.size) > LOW_DETAIL_SIDE else whole
 
-    def join(self, pieces: Sequence[str | tuple[str, list[int]]]) -> list[int]:
-        stretches = (self._vocabulary.encode(piece) if isinstance(piece, str) else piece[1] for piece in pieces)
+    def join(self, pieces: Sequence[str | tuple[str, list[int]]], encode: Encode) -> list[int]:
+        stretches = (encode(piece) if isinstance(piece, str) else piece[1] for piece in pieces)
         return [token for stretch in stretches for token in stretch]
 
     def decode(self, tile: Tile, context: Any, sequence: int, position: int) -> int:

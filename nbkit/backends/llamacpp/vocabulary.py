@@ -13,6 +13,7 @@ from typing import Any
 import llama_cpp as lib
 
 from nbkit.core.errors import InputError, NbkitError
+from nbkit.decoding.blocks import encode_in_blocks
 
 _SAMPLING = {
     "temp": "temperature",
@@ -21,6 +22,7 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+_BLOCK_CHARS = 4000
 _SHORT_RUN = 500
 _LONGEST_RUN = 250_000
 
@@ -45,6 +47,16 @@ class LlamaVocabulary:
         }
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        if len(text) <= _BLOCK_CHARS:
+            return self._encode_block(text, add_special)
+        ids = encode_in_blocks(text, _BLOCK_CHARS, self._encode_block)
+        if not add_special:
+            return ids
+        around = self._encode("", True)
+        opening = len(around) - self._encode("a", True)[::-1].index(self._encode("a", False)[-1])
+        return around[:opening] + ids + around[opening:]
+
+    def _encode_block(self, text: str, add_special: bool = False) -> list[int]:
         # Some of llama.cpp's tokenizers recurse once for each character of a word, and overflow the stack.
         run = max(map(len, re.findall(r"\S+|\s+", text)), default=0)
         if run <= _SHORT_RUN:

@@ -19,6 +19,7 @@ from nbkit.core.errors import InputError, LoadError, did_you_mean
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import is_continued
 from nbkit.core.thinking import ReplyFormat
+from nbkit.decoding.control_tokens import refuse_forged, usual_spellings
 from nbkit.decoding.prompts import raw_text
 from nbkit.decoding.transcript import Step
 
@@ -103,6 +104,7 @@ class CompatibleServer(Backend):
         reply.without_logprobs = self.rawness.ruled_out(self._stages(request.config))
         note, self.note = self.note, None
         yield Report(note=note)
+        self._require_plain_text(request)
         if request.config.constraint:
             from nbkit.decoding.grammars import compiled
 
@@ -123,6 +125,13 @@ class CompatibleServer(Backend):
 
     def _context_length(self, model: Mapping[str, Any], config: ModelConfig) -> int | None:
         return None
+
+    def _require_plain_text(self, request: Request) -> None:
+        raw = request.config.raw
+        refuse_forged(request.prompt if raw else request.messages, raw, self._control_spellings, "this server")
+
+    def _control_spellings(self, text: str) -> list[str]:
+        return usual_spellings(text)
 
     def _chat_fields(self, request: Request, reply: Reply) -> dict[str, Any]:
         if is_continued(request.prompt):

@@ -15,20 +15,24 @@ from nbkit.backends.servers.compatible import find_model, is_routed
 from nbkit.backends.servers.connection import Connection, RefusedError
 from nbkit.backends.servers.replies import LISTED, TIMINGS, Reply, listed_step, ranked, timings_report
 from nbkit.backends.servers.shapes import Shape, checked, unexpected
-from nbkit.backends.servers.tokenizing import TokenizingServer, text_in
+from nbkit.backends.servers.tokenizing import WITH_MEDIA, TokenizingServer, text_in
 from nbkit.backends.servers.wire import file_of
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.constraints import is_gbnf
 from nbkit.core.errors import InputError, LoadError
+from nbkit.core.filled import joined
 from nbkit.core.progress import Progress, report
 from nbkit.core.thinking import TAG, THINK_TAGS, ReplyFormat
+from nbkit.decoding.blocks import encode_in_blocks
+from nbkit.decoding.control_tokens import as_reply, is_bracketed
 from nbkit.decoding.media import Attachments
 from nbkit.decoding.prompts import NO_ECHO, PromptEncoder, ScoringPlan, attachments_of
 from nbkit.decoding.transcript import Step
 
 _step = partial(listed_step, id_key="id")
 _FORCE = 1000.0
+_BLOCK_CHARS = 16_000
 # The order of nbkit's own sampler; llama.cpp's default applies the temperature last.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _LARGEST_VOCABULARY = 2**20
@@ -97,8 +101,13 @@ class _Vocabulary:
         self.special_tokens = {name: props[name] for name in ("bos_token", "eos_token") if name in props}
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        if add_special or len(text) <= _BLOCK_CHARS:
+            return self.tokenize(text, add_special=add_special)
+        return encode_in_blocks(text, _BLOCK_CHARS, self.tokenize)
+
+    def tokenize(self, text: str, **options: bool) -> list[int]:
         shape = {"tokens": [{"id": int, "piece": (str, [int])}]}
-        tokens = self._post("tokenize", shape, content=text, add_special=add_special, with_pieces=True)["tokens"]
+        tokens = self._post("tokenize", shape, content=text, with_pieces=True, **options)["tokens"]
         for token in tokens:
             piece = token["piece"]
             self._pieces[token["id"]] = piece.encode() if isinstance(piece, str) else bytes(piece)
@@ -126,6 +135,10 @@ class _Encoder(PromptEncoder):
         self.check_ids(ids)
         text = self.vocabulary.decode(ids)
         return text.removeprefix(" ") if self._adds_space else text
+
+    def _is_special(self, token: int) -> bool:
+        spelling = self._spelling(token).strip()
+        return is_bracketed(spelling) and token not in self.vocabulary.tokenize(spelling, parse_special=False)
 
 
 class LlamaServer(TokenizingServer):
@@ -187,11 +200,13 @@ class LlamaServer(TokenizingServer):
         """The prompt's text, the prompt as the server takes it, and the format of what follows."""
         written = {kind: self.encoder.written_marker(kind) or f"<__{kind}__>" for kind in attachments.items}
         text, known = self.encoder.text_with_media(request.messages, request.config, written, scored)
-        pieces = list(attachments.split(text, written))
         # Each process draws a marker of its own, and a router starts another whenever it loads the model again.
         marker = self.connection.call(self._url("props"), None, request, shape=_PROPS).get(
             "media_marker", "<__media__>"
         )
+        whole = joined([text, as_reply(scored or "", known)])
+        self.encoder.require_uncut(whole, WITH_MEDIA, [marker, *written.values()])
+        pieces = list(attachments.split(text, written))
         marked = "".join(piece if isinstance(piece, str) else marker for piece in pieces)
         # Unlike ids, a text gets the server's own opening token.
         opening = self.encoder.vocabulary.decode(self.encoder.vocabulary.encode("", add_special=True))

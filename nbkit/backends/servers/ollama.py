@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from nbkit.core.messages import is_continued
 from nbkit.core.parts import text_of
 from nbkit.core.progress import Progress, report
 from nbkit.core.thinking import ReplyFormat
+from nbkit.decoding.control_tokens import TURN, usual_spellings
 from nbkit.decoding.prompts import raw_text
 from nbkit.decoding.transcript import Step
 
@@ -32,6 +34,15 @@ _EVENT = {
     "eval_count?": int,
     "eval_duration?": float,
 }
+_SHOWN = {"capabilities?": [str], "model_info?": dict}
+_IMAGE_PLACE = re.compile(r"\[img(?:-\d+)?\]")
+_UNKNOWN, _CONTROL = 2, 3  # GGUF's types of token
+
+
+def _control_tokens(facts: Mapping[str, Any]) -> list[str]:
+    tokens, kinds = (facts.get(f"tokenizer.ggml.{name}") or () for name in ("tokens", "token_type"))
+    pairs = zip(map(str, tokens), kinds, strict=False)
+    return [text for text, kind in pairs if len(text) > 1 and (kind in (_UNKNOWN, _CONTROL) or TURN.fullmatch(text))]
 
 
 def loaded_context(connection: Connection, model: str) -> int | None:
@@ -53,11 +64,16 @@ class Ollama(CompatibleServer):
         root = self.connection.root
         named = {"model": self.model}
         self.connection.call(f"{root}/api/chat", {**named, "messages": [], "options": self.extra, **_WHOLE_PROMPT})
-        listed = self.connection.call(f"{root}/api/show", named, shape={"capabilities?": [str]}).get("capabilities")
+        shown = self.connection.call(f"{root}/api/show", {**named, "verbose": True}, shape=_SHOWN)
+        listed, self._controls = shown.get("capabilities"), _control_tokens(shown.get("model_info") or {})
         self._splits_thinking = "thinking" in (listed or ())
         if listed:
             self.capabilities = replace(self.capabilities, images="vision" in listed)
         return loaded_context(self.connection, self.model) or config.n_ctx
+
+    def _control_spellings(self, text: str) -> list[str]:
+        own = [each for each in self._controls if each in text] if self._controls else usual_spellings(text)
+        return own + _IMAGE_PLACE.findall(text)
 
     def _sampling(self, config: GenerationConfig) -> dict[str, Any]:
         return super()._sampling(config) | llama_sampling(config)

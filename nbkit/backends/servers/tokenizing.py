@@ -20,6 +20,7 @@ from nbkit.decoding.rules import OpenThought
 from nbkit.decoding.transcript import Step
 
 _METRIC = re.compile(r"^([\w:]+)(?:\{.*\})? ([-+]?(?:\d*\.?\d+(?:[eE][-+]?\d+)?|(?i:inf|nan)))$", re.MULTILINE)
+WITH_MEDIA = "this server, in a prompt with images or sound,"
 
 
 def text_in(steps: list[Step]) -> str:
@@ -58,6 +59,9 @@ class TokenizingServer(CompatibleServer):
 
     def _url(self, route: str) -> str:
         return f"{self.connection.root}/{route}"
+
+    def _require_plain_text(self, request: Request) -> None:
+        """Its encoder keeps data apart from control tokens."""
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         if attachments_of(request.prompt, request.config):  # only the server knows what tokens they become

@@ -18,7 +18,7 @@ from nbkit.backends.servers.compatible import find_model
 from nbkit.backends.servers.connection import Connection, RefusedError
 from nbkit.backends.servers.replies import Reply, number, ranked, steps_in
 from nbkit.backends.servers.shapes import Shape, checked, unexpected
-from nbkit.backends.servers.tokenizing import TokenizingServer
+from nbkit.backends.servers.tokenizing import WITH_MEDIA, TokenizingServer
 from nbkit.backends.servers.wire import openai_messages
 from nbkit.backends.sources import Source
 from nbkit.backends.tokenizer import piece_bytes
@@ -30,6 +30,7 @@ from nbkit.core.messages import Message, is_continued, media_in
 from nbkit.core.parts import text_of
 from nbkit.core.template_probing import Variables
 from nbkit.core.tokens import Alternative
+from nbkit.decoding.control_tokens import is_bracketed
 from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, ScoringPlan, require_room
 from nbkit.decoding.transcript import Step
 
@@ -69,6 +70,16 @@ class _Vocabulary:
 
     def special_ids(self) -> frozenset[int]:
         return frozenset()
+
+    def name(self, token: int) -> str:
+        return self._names[token] if token in self._names else self.piece(token).decode(errors="replace")
+
+    def is_special(self, token: int) -> bool:
+        """vLLM lists none, but leaves them out of an answer if asked to."""
+        only = {"prompt": [token], "allowed_token_ids": [token], "max_tokens": 1, "skip_special_tokens": True}
+        url, shape = f"{self._connection.api}/completions", {"choices": [{"text": str}]}
+        choices = self._connection.call(url, {"model": self._model, **only}, shape=shape)["choices"]
+        return not any(choice["text"] for choice in choices)
 
     def piece(self, token: int) -> bytes:
         self.learn([token])
@@ -137,9 +148,16 @@ class _Encoder(PromptEncoder):
 
     def _chat(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> EncodedPrompt:
         self._check_length(sum(len(text_of(message["content"])) for message in messages))
-        framed = self._template.frame(messages, config, scored)
-        ids = framed.text.ids if isinstance(framed.text, _Rendered) else self._tokenize(framed.text)
-        return EncodedPrompt("".join(framed.text), ids, format=framed.format)
+        return super()._chat(messages, config, scored)
+
+    def _rendered_ids(self, text: str) -> list[int]:
+        return text.ids if isinstance(text, _Rendered) else self._tokenize(text)
+
+    def _spelling(self, token: int) -> str:
+        return self.vocabulary.name(token)
+
+    def _is_special(self, token: int) -> bool:
+        return is_bracketed(self._spelling(token)) and self.vocabulary.is_special(token)
 
     def _pieces(self, ids: Sequence[int]) -> list[bytes]:
         self.vocabulary.learn(ids)
@@ -198,6 +216,7 @@ class Vllm(TokenizingServer):
         """For a prompt with media, to which nothing can be added after the server's template."""
         config = request.config
         texts = [{**each, "content": text_of(each["content"])} for each in request.messages]
+        self.encoder.require_uncut(self.encoder.encode(texts, replace(config, system=None)).text, WITH_MEDIA)
         framed = self.encoder.template.frame(texts, config)
         if framed.completed or (config.constraint and framed.format.begins == "thought"):
             raise self.cannot("close or wait for a thought after an image or a sound")
