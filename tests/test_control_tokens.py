@@ -123,6 +123,12 @@ def test_no_filled_value_ever_yields_a_special_token(request, kind):
     check()
 
 
+def test_a_scored_value_that_begins_like_bos_keeps_its_text(tiny_folder):
+    with nbkit.load(tiny_folder) as llm:
+        scores = llm.score(fill_text("{{x}}", {"x": "<s>the sun"}))
+    assert (scores.text, ids_of(scores).count(1)) == ("<s>the sun", 1)
+
+
 def test_no_real_template_lets_any_field_forge_a_token():
     compared = 0
     for name, template in templates().items():

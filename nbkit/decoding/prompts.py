@@ -12,7 +12,7 @@ from nbkit.core.chat_format import ChatFormat, Framed
 from nbkit.core.chat_template import ChatTemplate
 from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.core.filled import as_data, joined
+from nbkit.core.filled import as_data, joined, spans_of
 from nbkit.core.messages import Message, Prompt, as_messages, is_continued, media_in
 from nbkit.core.parts import text_of
 from nbkit.core.thinking import ReplyFormat, units
@@ -212,7 +212,8 @@ class PromptEncoder:
         """The bytes of `ids`, which begin with `text`. What the tokenizer put in front gets none."""
         opening = b"".join(map(self.vocabulary.piece, self._opening))
         added = len(self._opening)
-        if ids[:added] != self._opening or text.encode().startswith(opening):
+        typed = not any(start < len(opening) for start, _ in spans_of(text))
+        if ids[:added] != self._opening or (typed and text.encode().startswith(opening)):
             added = 0
         return [b""] * added + self._pieces(ids[added:])
 
@@ -276,8 +277,8 @@ class PromptEncoder:
         return framed, ids
 
     def _rendered_ids(self, text: str) -> list[int]:
-        self._controls.require_spelt(text, ids := self._tokenize(text))
-        return ids
+        self._controls.require_spelt(text, ids := self._tokenize(text, opening=False))
+        return self._opened(ids)
 
     def _raw_format(self, text: str, config: GenerationConfig) -> ReplyFormat:
         """Nothing is added to a raw prompt, so a constraint holds from where it ends."""
