@@ -20,7 +20,7 @@ __all__ = ["anls", "contains", "exact_match", "multiple_choice", "relaxed_accura
 def exact_match(prediction: Answer, references: References) -> float:
     """1 if the prediction is a reference, ignoring case, articles, outer punctuation and how numbers are spelt."""
     said, accepted = _values.texts(prediction, references)
-    return float(_words.normalized(said) in map(_words.normalized, accepted))
+    return float(any(_words.same(said, reference) for reference in accepted))
 
 
 def contains(prediction: Answer, references: References) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -29,7 +30,8 @@ def listed(references: Any) -> list[Any]:
 
 
 def is_missing(value: object) -> bool:
-    return value is None or type(value).__name__ == "NAType" or (isinstance(value, numbers.Real) and value != value)
+    missing = value is None or type(value).__name__ in ("NAType", "NaTType")
+    return missing or (isinstance(value, numbers.Real) and value != value)
 
 
 def as_text(name: str, value: object) -> str:
@@ -37,6 +39,8 @@ def as_text(name: str, value: object) -> str:
         return np.format_float_positional(value, trim="-")
     if isinstance(value, (numbers.Number, np.bool_)):
         return str(value)
+    if isinstance(value, datetime.date):
+        return str(value).removesuffix(" 00:00:00")
     if not isinstance(value, str):
         checks.refuse(name, "a string or a number", value)
     return checks.text(name, value).strip()

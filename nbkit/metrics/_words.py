@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import unicodedata
 
+from nbkit.metrics import _numbers
+
 SMALL_NUMBERS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
     *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"),
@@ -19,7 +21,7 @@ _SPELT = re.compile(rf"\b{_TO_999}(?: thousand\b(?: (?:and )?{_TO_999})?)?")
 
 # An article comes before a word, so the A of "vitamin A" is not one.
 _ARTICLE = re.compile(r"(?<![\w'-])(?:a|an|the) (?=\S)")
-_MARKS = " .,;:!?¡¿\"'`«»“”()[]{}*_–—。、「」"
+_MARKS = " .,;:!?¡¿\"'`«»“”()[]{}*_—。、「」"
 _OPENING = re.compile(rf"(?:(?![.-]\d|-[.$€£]\d)[{re.escape(_MARKS)}-])*")
 # Thai, Lao, kana and Han are written without spaces, so a word may begin at any of their characters.
 _LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
@@ -31,10 +33,19 @@ def normalized(text: str) -> str:
     return _without_articles(_plain(text))
 
 
+def same(first: str, second: str) -> bool:
+    first, second = normalized(first), normalized(second)
+    return first == second or _numbers.same_amount(first, second)
+
+
 def occurs(reference: str, text: str) -> bool:
     reference, text = _plain(reference), _plain(text)
     if not reference:
         return not text
+    if (number := _numbers.amount(reference)) and number.unit != "%":
+        unit_matters = number.unit and any(sign in text for sign in _numbers.CURRENCY)
+        if _numbers.same_amount(reference, text) or (not unit_matters and _found(number.digits, text)):
+            return True
     if _found(_without_articles(reference), _without_articles(text)):
         return True
     return " " in reference and _found(reference, text)  # "vitamin A", in "vitamin A tablets"
@@ -45,8 +56,8 @@ def _found(part: str, text: str) -> bool:
 
 
 def _plain(text: str) -> str:
-    folded = unicodedata.normalize("NFKC", text).casefold().translate(str.maketrans("‘’−", "''-"))
-    return _trimmed(_SPELT.sub(_digits, " ".join(folded.split())))
+    folded = unicodedata.normalize("NFKC", text).casefold().translate(str.maketrans("‘’−–", "''--"))
+    return _trimmed(_numbers.tidied(_SPELT.sub(_digits, " ".join(folded.split()))))
 
 
 def _without_articles(text: str) -> str:
