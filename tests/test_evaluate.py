@@ -139,7 +139,7 @@ def test_a_real_model_s_letters_have_transformers_own_likelihoods(smol, referenc
 
 
 def test_letters_can_be_weighed_in_the_chat_template(smol, reference, tokenizer):
-    rows = nbkit.evaluate(smol, PLAIN[:1], "{{question}}", system="Give a letter.").to_frame()
+    rows = nbkit.evaluate(smol, PLAIN[:1], "{{question}}", answers_as="from_0", system="Give a letter.").to_frame()
     chat = [{"role": "system", "content": "Give a letter."}, {"role": "user", "content": LISTED[0]}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     assert list(rows[PROBS].iloc[0]) == pytest.approx(letter_probs(reference, tokenizer, prompt, ""), abs=1e-4)
@@ -156,7 +156,7 @@ def test_letters_of_several_tokens_are_scored_whole(backend, tiny_folder, tiny_t
 
 def test_a_server_that_scores_agrees(llama_server, reference, tokenizer):
     with nbkit.load(llama_server) as llm:
-        rows = nbkit.evaluate(llm, PLAIN[:1], "{{question}}").to_frame()
+        rows = nbkit.evaluate(llm, PLAIN[:1], "{{question}}", answers_as="from_0").to_frame()
     assert list(rows[PROBS].iloc[0]) == pytest.approx(letter_probs(reference, tokenizer, LISTED[0]), abs=0.04)
 
 
@@ -164,7 +164,9 @@ def test_a_server_without_logprobs_is_scored_but_not_calibrated():
     with Scripted([chunk("B", "stop"), "data: [DONE]"]).serving() as url, nbkit.load(url) as llm:
         with pytest.raises(NbkitError, match="put the options in the template"):
             nbkit.evaluate(llm, MMLU, "{{question}}")
-        result = nbkit.evaluate(llm, MMLU[:1], "{{question}} {{choices}}", metric="multiple_choice")
+        result = nbkit.evaluate(
+            llm, MMLU[:1], "{{question}} {{choices}}", answers_as="from_0", metric="multiple_choice"
+        )
     assert (result.score, result.calibration_error) == (1, None)
     assert "no calibration" in result.plot()._repr_mimebundle_()["text/plain"]
     assert "Calibration" not in shown(result)
@@ -196,11 +198,6 @@ def test_examples_are_of_the_subject_and_never_the_question_itself():
     ]
     assert result.notes == ("Some rows have 0 of the 2 examples asked for.",)
     assert prompts_read(PLAIN[2:], examples=PLAIN)[0] == [f"{LISTED[0]} B\n\n{LISTED[1]} A\n\n{LISTED[2]}"]
-
-
-def test_letters_that_are_compared_with_indices_get_a_hint():
-    result = nbkit.evaluate(flat().llm(), PLAIN, "{{question}} {{choices}}", choices=["A", "B"])
-    assert (result.score, 'metric="multiple_choice"' in result.notes[0]) == (0, True)
 
 
 def test_a_bad_question_spoils_only_its_row():
@@ -282,7 +279,7 @@ def test_failed_rows_score_0_and_unscorable_ones_are_left_out():
     assert list(result.to_frame().score) == pytest.approx([1, 0, 0, math.nan, 0], nan_ok=True)
     assert (result.score, result.scored_rows, result.total_rows, result.errors) == (0.25, 4, 5, 3)
     assert result.interval == pytest.approx(tuple(scipy.stats.binomtest(1, 4).proportion_ci(method="wilson")))
-    for words in ("2 rows failed and scored 0", "alone score 50.0%", "Left out 1 row", "out of tokens", "as text"):
+    for words in ("2 rows failed and scored 0", "alone score 50.0%", "Left out 1 row", "out of tokens", "as lists"):
         assert words in shown(result)
 
 
@@ -339,7 +336,7 @@ def test_pictures_get_thumbnails_and_an_unreadable_one_an_error(tmp_path):
         (PLAIN, {"shots": -1}, "shots must be"),
         (PLAIN, {"examples": PLAIN.drop(columns="answer")}, "examples must have one column called answer"),
         (PLAIN, {"examples": PLAIN.assign(answer="Z")}, "None of the examples"),
-        (PLAIN.assign(answer=[2, 1, 4]), {}, "count from 1"),
+        (PLAIN.assign(answer=[2, 1, 3]), {}, "more than one way"),
         (PLAIN.assign(answer=None), {}, "No row can be scored"),
         (PLAIN.drop(columns="question"), {}, "names no column"),
         (PLAIN.drop(columns="choices"), {"shots": 2}, "scored by log-likelihood"),
@@ -363,7 +360,7 @@ def test_text_stays_text_in_every_view():
     metric.__name__ = "".join(HOSTILE)
     llm = parrot(name="".join(HOSTILE).replace("/", "") + ".gguf")
     frame = table(*[(0.9, text, text + "x") for text in HOSTILE], index=HOSTILE)
-    options = pd.DataFrame({"question": HOSTILE, "choices": [[text, text * 2] for text in HOSTILE], "answer": 1})
+    options = pd.DataFrame({"question": HOSTILE, "choices": [[text, text * 2] for text in HOSTILE], "answer": "B"})
     results = [
         nbkit.evaluate(llm, frame, SAY),
         nbkit.evaluate(llm, pd.concat([frame, table((0.9, "a", "a"))]), SAY, metric=metric),

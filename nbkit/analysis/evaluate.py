@@ -9,17 +9,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nbkit import metrics
-from nbkit.analysis.evaluating import grading
+from nbkit.analysis.evaluating import grading, tables
 from nbkit.analysis.evaluating.exam import Examples
-from nbkit.analysis.evaluating.options import Question, column, read_questions, usual_columns
+from nbkit.analysis.evaluating.options import Question
+from nbkit.analysis.evaluating.reading import read_table
 from nbkit.analysis.evaluating.sittings import Generating, Weighing
 from nbkit.analysis.partial import keeping_partial
-from nbkit.core import checks, placeholders
-from nbkit.core.constraints import CONSTRAINTS
+from nbkit.core import checks
+from nbkit.core.config import GenerationConfig, build, changed_options
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.models.llm import LLM
-from nbkit.models.mapping.prompts import ImageFile, RowPrompts, as_frame
+from nbkit.models.mapping.prompts import ImageFile, RowPrompts
 from nbkit.results.evaluation import SHOWN_ROWS, Evaluation, Glimpse
 from nbkit.results.views.live import passing_progress
 from nbkit.results.views.markup import counted
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 
 _SHOTS, _MOST_SHOTS = 5, 1000
 _THUMBNAILS, _THUMBNAIL_SIDE = 2, 80
-_AS_TEXT = 'The answers were compared as text. To compare option letters, pass metric="multiple_choice".'
-_FOR_OPTIONS = (metrics.exact_match, metrics.multiple_choice)
 
 
 def evaluate(
@@ -40,7 +39,8 @@ def evaluate(
     template: str,
     *,
     answers: str = "answer",
-    metric: str | grading.Metric = "exact_match",
+    answers_as: str | None = None,
+    metric: str | grading.Metric | None = None,
     options: str | Sequence[str] | None = None,
     examples: pd.DataFrame | None = None,
     shots: int | None = None,
@@ -48,28 +48,36 @@ def evaluate(
 ) -> Evaluation:
     """Answer `template` for each row, and score that against the `answers` column. Other keywords are `LLM.map`'s.
 
-    A multiple-choice set is scored by log-likelihood, after `shots` solved `examples`. Its options are in the columns
-    that `options` names; or else in `choices`, `options` or `A` to `D`, if the template leaves those out.
+    A multiple-choice set is scored by log-likelihood, after `shots` solved `examples`, unless the template shows its
+    options. They are in the columns that `options` names, or under a usual name such as `choices` or `A` to `D`.
+    Other sets are scored by `exact_match` unless `metric` is given.
+    Where the answers can be read in two ways, an error asks for `answers_as`.
     After an interrupt or an error, `Evaluation.last` holds the rows that were finished.
     """
     if not isinstance(llm, LLM):
         checks.refuse("llm", "a language model from nbkit.load", llm)
-    function, started = metrics._named(metric), time.perf_counter()
-    frame = _with_rows(frame, "frame")
+    started, given_rows = time.perf_counter(), frame
+    frame, settings = tables.tidied(frame, template, "frame"), _with_config(**settings)
     prompts = RowPrompts(frame, template, llm._reader(), images=settings.get("images"))
-    labels = column(frame, answers, "answers")
-    used = [piece.name for piece in placeholders.split(template, map(str, frame.columns)) if not isinstance(piece, str)]
-    columns, weighed = _option_columns(frame, used, answers, options, function, settings)
-    function = metrics.multiple_choice if weighed else function
-    questions = read_questions(frame, columns, answers, "frame") if columns else []
-    keys = [grading.Key([each.answer] if each.answer else [], each.error) for each in questions]
-    keys = keys or [grading.key_of(label, function) for label in labels]
-    if all(key.error for key in keys):
-        raise InputError(f"No row can be scored. {keys[0].error}")
+    used = tables.used_by(template, frame)
+    count = (0 if examples is None else _SHOTS) if shots is None else checks.whole("shots", shots, 0, _MOST_SHOTS)
+    source = tables.tidied(examples, template, "examples") if examples is not None and count else None
+    reading = read_table(
+        frame,
+        used,
+        settings,
+        answers=answers,
+        answers_as=answers_as,
+        metric=None if metric is None else metrics._named(metric),
+        options=options,
+        examples=source,
+    )
+    function, keys, questions, weighed = reading.metric, reading.keys, reading.questions, reading.weighed
     sitting: Generating | Weighing
     if weighed:
-        solved = _examples(llm, frame, examples, shots, template, columns, answers)
-        sitting = Weighing(llm, frame, template, settings, prompts, questions, solved)
+        source, solved = (frame, questions) if source is None else (source, reading.examples)
+        pool = Examples(source, RowPrompts(source, template, llm._reader()), solved, count) if count else None
+        sitting = Weighing(llm, frame, template, settings, prompts, questions, pool)
     elif examples is not None or shots:
         raise InputError(
             "examples and shots are for sets that are scored by log-likelihood. Name the options' columns with "
@@ -82,18 +90,20 @@ def evaluate(
     def result(reason: StopReason) -> Evaluation | None:
         if (given := sitting.answers()) is None:
             return None
-        rows, raised = grading.graded(given, keys, function)
+        said = [reading.said(at, each) if isinstance(each, str) else each for at, each in enumerate(given["output"])]
+        rows, raised = grading.graded(given, said, keys, function)
         failures.append(raised)
-        unparsed = grading.unparsed(rows) if function is metrics.multiple_choice and not weighed else None
+        unparsed = grading.unparsed(rows, said) if function is metrics.multiple_choice else None
         notes = [*prompts.hints, *sitting.notes, *grading.accounts(rows)]
         notes += [f"{counted(unparsed, 'answer')} named no option and scored 0."] if unparsed else []
-        notes += [_AS_TEXT] if function is metrics.exact_match and usual_columns(frame, answers) else []
+        notes += [f"Skipped {counted(empty, 'empty row')}."] if (empty := len(given_rows) - len(frame)) else []
         evaluation = Evaluation(
             metric="accuracy" if weighed else getattr(function, "__name__", "score").replace("<lambda>", "score"),
             model=llm.info,
             stop_reason=reason,
             time_s=time.perf_counter() - started,
-            unparsed=0 if weighed else unparsed,
+            unparsed=unparsed,
+            reading=f"The column {answers} was read as {reading.words}.",
             notes=tuple(notes),
             _rows=_with_inputs(rows, frame, used),
             _method=sitting.method,
@@ -111,40 +121,10 @@ def evaluate(
     return whole
 
 
-def _with_rows(given: Any, name: str) -> pd.DataFrame:
-    if not len(frame := as_frame(given, name)):
-        raise InputError(f"{name} has no rows. Give some.")
-    return frame
-
-
-def _option_columns(
-    frame: pd.DataFrame, used: list[str], answers: str, options: Any, metric: grading.Metric, settings: dict[str, Any]
-) -> tuple[list[Any], bool]:
-    """The columns of a multiple-choice set, and whether it is scored by log-likelihood."""
-    if isinstance(settings.get("choices"), str):
-        raise InputError("choices lists the answers that every row may get. Name a column of options with options=.")
-    if options is None:
-        columns = usual_columns(frame, answers)
-    else:
-        columns = list(options) if isinstance(options, (list, tuple)) else [options]
-    generated = any(str(name) in used for name in columns) or any(settings.get(c) is not None for c in CONSTRAINTS)
-    if columns and not generated and metric in _FOR_OPTIONS:
-        return columns, True
-    if options is not None and (not columns or metric is not metrics.multiple_choice):
-        raise InputError('options is for multiple-choice sets. Pass metric="multiple_choice" with it, or leave it out.')
-    return (columns if metric is metrics.multiple_choice else []), False
-
-
-def _examples(
-    llm: LLM, frame: pd.DataFrame, examples: Any, shots: Any, template: str, columns: list[Any], answers: str
-) -> Examples | None:
-    """Without `examples`, the shots are the frame's other rows."""
-    default = 0 if examples is None else _SHOTS
-    if not (count := default if shots is None else checks.whole("shots", shots, 0, _MOST_SHOTS)):
-        return None
-    source = frame if examples is None else _with_rows(examples, "examples")
-    questions = read_questions(source, columns, answers, "examples")
-    return Examples(source, RowPrompts(source, template, llm._reader()), questions, count)
+def _with_config(config: object = None, **settings: Any) -> dict[str, Any]:
+    """What a `config` sets, as keywords: so it leaves a run greedy, and its `choices` are checked like any."""
+    whole = build(GenerationConfig, config, {})
+    return {**{name: getattr(whole, name) for name in sorted(changed_options(whole))}, **settings}
 
 
 def _with_inputs(rows: pd.DataFrame, frame: pd.DataFrame, used: list[str]) -> pd.DataFrame:

@@ -23,6 +23,13 @@ BINS = 10
 SHOWN_ROWS = 30
 
 
+def cut_off(rows: pd.DataFrame) -> Any:
+    """Which of the scored rows ran out of tokens."""
+    return (
+        rows["stop_reason"].isin([StopReason.LENGTH.value, StopReason.CONTEXT.value]) & rows["score"].notna()
+    ).to_numpy()
+
+
 class Glimpse(NamedTuple):
     """What the table shows of a row's input. `pictures` is HTML, and `options` are by letter."""
 
@@ -44,6 +51,8 @@ class Evaluation:
     time_s: float
     unparsed: int | None = None
     """The multiple-choice answers that name no option. `None` under any other metric."""
+    reading: str = ""
+    """How the column of answers was read, as a sentence."""
     notes: tuple[str, ...] = ()
     _rows: pd.DataFrame
     _method: str = ""
@@ -72,6 +81,11 @@ class Evaluation:
     def errors(self) -> int:
         """The rows that failed, or could not be scored."""
         return int(self._failed().sum())
+
+    @property
+    def truncated(self) -> int:
+        """The scored answers that `max_tokens` or the end of the context cut off."""
+        return int(cut_off(self._rows).sum())
 
     @property
     def calibration_error(self) -> float | None:
@@ -128,4 +142,5 @@ class Evaluation:
         return evaluation_view(self)._repr_mimebundle_()
 
     def __repr__(self) -> str:
-        return f"Evaluation({self.metric}={self.score}, scored_rows={self.scored_rows}, errors={self.errors})"
+        cut = f", truncated={self.truncated}" if self.truncated else ""
+        return f"Evaluation({self.metric}={self.score}, scored_rows={self.scored_rows}, errors={self.errors}{cut})"

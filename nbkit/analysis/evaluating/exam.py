@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from nbkit.analysis.evaluating.options import Question
+from nbkit.analysis.evaluating.tables import column
 from nbkit.core.errors import InputError
 from nbkit.models.mapping.prompts import RowPrompts
 
@@ -21,9 +22,10 @@ def listing(question: Question) -> str:
 
 
 def subjects(frame: pd.DataFrame) -> list[str | None]:
-    if list(frame.columns).count("subject") != 1:
+    try:
+        return [cell.strip() or None if isinstance(cell, str) else None for cell in column(frame, "subject", "")]
+    except InputError:
         return [None] * len(frame)
-    return [cell if isinstance(cell, str) else None for cell in frame["subject"]]
 
 
 def heading(subject: str | None) -> str:
@@ -42,7 +44,7 @@ class Examples:
         for at, (question, subject) in enumerate(zip(questions, subjects(frame), strict=True)):
             if not question.error and (text := _text(prompts, at)) is not None:
                 for group in {subject, None}:
-                    self._by_subject[group].append((text + listing(question), question.answer))
+                    self._by_subject[group].append((text + listing(question), question.answers[0]))
         if not self._by_subject:
             cause = next((question.error for question in questions if question.error), "Give some whole rows.")
             raise InputError(f"None of the examples can be used. {cause}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 from nbkit import metrics
 from nbkit.core.errors import InputError
 from nbkit.metrics._letters import letter
-from nbkit.metrics._values import as_text, listed
+from nbkit.results.evaluation import cut_off
 from nbkit.results.rows import NOT_DONE
 from nbkit.results.views.markup import counted
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Metric = Callable[[Any, Any], float]
-_WRITTEN_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 
 
 class Key(NamedTuple):
@@ -32,24 +30,18 @@ class Key(NamedTuple):
     error: str | None = None
 
 
-def key_of(cell: object, metric: Metric) -> Key:
-    """Strings and numbers become text. Anything else is left for a metric of the caller's."""
-    try:
-        plain = (str, numbers.Number, np.bool_)
-        references = [as_text("A reference", each) if isinstance(each, plain) else each for each in listed(cell)]
-        if getattr(metric, "__module__", None) == metrics.__name__:
-            metric("", references)
-    except InputError as error:
-        return Key([], str(error))
-    return Key(references)
+def is_built_in(metric: Metric) -> bool:
+    return getattr(metric, "__module__", None) == metrics.__name__
 
 
-def graded(answers: pd.DataFrame, keys: Sequence[Key], metric: Metric) -> tuple[pd.DataFrame, Exception | None]:
-    """`answers` with `references` and `score`; and what the metric first raised, if it did."""
+def graded(
+    answers: pd.DataFrame, said: Sequence[Any], keys: Sequence[Key], metric: Metric
+) -> tuple[pd.DataFrame, Exception | None]:
+    """`answers` with `references` and the `score` of what each `said`; and what the metric first raised, if it did."""
     import pandas as pd
 
     scores, errors, raised = [], [], None
-    for output, failure, key in zip(answers["output"], answers["error"], keys, strict=True):
+    for output, failure, key in zip(said, answers["error"], keys, strict=True):
         score, error = math.nan, key.error or (failure if isinstance(failure, str) else None)
         if error is None:
             try:
@@ -66,8 +58,8 @@ def graded(answers: pd.DataFrame, keys: Sequence[Key], metric: Metric) -> tuple[
     return rows, raised
 
 
-def unparsed(rows: pd.DataFrame) -> int:
-    return sum(letter(output) is None for output in rows["output"][rows["error"].isna().to_numpy()])
+def unparsed(rows: pd.DataFrame, said: Sequence[Any]) -> int:
+    return sum(fine and letter(output) is None for output, fine in zip(said, rows["error"].isna(), strict=True))
 
 
 def accounts(rows: pd.DataFrame) -> list[str]:
@@ -81,12 +73,10 @@ def accounts(rows: pd.DataFrame) -> list[str]:
     if (left_out := wrong & ~scored).any():
         cause = rows["error"][left_out].iloc[0]
         notes.append(f"Left out {counted(int(left_out.sum()), 'row')} that could not be scored. The first: {cause}")
-    if cut := int(rows["stop_reason"][fine].isin(["length", "context"]).sum()):
-        notes.append(f"{counted(cut, 'answer')} ran out of tokens before the end.")
-    if any(len(each) == 1 and _WRITTEN_LIST.fullmatch(str(each[0])) for each in rows["references"]):
-        notes.append(
-            "Some references are lists written as text, and count as one answer. Use ast.literal_eval on them."
-        )
+    if (cut := cut_off(rows)).any():
+        whole = rows["score"][scored & ~cut]
+        rest = f" The others alone score {whole.mean():.1%}." if len(whole) else ""
+        notes.append(f"{counted(int(cut.sum()), 'answer')} ran out of tokens before the end. Raise max_tokens.{rest}")
     return notes
 
 

@@ -1,107 +1,127 @@
-"""Reading the options of multiple-choice rows, and which of them is right."""
+"""Reading the options of multiple-choice rows."""
 
 from __future__ import annotations
 
-import ast
+import re
 import reprlib
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from itertools import takewhile
+from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from nbkit.core.errors import InputError, did_you_mean
+from nbkit.analysis.evaluating.tables import column, folded, is_blank, row_name
+from nbkit.analysis.evaluating.written import restored
+from nbkit.core.errors import InputError
+from nbkit.metrics import _words
+from nbkit.metrics._letters import letter
+from nbkit.metrics._numbers import same_amount
 from nbkit.metrics._values import as_text, is_missing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_LONGEST_LIST = 100_000
+LABELLED = re.compile(r"[(\[]?([A-Za-z])(?:[)\]]\.?\s*|[.:]\s+| - )(\S.*)", re.DOTALL)
+_RECORDS = (("label", "text"), ("key", "value"))
+_TRUTHS = {"true": "yes", "false": "no"}
 
 
 class Question(NamedTuple):
-    """`options` are by letter, and `answer` is a letter. With an `error`, the row cannot be scored."""
+    """`options` are by letter, and `answers` are letters. With an `error`, the row cannot be scored.
+
+    `labels` has the letter for each name that the table itself gives an option.
+    """
 
     options: dict[str, str]
-    answer: str = ""
+    labels: Mapping[str, str] = {}
+    answers: tuple[str, ...] = ()
     error: str | None = None
 
+    def with_text(self, text: str) -> tuple[str, ...]:
+        """The options that have this text, or that pandas or a typist would turn into it."""
+        for alike in (str.__eq__, _same_but_for_case, same_amount, _same_truth):
+            if found := tuple(key for key, option in self.options.items() if alike(text, option)):
+                return found
+        return ()
 
-def column(frame: pd.DataFrame, name: object, keyword: str, owner: str = "frame") -> list[Any]:
-    """The cells of the one column with this name."""
-    names: list[Any] = list(frame.columns)
-    if not isinstance(name, (str, int)) or names.count(name) != 1:
-        typed = name if isinstance(name, (str, int)) else f"this {type(name).__name__}"
-        hint = did_you_mean(str(typed), (str(each) for each in names if each != typed))
-        raise InputError(f"The {owner} must have one column called {typed}.{hint} Name the column with {keyword}=.")
-    return list(frame[name])
-
-
-def usual_columns(frame: pd.DataFrame, answers: object) -> list[Any]:
-    """The columns that hold a set's options under their usual names, if it has any."""
-    names = [name for name in frame.columns if name != answers]
-    lettered = list(takewhile(names.__contains__, ascii_uppercase))
-    return [name for name in ("choices", "options") if name in names][:1] or (lettered if len(lettered) >= 4 else [])
-
-
-def read_questions(frame: pd.DataFrame, options: Sequence[Any], answers: object, owner: str) -> list[Question]:
-    """`options` names one column of lists, or a column for each option."""
-    cells = [column(frame, name, "options", owner) for name in options]
-    rows = [_question(row[0] if len(row) == 1 else row) for row in zip(*cells, strict=True)]
-    labels = [_label(cell) for cell in column(frame, answers, "answers", owner)]
-    known = [(row.options, label) for row, label in zip(rows, labels, strict=True) if label and not row.error]
-    indices = _are_indices(known, written=all(isinstance(a, str) for a in column(frame, answers, "answers", owner)))
-    return [row if row.error else _answered(row, label, indices) for row, label in zip(rows, labels, strict=True)]
+    def meant_by(self, output: str) -> str | None:
+        """The option that a model's answer names, by its letter or by its text alone."""
+        if (named := letter(output)) in self.options and len(folded(output)) == 1:
+            return named
+        if not (found := self.with_text(output.strip())):
+            found = tuple(key for key, option in self.options.items() if _words.same(output, option))
+        if len({self.options[key] for key in found}) == 1:
+            return next((key for key in found if key in self.answers), found[0])
+        return named
 
 
-def _question(cell: object) -> Question:
-    if isinstance(cell, str) and len(cell) < _LONGEST_LIST:  # a list, as a CSV file gives it back
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            cell = ast.literal_eval(cell.strip())
-    listed = list(cell) if isinstance(cell, (list, tuple)) or (isinstance(cell, np.ndarray) and cell.ndim) else []
-    while listed and is_missing(listed[-1]):
+def read_options(frame: pd.DataFrame, names: Sequence[Any], owner: str) -> list[Question]:
+    """`names` is one column of lists, or a column for each option."""
+    columns = [column(frame, name, "options", owner) for name in names]
+    if len(names) == 1:
+        return _without_letters([_question(*_listed(cell)) for cell in columns[0]])
+    headers = ["" if folded(name).isdecimal() else name for name in names]
+    return _without_letters([_question(list(row), headers) for row in zip(*columns, strict=True)])
+
+
+def refuse_lost_options(frame: pd.DataFrame, names: Sequence[Any], owner: str) -> None:
+    """pandas reads an empty cell and the word None alike, so NaN may or may not have been an option."""
+    columns = [column(frame, name, "options", owner) for name in names]
+    for at, row in enumerate(zip(*columns, strict=True)):
+        lost = [name for name, cell in zip(names, row, strict=True) if is_missing(cell) and cell is not None]
+        if lost and not all(map(is_blank, row)):
+            raise InputError(
+                f"Option {lost[0]} is missing in {row_name(frame, at)} of the {owner}. pandas reads None, NA and null "
+                "as missing: read the file with keep_default_na=False. If the row has fewer options, use "
+                f'{owner}.fillna({{{lost[0]!r}: ""}}).'
+            )
+
+
+def _listed(cell: object) -> tuple[Any, Any]:
+    """A cell's options and their labels, from a list, or from dicts such as ARC's and MedQA's."""
+    value: Any = restored(cell)
+    for label, text in _RECORDS:
+        if isinstance(value, Mapping) and text in value:
+            return restored(value[text]), restored(value.get(label, []))
+        if isinstance(value, list) and value and all(isinstance(each, Mapping) and text in each for each in value):
+            return [each[text] for each in value], [each.get(label, "") for each in value]
+    if isinstance(value, Mapping) and all(len(folded(key)) == 1 for key in value):
+        labels = sorted(value, key=folded)
+        return [value[label] for label in labels], labels
+    return value, []
+
+
+def _question(options: object, labels: object) -> Question:
+    listed = list(options) if isinstance(options, list) else []
+    while listed and is_blank(listed[-1]):
         listed.pop()
-    if any(map(is_missing, listed)):
-        return Question({}, error='An option is missing. If it was "None" or "NA", read with keep_default_na=False.')
     if not 2 <= len(listed) <= len(ascii_uppercase):
-        return Question({}, error=f"The options must be a list of 2 to 26, not {reprlib.repr(cell)}.")
+        cure = " Split it first, as with .str.split('|')." if isinstance(options, str) else ""
+        return Question({}, error=f"The options must be a list of 2 to 26, not {reprlib.repr(options)}.{cure}")
+    if any(map(is_blank, listed)):
+        return Question({}, error='An option is missing. If it was "None" or "NA", read with keep_default_na=False.')
     try:
-        return Question({key: as_text("An option", each) for key, each in zip(ascii_uppercase, listed, strict=False)})
+        texts = {key: as_text("An option", each) for key, each in zip(ascii_uppercase, listed, strict=False)}
     except InputError as error:
         return Question({}, error=str(error))
+    names = map(folded, labels if isinstance(labels, list) else [])
+    return Question(texts, {name: key for name, key in zip(names, texts, strict=False) if name})
 
 
-def _label(cell: object) -> str:
-    with suppress(InputError):
-        return "" if is_missing(cell) else as_text("The answer", cell)
-    return reprlib.repr(cell)
+def _without_letters(questions: list[Question]) -> list[Question]:
+    """Only if every option of every row begins with its own letter, since `C. elegans` may happen to."""
+    bare = []
+    for question in questions:
+        options = {}
+        for key, text in question.options.items():
+            if not (found := LABELLED.fullmatch(text)) or found[1].upper() != key:
+                return questions
+            options[key] = found[2]
+        bare.append(question._replace(options=options))
+    return bare
 
 
-def _are_indices(known: Collection[tuple[dict[str, str], str]], *, written: bool) -> bool:
-    """Numbers are indices, and so are digits `written` as text, unless each is one of its row's options."""
-    numbers = [(options, label) for options, label in known if _is_index(label)]
-    if written and all(label in options.values() for options, label in numbers):
-        return False
-    if all(int(label) for _, label in numbers) and any(int(label) == len(options) for options, label in numbers):
-        raise InputError("The answers seem to count from 1, and an index counts from 0. Subtract 1, or give letters.")
-    return True
+def _same_but_for_case(text: str, option: str) -> bool:
+    return text.casefold().removesuffix(".").split() == option.casefold().removesuffix(".").split()
 
 
-def _is_index(label: str) -> bool:
-    return label.isdecimal() and len(label) < 10
-
-
-def _answered(row: Question, label: str, indices: bool) -> Question:
-    letters = list(row.options)
-    if indices and _is_index(label):
-        found = letters[int(label) : int(label) + 1]
-    elif (letter := label.strip("().").upper()) in letters:
-        found = [letter]
-    else:
-        found = [letter for letter, text in row.options.items() if label and text == label]
-    if found:
-        return row._replace(answer=found[0])
-    wanted = f"a letter from A to {letters[-1]}, an index from 0 to {len(letters) - 1}, or an option's text"
-    return row._replace(error=f"The answer must be {wanted}, not {reprlib.repr(label) if label else 'missing'}.")
+def _same_truth(text: str, option: str) -> bool:
+    return _TRUTHS.get(text.casefold()) == option.casefold()

@@ -32,7 +32,7 @@ class Generating:
     method = ""
 
     def __init__(self, llm: LLM, frame: pd.DataFrame, template: str, settings: dict[str, Any]) -> None:
-        greedy = "temperature" in llm.capabilities.options and settings.get("config") is None
+        greedy = "temperature" in llm.capabilities.options
         self._settings = {"temperature": 0, **settings} if greedy else settings
         self._llm, self._frame, self._template, self._earlier = llm, frame, template, llm.last_map
         self.notes: list[str] = []

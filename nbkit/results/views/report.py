@@ -23,10 +23,12 @@ _ENDINGS = {StopReason.USER: f"Interrupted. {_KEPT}", StopReason.ERROR: f"Failed
 
 
 def evaluation_view(result: Evaluation) -> View:
-    remarks = [*(text for reason, text in _ENDINGS.items() if reason is result.stop_reason), *result.notes]
+    remarks = list(filter(None, [_ENDINGS.get(result.stop_reason), result.reading, *result.notes]))
     figures = {result.metric: _share(result.score)}
     if result.interval:
         figures[f"95% interval ({result._interval[1]})"] = " to ".join(map(_share, result.interval))
+    if result.truncated:
+        figures["answers cut off"] = f"{result.truncated:,} of {result.scored_rows:,}"
     if result.calibration_error is not None:
         figures["calibration error"] = _share(result.calibration_error)
     facts = [

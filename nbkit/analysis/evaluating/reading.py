@@ -1,0 +1,141 @@
+"""What kind of set a table is, and what is right in each of its rows."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from nbkit import metrics
+from nbkit.analysis.evaluating import keys, references, tables
+from nbkit.analysis.evaluating.grading import Key, Metric, is_built_in
+from nbkit.analysis.evaluating.keys import KeyColumn
+from nbkit.analysis.evaluating.options import Question, read_options, refuse_lost_options
+from nbkit.core import checks, constraints
+from nbkit.core.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FOR_OPTIONS = (None, metrics.exact_match, metrics.multiple_choice)
+_BY_PLACE = ("letters", "from_0", "from_1")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`words` says how the answers were read. A set that is `weighed` is scored by log-likelihood."""
+
+    metric: Metric
+    keys: list[Key]
+    words: str
+    questions: list[Question] = field(default_factory=list)
+    weighed: bool = False
+    examples: list[Question] = field(default_factory=list)
+
+    def said(self, at: int, output: str) -> str:
+        """What the metric is given for a row's output."""
+        return (self.questions[at].meant_by(output) or "") if self.questions else output
+
+
+def read_table(
+    frame: pd.DataFrame,
+    used: Sequence[str],
+    settings: Mapping[str, Any],
+    *,
+    answers: Any,
+    answers_as: str | None,
+    metric: Metric | None,
+    options: Any,
+    examples: pd.DataFrame | None,
+) -> Reading:
+    """`used` names the template's columns. The other keywords are `evaluate`'s."""
+    if isinstance(settings.get("choices"), str):
+        raise InputError("choices lists the answers that every row may get. Name a column of options with options=.")
+    choices = () if settings.get("choices") is None else constraints.choices("choices", settings["choices"])
+    cells = tables.column(frame, answers, "answers")
+    if options is None:
+        names, vague = tables.usual_columns(frame, answers)
+    else:
+        names, vague = list(options) if isinstance(options, (list, tuple)) else [options], False
+    shown = not {tables.folded(name) for name in names}.isdisjoint(map(tables.folded, used))
+    generated = shown or any(settings.get(name) is not None for name in constraints.CONSTRAINTS)
+    for_options = metric in _FOR_OPTIONS and not (generated and metric is metrics.exact_match)
+    if options is not None and names and not for_options:
+        raise InputError('options is for multiple-choice sets. Pass metric="multiple_choice" with it, or leave it out.')
+    column = _key_column(frame, names, answers, "frame") if names and for_options else None
+    asked = metric is metrics.multiple_choice or answers_as in _BY_PLACE
+    if column and options is None and not _is_multiple_choice(column, cells, choices, vague, generated, asked):
+        column = None
+    if column:
+        _check_reading(answers_as, tuple(keys.READINGS), "a multiple-choice set")
+        refuse_lost_options(frame, names, "frame")
+        solved = None
+        if examples is not None and not generated:
+            solved = _key_column(examples, names, answers, "examples")
+            refuse_lost_options(examples, names, "examples")
+        way = answers_as or column.reading(solved)
+        questions = column.answered(way)
+        reading = Reading(
+            metrics.multiple_choice,
+            [Key(list(each.answers), each.error) for each in questions],
+            f"{column.described(way)}, for the options in {', '.join(map(str, names))}",
+            questions,
+            not generated,
+            solved.answered(answers_as if answers_as in solved.fitting else solved.reading(column)) if solved else [],
+        )
+    else:
+        metric = metric or (metrics.multiple_choice if asked else metrics.exact_match)
+        lettered = metric is metrics.multiple_choice
+        _check_reading(answers_as, _BY_PLACE if lettered else references.READINGS, "these answers")
+        reading = Reading(metric, *references.read_references(frame, cells, metric, answers_as))
+    if all(key.error for key in reading.keys):
+        cure = " If the rows are not multiple choice, pass options=[]." if column and options is None else ""
+        raise InputError(f"No row can be scored. {reading.keys[0].error}{cure}")
+    if choices and is_built_in(reading.metric):
+        _refuse_unreachable(frame, reading, choices)
+    return reading
+
+
+def _key_column(frame: pd.DataFrame, names: Sequence[Any], answers: Any, owner: str) -> KeyColumn:
+    return KeyColumn(frame, read_options(frame, names, owner), tables.column(frame, answers, "answers", owner), owner)
+
+
+def _is_multiple_choice(
+    column: KeyColumn, cells: Sequence[Any], choices: Sequence[str], vague: bool, generated: bool, asked: bool
+) -> bool:
+    """Whether columns that only have the usual names for options are that."""
+    if not generated:
+        return not vague or column.mostly(*keys.READINGS)
+    if column.mostly("letters") or (asked and column.mostly(*keys.READINGS)):
+        return True
+    if vague or not column.mostly(*keys.READINGS):
+        return False
+    if choices:
+        return not {keys.key_text(cell) for cell in cells} <= {"", *(choice.strip() for choice in choices)}
+    if "text" not in column.fitting and column.mostly(*_BY_PLACE):
+        raise InputError(
+            "The answers are the options' numbers, and the model may answer with a letter or a number. Pass "
+            'metric="multiple_choice" if the template asks for a letter, or metric="exact_match" if for that number.'
+        )
+    return True
+
+
+def _check_reading(given: object, allowed: Sequence[str], what: str) -> None:
+    if given is not None and not (isinstance(given, str) and given in allowed):
+        checks.refuse(f"For {what}, answers_as", " or ".join(f'"{name}"' for name in allowed), given)
+
+
+def _refuse_unreachable(frame: pd.DataFrame, reading: Reading, choices: Sequence[str]) -> None:
+    reached = set()
+    for at, key in enumerate(reading.keys):
+        case = (tuple(key.references), tuple(reading.questions[at].options.values()) if reading.questions else ())
+        if key.error or case in reached:
+            continue
+        if not any(reading.metric(reading.said(at, choice), key.references) for choice in choices):
+            raise InputError(
+                f"The answer {reprlib.repr(key.references[0])} in {tables.row_name(frame, at)} is none of the choices "
+                f"{reprlib.repr(list(choices))}, so the model could not give it. Add it to choices, or spell the "
+                "answers as the choices are."
+            )
+        reached.add(case)

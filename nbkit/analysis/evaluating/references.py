@@ -1,0 +1,154 @@
+"""The accepted answers to open questions, as data sets and CSV files hold them."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from string import ascii_uppercase
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbkit import metrics
+from nbkit.analysis.evaluating import keys
+from nbkit.analysis.evaluating.grading import Key, Metric, is_built_in
+from nbkit.analysis.evaluating.tables import is_blank, row_name
+from nbkit.analysis.evaluating.written import restored
+from nbkit.core.errors import InputError
+from nbkit.metrics._numbers import CURRENCY, amount
+from nbkit.metrics._values import as_text, listed
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+READINGS = ("text", "lists", "decimal_comma")
+_PLAIN = (str, numbers.Number, np.bool_, datetime.date)
+_FIELDS = (("text",), ("answer",), ("value", "aliases"))  # SQuAD's, VQA's and TriviaQA's
+_COMMA_NUMBER = re.compile(rf"[-+−]?[{CURRENCY}]? ?(?:\d{{1,3}}(?:[.\s]\d{{3}})+|\d+)(,\d+)?\s?[%{CURRENCY}]?")
+_WORKED = re.compile(r"#### *(\S.*)\Z")
+_SPOKEN = {"true": "yes", "false": "no"}
+_MISSING = 'There is no reference to score against. If it was "None" or "NA", read with keep_default_na=False.'
+
+
+def read_references(
+    frame: pd.DataFrame, cells: Sequence[Any], metric: Metric, reading: str | None
+) -> tuple[list[Key], str]:
+    """Each row's references, and how the column was read, in words. Strings and numbers become text."""
+    ways = []
+    if metric is metrics.multiple_choice:
+        cells, way = _lettered(frame, cells, reading)
+        ways.append(way)
+    if reading != "text":
+        values = _unwritten(frame, cells, metric, reading)
+        if any(isinstance(cell, str) and value is not cell for cell, value in zip(cells, values, strict=True)):
+            ways.append("lists of accepted answers")
+        cells = values
+    found = [_key(cell, metric) for cell in cells]
+    if reading == "decimal_comma" or (reading != "text" and is_built_in(metric)):
+        texts = {text: at for at, key in reversed(list(enumerate(found))) for text in key.references}
+        spellings, way = _spellings(frame, texts, metric, reading)
+        for key in found:
+            key.references[:] = [new for old in key.references for new in spellings.get(old, [old])]
+        ways.append(way)
+    return found, ", and ".join(filter(None, ways)) or "text"
+
+
+def _lettered(frame: pd.DataFrame, cells: Sequence[Any], reading: str | None) -> tuple[list[Any], str]:
+    """Where the options are not known, nothing but the caller can say what a number means."""
+    first, lettered = {"from_0": 0, "from_1": 1}.get(reading or ""), list(cells)
+    for at, cell in enumerate(cells):
+        if isinstance(mark := keys.mark(keys.key_text(cell)), int):
+            if first is None:
+                raise InputError(
+                    f"The answer in {row_name(frame, at)} is {mark}, and not an option letter. "
+                    'Pass answers_as="from_0" or answers_as="from_1", or name the options\' columns with options=.'
+                )
+            mark = ascii_uppercase[mark - first] if 0 <= mark - first < len(ascii_uppercase) else None
+        lettered[at] = mark or cell
+    return lettered, keys.READINGS["letters" if first is None else str(reading)]
+
+
+def _unwritten(frame: pd.DataFrame, cells: Sequence[Any], metric: Metric, reading: str | None) -> list[Any]:
+    """A caller's metric gets a dict as it is. A list of numbers may be the answer, and not a list of answers."""
+    values = []
+    for cell in cells:
+        value = _fields(restored(cell)) if is_built_in(metric) else restored(cell)
+        flat = isinstance(value, list) and all(each is None or isinstance(each, _PLAIN) for each in value)
+        values.append(value if flat else cell)
+    written = {at: value for at, value in enumerate(values) if isinstance(value, list) and isinstance(cells[at], str)}
+    if reading is None and not any(isinstance(each, str) for value in written.values() for each in value):
+        for at in (at for at, value in written.items() if len(set(value)) > 1):
+            raise InputError(
+                f"The answer {reprlib.repr(cells[at])} in {row_name(frame, at)} may be one answer, or a list of "
+                'accepted ones. Pass answers_as="text" or answers_as="lists".'
+            )
+    return values
+
+
+def _fields(value: object) -> object:
+    if isinstance(value, list) and any(isinstance(each, Mapping) for each in value):
+        return [one for each in value for one in _several(_fields(each))]
+    for names in _FIELDS:
+        if isinstance(value, Mapping) and all(name in value for name in names):
+            return [each for name in names for each in _several(value[name])]
+    return value
+
+
+def _several(value: object) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple, np.ndarray)) else [value]
+
+
+def _key(cell: object, metric: Metric) -> Key:
+    if is_blank(cell):
+        return Key([], _MISSING)
+    try:
+        references = [as_text("A reference", each) if isinstance(each, _PLAIN) else each for each in listed(cell)]
+        if is_built_in(metric):
+            metric("", references)
+    except InputError as error:
+        return Key([], str(error))
+    return Key(references)
+
+
+def _spellings(
+    frame: pd.DataFrame, texts: Mapping[str, int], metric: Metric, reading: str | None
+) -> tuple[dict[str, list[str]], str]:
+    """What stands for each reference where the column shows that it is not meant as written, and that in words."""
+    if reading == "decimal_comma":
+        return {text: _with_point(text, metric) for text in texts}, "numbers with decimal commas"
+    worked = {text: _WORKED.search(text.rpartition("\n")[2]) for text in texts}
+    if texts and all(worked.values()):
+        return {text: [found[1]] for text, found in worked.items() if found}, "what follows ####"
+    if metric is metrics.exact_match and texts and all(text.casefold() in _SPOKEN for text in texts):
+        return {text: [text, _SPOKEN[text.casefold()]] for text in texts}, "true or false, which yes and no match"
+    if metric not in (metrics.exact_match, metrics.contains, metrics.relaxed_accuracy):
+        return {}, ""
+    if commas := [(at, text) for text, at in texts.items() if _has_decimal_comma(text)]:
+        at, text = min(commas)
+        raise InputError(
+            f"The comma of the answer {reprlib.repr(text)} in {row_name(frame, at)} may be a decimal comma. "
+            'Pass answers_as="decimal_comma" if so, or else answers_as="text".'
+        )
+    amounts = {text: number for text in texts if (number := amount(text)) and number.unit != "%"}
+    way = "text, where a comma groups thousands" if any("," in text for text in amounts) else ""
+    if metric is metrics.relaxed_accuracy:  # which, as published, takes 1,200 for a word
+        return {text: list(dict.fromkeys([text, number.digits])) for text, number in amounts.items()}, way
+    return {}, way
+
+
+def _has_decimal_comma(text: str) -> bool:
+    return "," in text and bool(_COMMA_NUMBER.fullmatch(text)) and not amount(text)
+
+
+def _with_point(text: str, metric: Metric) -> list[str]:
+    """The model may write a comma too, so that spelling stays, unless it would read as thousands."""
+    if not _COMMA_NUMBER.fullmatch(text):
+        return [text]
+    pointed = text.replace(".", "").replace(",", ".")
+    if metric is metrics.vqa_accuracy or not (number := amount(pointed)):  # VQA counts its references
+        return [pointed]
+    shortest = number.digits.replace(".", ",") + "%" * (number.unit == "%")
+    return list(dict.fromkeys([pointed, *filter(_has_decimal_comma, (text, shortest))]))
