@@ -277,3 +277,11 @@ def test_a_server_whose_chats_begin_with_thinking_is_tried_on_its_completions(af
 
     with Thinking("other", *after).serving() as url, nbkit.load(url) as llm:
         assert llm.generate("hi", temperature=0.5).tokens[-1].logprob == (pytest.approx(RAW[0]) if shown else None)
+
+
+def test_a_prompt_that_an_unknown_server_cut_is_an_error():
+    server = Scripted([{**chunk("a", "stop"), "usage": {"prompt_tokens": 512}}])
+    with server.serving() as url, nbkit.load(url) as llm:
+        assert llm.generate("word " * 400).text == "a"
+        with pytest.raises(NbkitError, match="cut the prompt: it read 512 tokens of 600 words"):
+            llm.generate("word " * 600)

@@ -18,6 +18,7 @@ from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, LoadError, did_you_mean
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import is_continued
+from nbkit.core.parts import text_of
 from nbkit.core.thinking import ReplyFormat
 from nbkit.decoding.control_tokens import refuse_forged, usual_spellings
 from nbkit.decoding.prompts import raw_text
@@ -38,6 +39,7 @@ NOT_CONTINUED = (
     "End them with the user's, or write the prompt yourself and pass raw=True."
 )
 _TRIAL_PROMPT = "Say any word."
+_SHORTEST_CONTEXT = 128
 
 
 def find_model(connection: Connection, wanted: str | None) -> dict[str, Any]:
@@ -181,6 +183,7 @@ class CompatibleServer(Backend):
         facts = replace(timings_report(timings), prompt_tokens=usage.get("prompt_tokens"))
         if facts.cached_tokens is None:
             facts = replace(facts, cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+        _require_whole_prompt(request, (facts.prompt_tokens or 0) + (facts.cached_tokens or 0))
         yield from reply.end(finish, usage.get("completion_tokens"), facts)
 
     def _events(self, route: str, body: Mapping[str, Any], request: Request) -> Generator[dict[str, Any]]:
@@ -268,6 +271,18 @@ class CompatibleServer(Backend):
             "frequency_penalty": config.frequency_penalty,
             "seed": config.seed,
         }
+
+
+def _require_whole_prompt(request: Request, tokens_read: int) -> None:
+    """Some servers cut a long prompt and say nothing. A word takes at least one token, so their count shows it."""
+    if isinstance(request.prompt, tuple) or tokens_read < _SHORTEST_CONTEXT:
+        return
+    kept = (each for each in request.messages if each["role"] != "assistant")  # templates drop old thoughts
+    if (words := sum(len(text_of(each["content"]).split()) for each in kept)) > tokens_read:
+        raise InputError(
+            f"The server cut the prompt: it read {tokens_read:,} tokens of {words:,} words. "
+            "Shorten it, or give the server a larger context."
+        )
 
 
 def _first_step(event: Mapping[str, Any]) -> Step | None:
