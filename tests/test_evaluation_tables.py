@@ -347,7 +347,9 @@ def test_a_decimal_comma_is_never_guessed():
         (["72", "48"], ["48 + 24 = <<48+24=72>>72\n#### 72", "48 is wrong.\n#### 1,000"], [1, 0]),
         (["0.1", "1969"], np.array([0.1, 1969], np.float32), [1, 1]),
         (["1969-07-20"], [datetime.datetime(1969, 7, 20)], [1]),
-        (["a", "b", "c"], ["a", " ", "[]"], [1, math.nan, math.nan]),
+        (["a", "b", "c", "d"], ["a", " ", "[]", "#DIV/0!"], [1, math.nan, math.nan, math.nan]),
+        (["2", "-1200", "1200", "-5"], ["2", "($1,200)", "($1,200)", "5-"], [1, 1, 0, 1]),
+        (["1", "2"], ["(1)", "(2)"], [1, 1]),
     ],
 )
 def test_other_kinds_of_reference(said, answers, wanted):
@@ -373,10 +375,12 @@ def test_letter_choices_are_matched_with_any_key_column():
 
 
 def test_answers_that_were_cut_off_are_counted_beside_the_score():
-    result = nbkit.evaluate(parrot(), table((0.9, "ab", "ab"), (0.9, "abcdef", "abcdef")), SAY, max_tokens=4)
+    frame = table((0.9, "ab", "ab"), (0.9, "abcdef", "abcdef"), (0.9, "abcdef", None))
+    result = nbkit.evaluate(parrot(), frame, SAY, max_tokens=4)
     text = result._repr_mimebundle_()["text/plain"]
     assert (result.score, result.truncated) == (0.5, 1)
-    assert "answers cut off 1 of 2" in text.partition("\n")[0]
+    assert "answers cut off 1 of 2, rows left out 1 of 3" in text.partition("\n")[0]
+    assert "abcd (cut off)" in shown(result)
     assert "The others alone score 100.0%" in text
 
 
@@ -400,6 +404,7 @@ def test_a_result_stored_without_a_reading_still_shows():
         (exam([0]), {"answers_as": "index"}, 'must be "letters" or "from_0"'),
         (exam([0]), {"answers_as": "lists"}, "For a multiple-choice set"),
         (exam(["Paris", "Rome", "B"]), {}, "Most answers of the frame name none"),
+        (csv("question;answer\nq;a"), {}, "sep=';'"),
         (exam([0]).assign(choices="x|y"), {}, "Split it first"),
         (exam([0]).assign(choices="[0 1 ... 8 9]"), {}, "must be a list"),
         (exam([0]).rename(columns={"answer": "label"}), {}, "Its columns are question, choices, label"),

@@ -103,7 +103,7 @@ def evaluate(
             stop_reason=reason,
             time_s=time.perf_counter() - started,
             unparsed=unparsed,
-            reading=f"The column {answers} was read as {reading.words}.",
+            reading=f'The column "{answers}" was read as {reading.words}.',
             notes=tuple(notes),
             _rows=_with_inputs(rows, frame, used),
             _method=sitting.method,

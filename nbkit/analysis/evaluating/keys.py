@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ def mark(key: str) -> str | int | None:
     """The letter or number in a key such as `(b)`, `Option B`, `2.0` or `['B']`."""
     if isinstance(listed := restored(key), list) and len(listed) == 1:
         key = key_text(listed[0])
-    if not (found := _MARK.fullmatch(key)):
+    if not (found := _MARK.fullmatch(unicodedata.normalize("NFKC", key))):
         return None
     return found[1].upper() if found[1] else int(found[2])
 

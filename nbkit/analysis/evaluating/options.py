@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -120,7 +121,8 @@ def _without_letters(questions: list[Question]) -> list[Question]:
 
 
 def _same_but_for_case(text: str, option: str) -> bool:
-    return text.casefold().removesuffix(".").split() == option.casefold().removesuffix(".").split()
+    first, second = (unicodedata.normalize("NFC", each).casefold().removesuffix(".").split() for each in (text, option))
+    return first == second
 
 
 def _same_truth(text: str, option: str) -> bool:

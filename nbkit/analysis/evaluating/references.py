@@ -28,6 +28,8 @@ READINGS = ("text", "lists", "decimal_comma")
 _PLAIN = (str, numbers.Number, np.bool_, datetime.date)
 _FIELDS = (("text",), ("answer",), ("value", "aliases"))  # SQuAD's, VQA's and TriviaQA's
 _COMMA_NUMBER = re.compile(rf"[-+−]?[{CURRENCY}]? ?(?:\d{{1,3}}(?:[.\s]\d{{3}})+|\d+)(,\d+)?\s?[%{CURRENCY}]?")
+_BOOKED = re.compile(r"\((.+)\)|(.*\d)-")
+_SHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _WORKED = re.compile(r"#### *(\S.*)\Z")
 _SPOKEN = {"true": "yes", "false": "no"}
 _MISSING = 'There is no reference to score against. If it was "None" or "NA", read with keep_default_na=False.'
@@ -46,7 +48,7 @@ def read_references(
         if any(isinstance(cell, str) and value is not cell for cell, value in zip(cells, values, strict=True)):
             ways.append("lists of accepted answers")
         cells = values
-    found = [_key(cell, metric) for cell in cells]
+    found = [_key(cell, metric, reading) for cell in cells]
     if reading == "decimal_comma" or (reading != "text" and is_built_in(metric)):
         texts = {text: at for at, key in reversed(list(enumerate(found))) for text in key.references}
         spellings, way = _spellings(frame, texts, metric, reading)
@@ -101,9 +103,11 @@ def _several(value: object) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple, np.ndarray)) else [value]
 
 
-def _key(cell: object, metric: Metric) -> Key:
+def _key(cell: object, metric: Metric, reading: str | None) -> Key:
     if is_blank(cell):
         return Key([], _MISSING)
+    if isinstance(cell, str) and cell in _SHEET_ERRORS and reading != "text":
+        return Key([], f'The reference is a spreadsheet\'s error, {cell}. Correct it, or pass answers_as="text".')
     try:
         references = [as_text("A reference", each) if isinstance(each, _PLAIN) else each for each in listed(cell)]
         if is_built_in(metric):
@@ -133,10 +137,14 @@ def _spellings(
             'Pass answers_as="decimal_comma" if so, or else answers_as="text".'
         )
     amounts = {text: number for text in texts if (number := amount(text)) and number.unit != "%"}
-    way = "text, where a comma groups thousands" if any("," in text for text in amounts) else ""
+    booked = {text: amount(f"-{found[1] or found[2]}") for text in texts if (found := _BOOKED.fullmatch(text))}
+    negatives = {text: number for text, number in booked.items() if number and amounts}
+    ways = ["commas that group thousands"] * any("," in text for text in amounts)
+    ways += [f"{text} for {number.digits}" for text, number in negatives.items()][:1]
+    spellings = {text: [number.digits + "%" * (number.unit == "%")] for text, number in negatives.items()}
     if metric is metrics.relaxed_accuracy:  # which, as published, takes 1,200 for a word
-        return {text: list(dict.fromkeys([text, number.digits])) for text, number in amounts.items()}, way
-    return {}, way
+        spellings |= {text: list(dict.fromkeys([text, number.digits])) for text, number in amounts.items()}
+    return spellings, f"text and numbers, with {' and '.join(ways)}" if ways else ""
 
 
 def _has_decimal_comma(text: str) -> bool:

@@ -42,6 +42,8 @@ def tidied(given: Any, template: str, owner: str) -> pd.DataFrame:
     filled = [not all(map(is_blank, row)) for row in frame.itertuples(index=False, name=None)]
     if not any(filled):
         raise InputError(f"{owner} has no rows. Give some.")
+    if len(frame.columns) == 1 and (separator := re.search(r"[;\t]", str(frame.columns[0]))):
+        raise InputError(f"The {owner} has only one column. Read its file with sep={separator[0]!r}.")
     used = used_by(checks.text("The template", template), frame)
     spelt = {found[0]: name for name in used if len(found := _called(frame, name)) == 1 and str(found[0]) not in used}
     return frame.loc[filled].rename(columns=spelt)

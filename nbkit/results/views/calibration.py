@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _HEIGHT = 72
 _GREY = "rgba(128,128,128,.55)"
+_HEADS = ["confidence", "rows", "mean confidence", "mean score"]
 _NONE = "No answer has a confidence, so there is no calibration to show."
 
 
@@ -22,18 +23,10 @@ def calibration_bundle(bins: pd.DataFrame) -> dict[str, Any]:
     filled = bins.dropna().to_dict("records")
     if not filled:
         return {PLOTLY: {"data": [], "layout": {}}, "text/html": markup.notes([_NONE]), "text/plain": _NONE}
-    heads = ["confidence", "rows", "mean confidence", "mean score"]
-    lines = [
-        [_range(each), f"{each['rows']:,}", f"{each['confidence']:.0%}", f"{each['score']:.0%}"] for each in filled
-    ]
-    bars = [
-        [*line[:3], f"{markup.bar(each['score'], BLUE, width='240px')}  {line[3]}"]
-        for line, each in zip(lines, filled, strict=True)
-    ]
     return {
         PLOTLY: _figure(filled),
-        "text/html": markup.card(markup.table([map(quiet, heads), *bars])),
-        "text/plain": markup.aligned([heads, *lines]),
+        "text/html": markup.card(_table(filled)),
+        "text/plain": markup.aligned([_HEADS, *map(_line, filled)]),
     }
 
 
@@ -53,11 +46,23 @@ def columns(bins: pd.DataFrame) -> str:
     frame = f"border-top:1px dashed {RULE};border-bottom:1px solid {RULE};line-height:0;white-space:nowrap"
     strut = f"<span style='display:inline-block;height:{_HEIGHT}px;vertical-align:bottom'></span>"
     key = f"{swatch(_GREY)} mean confidence   {swatch(BLUE)} mean score   (0 to 100%, by bin of confidence)"
-    return (
+    plot = (
         f"<div style='max-width:520px'><div style='{frame}'>{strut}{pairs}</div>"
         f"{block(labels, f'{QUIET};font-size:11px;line-height:1.3;margin-top:2px')}</div>"
         f"{block(key, f'{QUIET};font-size:11px;margin-top:3px')}"
     )
+    return markup.styled(plot) + markup.unstyled(_table(bins.dropna().to_dict("records")))
+
+
+def _table(filled: list[Any]) -> str:
+    rows = [_line(each) for each in filled]
+    for row, each in zip(rows, filled, strict=True):
+        row[-1] = f"{markup.bar(each['score'], BLUE, width='160px')} {row[-1]}"
+    return markup.table([map(quiet, _HEADS), *rows])
+
+
+def _line(each: Any) -> list[str]:
+    return [_range(each), f"{each['rows']:,}", f"{each['confidence']:.0%}", f"{each['score']:.0%}"]
 
 
 def _column(share: float, colour: str) -> str:
@@ -96,8 +101,8 @@ def _figure(filled: list[Any]) -> dict[str, Any]:
     }
     layout = {
         "template": {"layout": {}},
-        "width": 480,
-        "height": 400,
+        "width": 400,
+        "height": 360,
         "margin": {"l": 60, "r": 20, "t": 36, "b": 48},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbkit.core.tokens import StopReason
+from nbkit.results.evaluation import Evaluation, cut_off
 from nbkit.results.views import calibration, markup
 from nbkit.results.views.cards import footer, footer_line
 from nbkit.results.views.figures import ORANGE, heading, headline, quiet
-from nbkit.results.views.markup import BLUE, RULE, SMALL, View, block, counted, escape, visible
+from nbkit.results.views.markup import BLUE, RULE, View, counted, escape, visible
 from nbkit.results.views.scales import percent
-
-if TYPE_CHECKING:
-    from nbkit.results.evaluation import Evaluation
 
 _OPEN_ROWS = 8
 _PROMPT_CHARS, _ANSWER_CHARS = 420, 200
@@ -29,6 +27,8 @@ def evaluation_view(result: Evaluation) -> View:
         figures[f"95% interval ({result._interval[1]})"] = " to ".join(map(_share, result.interval))
     if result.truncated:
         figures["answers cut off"] = f"{result.truncated:,} of {result.scored_rows:,}"
+    if left_out := int((result._failed() & result._rows["score"].isna().to_numpy()).sum()):
+        figures["rows left out"] = f"{left_out:,} of {result.total_rows:,}"
     if result.calibration_error is not None:
         figures["calibration error"] = _share(result.calibration_error)
     facts = [
@@ -40,8 +40,10 @@ def evaluation_view(result: Evaluation) -> View:
     ]
     line, shown = footer_line(result.model, facts), result._rows.iloc[list(result._shown)]
     rows = [
-        {**record, **glimpse._asdict(), "label": str(label)}
-        for label, record, glimpse in zip(shown.index, shown.to_dict("records"), result._shown.values(), strict=True)
+        {**record, **glimpse._asdict(), "label": str(label), "cut": bool(cut)}
+        for label, record, glimpse, cut in zip(
+            shown.index, shown.to_dict("records"), result._shown.values(), cut_off(shown), strict=True
+        )
     ]
     parts = [headline(figures), f"<div style='margin-top:6px'>{markup.notes(remarks)}</div>"]
     if plot := calibration.columns(result.calibration()):
@@ -57,42 +59,34 @@ def _share(value: float | None) -> str:
 
 
 def _table(rows: list[Any]) -> str:
-    pictured = any(row["pictures"] for row in rows)
-    needs = [min(60, max(12, *(len(text(row)) for row in rows))) for text in (itemgetter("text"), _answer, _expected)]
-    room = 70 if pictured else 81
-    widths = [7, *([11] if pictured else []), *(room * need // sum(needs) for need in needs), 12]
+    answered = [row for row in rows if not _text(row["error"])] or rows
+    texts = (itemgetter("text"), _answer, _expected)
+    needs = [min(60, max(18, *(len(text(row)) for row in answered))) for text in texts]
+    if any(row["pictures"] for row in rows):
+        needs[0] = max(needs[0], 40)
+    widths = ["8%", *(f"{73 * need // sum(needs)}%" for need in needs), "19%"]
 
-    def line(row_label: str, picture: str, *rest: str) -> str:
-        cells = [row_label, *([picture] if pictured else []), *rest]
-        style = f"display:table-cell;vertical-align:top;padding:6px 12px 6px 0;border-top:1px solid {RULE}"
-        spans = (f"<span style='{style};width:{w}%'>{cell}</span>" for w, cell in zip(widths, cells, strict=True))
-        return f"<span style='display:table-row'>{''.join(spans)}</span>"
+    def table(lines: list[list[str]]) -> str:
+        cell = f"vertical-align:top;padding:6px 8px 6px 0;line-height:1.45;border-top:1px solid {RULE}"
+        return markup.table(lines, cell=cell, widths=widths)
 
-    def table(lines: list[str]) -> str:
-        return block(
-            f"<span style='display:table;width:100%;table-layout:fixed'>{''.join(lines)}</span>",
-            f"{SMALL};line-height:1.45",
-        )
-
-    head = line(*map(quiet, ("row", "", "input", "answer", "expected", "confidence")))
-    lines = [line(quiet(_short(row["label"], 24)), row["pictures"], *_cells(row)) for row in rows]
-    html = table([head, *lines[:_OPEN_ROWS]])
-    if rest := lines[_OPEN_ROWS:]:
-        summary = f"<summary style='{markup.QUIET};cursor:pointer;display:list-item'>{len(rest)} more</summary>"
-        html += f"<details>{summary}{table(rest)}</details>"
-    return html
+    head = [quiet(name) for name in ("row", "input", "answer", "expected", "confidence")]
+    lines = list(map(_cells, rows))
+    rest = lines[_OPEN_ROWS:]
+    return table([head, *lines[:_OPEN_ROWS]]) + (markup.fold(f"{len(rest)} more", table(rest)) if rest else "")
 
 
 def _cells(row: Any) -> list[str]:
-    right = row["score"] == 1
-    colour = BLUE if right else ORANGE
-    answer = _short(_answer(row), _ANSWER_CHARS)
-    sure = _confidence(row)
+    colour = BLUE if row["score"] == 1 else ORANGE
+    answer = _short(_answer(row), _ANSWER_CHARS) or quiet("empty")
+    pictures = row["pictures"] and markup.styled(row["pictures"]) + markup.unstyled("[image] ", inline=True)
+    sure = escape(_confidence(row))
     if not math.isnan(row["confidence"]):
-        sure = f"{markup.bar(row['confidence'], colour, width='40px')} {escape(sure)}"
+        sure = f"{markup.bar(row['confidence'], colour, width='40px')} {sure}"
     return [
-        _short(row["text"], _PROMPT_CHARS),
-        f"<b style='color:{colour}'>{_mark(row)}</b> {answer or quiet('empty')}",
+        quiet(_short(row["label"], 24)),
+        pictures + "".join(f"<div>{line}</div>" for line in _short(row["text"], _PROMPT_CHARS).split("\n")),
+        f"<b style='color:{colour}'>{_mark(row)}</b> {answer}" + f" {quiet('(cut off)')}" * row["cut"],
         _short(_expected(row), _ANSWER_CHARS),
         sure,
     ]
