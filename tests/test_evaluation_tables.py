@@ -146,6 +146,9 @@ def test_the_whole_column_decides_and_the_view_says_how(frame, letters, words):
 
 def test_the_examples_keys_settle_the_frame_s():
     assert references(exam([1, 2]), examples=exam([4, 1])) == "AB"
+    assert references(exam([1]), examples=exam([0, 1, 4]), answers_as="from_0") == "B"
+    with pytest.raises(NbkitError, match="more than one way"):
+        references(exam([0], "10"), examples=exam(["A"]))
     prompts, _ = prompts_read(exam([0]).assign(question="r"), examples=exam([2]))
     assert "Answer: C\n\nr" in prompts[0]
 
@@ -214,6 +217,13 @@ def test_an_option_that_pandas_took_for_missing_is_never_dropped(row):
         references(csv(text))
     listed = [f"{key}. {option}" for key, option in zip("ABCD", row.split(",")[1:5], strict=True) if option]
     assert prompts_read(csv(text, keep_default_na=False))[0][1] == "\n".join(["q", *listed, "Answer:"])
+
+
+@pytest.mark.parametrize("template", ["{{question}}", "{{question}} {{A}} {{B}} {{C}}"])
+@pytest.mark.parametrize("row", ["q,w,x,None,C", "q,None,x,y,B"])
+def test_a_lost_option_does_not_hide_that_a_set_is_multiple_choice(row, template):
+    with pytest.raises(NbkitError, match="missing in row 0"):
+        references(csv(f"question,A,B,C,answer\n{row}\n"), template)
 
 
 def test_columns_that_only_look_like_options_are_not():
@@ -348,8 +358,8 @@ def test_a_decimal_comma_is_never_guessed():
         (["0.1", "1969"], np.array([0.1, 1969], np.float32), [1, 1]),
         (["1969-07-20"], [datetime.datetime(1969, 7, 20)], [1]),
         (["a", "b", "c", "d"], ["a", " ", "[]", "#DIV/0!"], [1, math.nan, math.nan, math.nan]),
-        (["2", "-1200", "1200", "-5"], ["2", "($1,200)", "($1,200)", "5-"], [1, 1, 0, 1]),
-        (["1", "2"], ["(1)", "(2)"], [1, 1]),
+        (["2", "-1200", "1200", "-5"], ["2", "(1,200)", "($1,200)", "5-"], [1, 1, 0, 1]),
+        (["1", "2", "1"], ["(1)", "(2)", "(1, 2)"], [1, 1, 0]),
     ],
 )
 def test_other_kinds_of_reference(said, answers, wanted):
@@ -404,6 +414,7 @@ def test_a_result_stored_without_a_reading_still_shows():
         (exam([0]), {"answers_as": "index"}, 'must be "letters" or "from_0"'),
         (exam([0]), {"answers_as": "lists"}, "For a multiple-choice set"),
         (exam(["Paris", "Rome", "B"]), {}, "Most answers of the frame name none"),
+        (csv("question,A,B,D,answer\nq,w,x,y,D"), {}, "a letter from A to B"),
         (csv("question;answer\nq;a"), {}, "sep=';'"),
         (exam([0]).assign(choices="x|y"), {}, "Split it first"),
         (exam([0]).assign(choices="[0 1 ... 8 9]"), {}, "must be a list"),

@@ -67,7 +67,8 @@ class KeyColumn:
                 f"Most answers of the {self._owner} name none of their options, such as {self._example(strays[0])}. "
                 "Give an option's letter, number or text, or name the right columns with answers= and options=."
             )
-        fitting = [name for name in self.fitting if other and name in other.fitting] or self.fitting
+        shown = ["letters"] if other and "letters" in other.fitting else other.fitting if other else []
+        fitting = [name for name in self.fitting if name in shown] or self.fitting
         for at, each in enumerate(self._read):
             if any(not set(each[fitting[0]]) <= set(each[name]) for name in fitting):
                 raise self._ambiguous(at, fitting)

@@ -55,25 +55,30 @@ class Question(NamedTuple):
 
 
 def read_options(frame: pd.DataFrame, names: Sequence[Any], owner: str) -> list[Question]:
-    """`names` is one column of lists, or a column for each option."""
+    """`names` is one column of lists, or a column for each option. A lost option keeps its place."""
     columns = [column(frame, name, "options", owner) for name in names]
     if len(names) == 1:
         return _without_letters([_question(*_listed(cell)) for cell in columns[0]])
     headers = ["" if folded(name).isdecimal() else name for name in names]
-    return _without_letters([_question(list(row), headers) for row in zip(*columns, strict=True)])
+    rows = ([] if all(map(is_blank, row)) else row for row in zip(*columns, strict=True))
+    return _without_letters([_question(["?" if _is_lost(cell) else cell for cell in row], headers) for row in rows])
 
 
 def refuse_lost_options(frame: pd.DataFrame, names: Sequence[Any], owner: str) -> None:
     """pandas reads an empty cell and the word None alike, so NaN may or may not have been an option."""
     columns = [column(frame, name, "options", owner) for name in names]
     for at, row in enumerate(zip(*columns, strict=True)):
-        lost = [name for name, cell in zip(names, row, strict=True) if is_missing(cell) and cell is not None]
+        lost = [name for name, cell in zip(names, row, strict=True) if _is_lost(cell)]
         if lost and not all(map(is_blank, row)):
             raise InputError(
                 f"Option {lost[0]} is missing in {row_name(frame, at)} of the {owner}. pandas reads None, NA and null "
                 "as missing: read the file with keep_default_na=False. If the row has fewer options, use "
                 f'{owner}.fillna({{{lost[0]!r}: ""}}).'
             )
+
+
+def _is_lost(cell: object) -> bool:
+    return cell is not None and is_missing(cell)
 
 
 def _listed(cell: object) -> tuple[Any, Any]:

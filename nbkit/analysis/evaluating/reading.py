@@ -82,7 +82,9 @@ def read_table(
             f"{column.described(way)}, for the options in {', '.join(map(str, names))}",
             questions,
             not generated,
-            solved.answered(answers_as if answers_as in solved.fitting else solved.reading(column)) if solved else [],
+            solved.answered(answers_as if answers_as and solved.mostly(answers_as) else solved.reading(column))
+            if solved
+            else [],
         )
     else:
         metric = metric or (metrics.multiple_choice if asked else metrics.exact_match)
@@ -106,7 +108,8 @@ def _is_multiple_choice(
 ) -> bool:
     """Whether columns that only have the usual names for options are that."""
     if not generated:
-        return not vague or column.mostly(*keys.READINGS)
+        lettered = sum(isinstance(keys.mark(keys.key_text(cell)), str) for cell in cells)
+        return not vague or column.mostly(*keys.READINGS) or 2 * lettered > len(cells)
     if column.mostly("letters") or (asked and column.mostly(*keys.READINGS)):
         return True
     if vague or not column.mostly(*keys.READINGS):

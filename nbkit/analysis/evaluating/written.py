@@ -11,6 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 _LONGEST = 100_000
+_OPENINGS = ("[", "{", "('", '("')  # (1, 2) is more often a point, and (1,200) a loss
 _TOKEN = re.compile(
     r"""(?P<value>'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|[-+]?\.?\d[\d.]*(?:e[-+]?\d+)?|True|False|None|nan)"""
     r"|(?P<opening>[\[{(]|array\(|np\.\w+\()|(?P<closing>[\]})])|(?P<ignored>\s+|,\s*dtype=[^()]{1,20}(?=\)))|[,:]"
@@ -21,7 +22,7 @@ def restored(cell: object) -> object:
     """The list or dict that a cell holds or spells; or else the cell."""
     if isinstance(cell, tuple) or (isinstance(cell, np.ndarray) and cell.ndim):
         return list(cell)
-    if not isinstance(cell, str) or len(cell) > _LONGEST or not (text := cell.strip()).startswith(("[", "{", "(")):
+    if not isinstance(cell, str) or len(cell) > _LONGEST or not (text := cell.strip()).startswith(_OPENINGS):
         return cell
     with suppress(ValueError, RecursionError):
         return json.loads(text)
