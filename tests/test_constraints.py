@@ -174,7 +174,7 @@ def nested(depth):
         ({"grammar": "missing.gbnf"}, "Cannot read the grammar"),
         ({"choices": "yes"}, "choices must be"),
         ({"choices": ["a", "a"]}, "different"),
-        ({"choices": ["a"], "regex": "a"}, "only one"),
+        ({"choices": ["a", "b"], "regex": "a"}, "only one"),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )

@@ -77,6 +77,8 @@ class Report:
     """The steps are stretches of text, so counting them would not count tokens."""
     reply_format: ReplyFormat | None = None
     """How the text marks a thought, where that is not by `<think>` tags. It comes before the first step."""
+    choice_probs: dict[str, float] | None = None
+    """Under `choices`, each one's probability, if the backend can tell."""
     note: str | None = None
     stop_reason: StopReason | None = None
     end_token: Step | None = None

@@ -16,7 +16,8 @@ from nbkit.core.chat_template import template_text
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Prompt, media_in
-from nbkit.decoding.choosing import Choosing
+from nbkit.core.tokens import StopReason
+from nbkit.decoding.choosing import Choosing, are_continuations, encoded_choices
 from nbkit.decoding.engine import Engine
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.decoding.media import Attachments, Layouts
@@ -92,7 +93,8 @@ class EngineRunner(Runner):
         job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         job.reply_format = encoded.format
-        self._submit(self._generating(job, encoded.ids), encoded.note)
+        continuations = are_continuations(prompt, config, self._encoder, encoded.format)
+        self._submit(self._generating(job, encoded.ids, continuations=continuations), encoded.note)
         return job
 
     def start_branch(
@@ -109,7 +111,9 @@ class EngineRunner(Runner):
         if config.constraint:
             free = parent._format.begins == "thought" or not parent.config.constraint  # the thought was not held
             job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
-        sequence = self._generating(job, ids, kept, forced, peeking=token is None)
+        unended = bool(parent.choice_probs) and parent.stop_reason == StopReason.EOS and parent.end_token is None
+        continuations = unended or config.raw or not self._encoder.has_template
+        sequence = self._generating(job, ids, kept, forced, peeking=token is None, continuations=continuations)
         sequence.resumes = self._reuse and not config.choices
         other = at and (parent.model.source, parent.model.engine) != (self.info.source, self.info.engine)
         self._submit(sequence, f"The numbers of the first {at} tokens are from {parent.model}." if other else None)
@@ -148,7 +152,7 @@ class EngineRunner(Runner):
 
     def next_in_choices(self, choices: Sequence[str], start: Sequence[int | None]) -> list[int | None]:
         """For each choice, the token that follows `start` in it; `None` if it does not begin so."""
-        whole = [[*self._forced_ids(text), *sorted(self._vocabulary.end_ids)[:1]] for text in choices]
+        whole = [[*self._encoder.data_ids(text), *sorted(self._vocabulary.end_ids)[:1]] for text in choices]
         return [ids[len(start)] if ids[: len(start)] == list(start) and ids[len(start) :] else None for ids in whole]
 
     def piece(self, token: int) -> bytes:
@@ -187,12 +191,13 @@ class EngineRunner(Runner):
         kept: Sequence[Step] = (),
         forced: Sequence[int] = (),
         *,
+        continuations: bool,
         peeking: bool = False,
     ) -> Generating:
         config, choosing = job.config, bool(job.config.choices) and not peeking
         rules = Rules(
             self._encoder.answer_end_ids if config.constraint else self._vocabulary.end_ids,
-            self._grammars.constraint(config) if config.constraint and not choosing else None,
+            self._grammars.constraint(config) if config.constraint and not config.choices else None,
             self._open_thought(job),
             self._suppression,
         )
@@ -203,8 +208,7 @@ class EngineRunner(Runner):
         given, thought, split = [*(step.id or 0 for step in kept), *forced], self._open_thought(job), 0
         while thought and not thought.over and split < len(given) and thought.take(self.piece(given[split])):
             split += 1
-        choices = [self._forced_ids(text) for text in config.choices or ()]
-        require_room(len(ids) + max(map(len, choices)) - 1, self._n_ctx)
+        choices = encoded_choices(config, self._encoder, len(ids), self._n_ctx)
         begun = b"".join(self.piece(token) for token in given[split:] if token not in rules.end_ids)
         whole = not rules.end_ids.isdisjoint(given[split:])
         allowed = [
@@ -212,7 +216,8 @@ class EngineRunner(Runner):
         ]
         if not any(allowed):
             raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
-        return Choosing(*shared, kept[:split], given[len(kept) : split], choices=choices, allowed=allowed)
+        thinking = kept[:split], given[len(kept) : split]
+        return Choosing(*shared, *thinking, choices=choices, allowed=allowed, continuations=continuations)
 
     def _open_thought(self, job: GenerationJob) -> OpenThought | None:
         waits = job.config.constraint and job.reply_format.begins == "thought"
@@ -239,12 +244,7 @@ class EngineRunner(Runner):
         readable = max([*([] if parent.images else parent.prompt_ids), *known], default=0) < self._vocabulary.size
         if not (readable and b"".join(map(self.piece, known)).decode(errors="replace").startswith(parent.text)):
             raise InputError(f"That answer is in the tokens of {parent.model.name}. Branch it with that model.")
-        return [
-            Step(
-                id=i, piece=self.piece(i), logprob=t.logprob, entropy=t.entropy, rank=t.rank, top=t.top, forced=t.forced
-            )
-            for i, t in zip(known, parent.tokens[:at], strict=False)
-        ]
+        return [Step.of(token, self.piece(i)) for i, token in zip(known, parent.tokens[:at], strict=False)]
 
     def _submit(self, sequence: TokenSequence, note: str | None) -> None:
         job = sequence.job

@@ -6,16 +6,16 @@ import json
 import os
 import pickle
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from nbkit.core import checks
+from nbkit.core import checks, schemas
 from nbkit.core.errors import InputError
 from nbkit.core.files import read_text
 
 CONSTRAINTS = ("choices", "regex", "schema", "grammar")
 MAX_CHOICES = 1000
-MAX_DEPTH = 64
 MAX_RULES = 1000
 MAX_CHARS = 1_000_000
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
@@ -38,8 +38,14 @@ class Schema(dict[str, Any]):
 
 def choices(name: str, value: object) -> tuple[str, ...]:
     if not isinstance(value, (list, tuple)) or not 0 < len(value) <= MAX_CHOICES:
-        checks.refuse(name, f"a list of 1 to {MAX_CHOICES:,} strings", value)
+        checks.refuse(name, f"a list of 2 to {MAX_CHOICES:,} strings", value)
+    checks.json_size(name, value, MAX_CHARS)
     texts = tuple(checks.text(f"Each of {name}", choice) for choice in value)
+    if len(texts) == 1:
+        raise InputError(
+            f"{name} has only {reprlib.repr(texts[0])}, so the model would have nothing to choose. "
+            "Give two or more, each as an item of its own."
+        )
     if "" in texts or len(set(texts)) < len(texts):
         checks.refuse(name, "different from each other, and not empty", value)
     return texts
@@ -50,25 +56,18 @@ def pattern(name: str, value: object) -> str:
 
 
 def schema(name: str, value: Any) -> Schema:
-    model = value if hasattr(value, "model_json_schema") else getattr(value, "model", None)
-    if model is not None and value is model:
-        try:
-            value = value.model_json_schema()
-        except Exception as error:
-            reason = str(error).partition("\n")[0]
-            raise InputError(f"That class has no JSON {name} ({reason}). Give its fields JSON types.") from None
-    elif isinstance(value, (str, os.PathLike)):
+    if isinstance(value, Schema):
+        return value
+    if hasattr(value, "model_json_schema"):
+        of_class = _plain(name, _of_class(name, value))
+        of_class.model = value
+        return of_class
+    if isinstance(value, (str, os.PathLike)):
         inline = isinstance(value, str) and value.lstrip().startswith("{")
         value = _parsed(name, str(value) if inline else read_text(value, name))
-    if not isinstance(value, Mapping):
-        checks.refuse(name, "a JSON schema: a dict, a file or a pydantic class", value)
-    _check_depth(name, value)
-    try:
-        plain = Schema(json.loads(_sized(name, json.dumps(value, allow_nan=False))))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} is not JSON ({error}). Use only plain values in it.") from None
-    plain.model = model
-    return plain
+    inner = Schema(schemas.unwrapped(_plain(name, value)))
+    schemas.check_keywords(name, inner)
+    return inner
 
 
 def grammar(name: str, value: object) -> str:
@@ -106,17 +105,25 @@ def _parsed(name: str, text: str) -> object:
     except json.JSONDecodeError as error:
         raise InputError(f"{name} is not JSON: {error.msg}, at line {error.lineno}, column {error.colno}.") from None
     except RecursionError:
-        raise _too_deep(name) from None
+        raise checks.too_deep(name) from None
 
 
-def _check_depth(name: str, value: object) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nested = [each.values() if isinstance(each, Mapping) else each for each in level]
-        level = list({id(v): v for each in nested for v in each if isinstance(v, (Mapping, list, tuple))}.values())  # type: ignore[attr-defined]
-    if level:
-        raise _too_deep(name)
+def _of_class(name: str, model: Any) -> object:
+    try:
+        from nbkit.core.pydantic_schemas import schema_of
+
+        return schema_of(model)
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"That class has no JSON {name} ({reason}). Give its fields JSON types.") from None
 
 
-def _too_deep(name: str) -> InputError:
-    return InputError(f"{name} is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it.")
+def _plain(name: str, value: object) -> Schema:
+    checks.json_size(name, value, MAX_CHARS)
+    if not isinstance(value, Mapping):
+        checks.refuse(name, "a JSON schema: a dict, a file or a pydantic class", value)
+    try:
+        text = json.dumps(dict(value), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not JSON ({error}). {schemas.EXAMPLE}") from None
+    return Schema(json.loads(_sized(name, text)))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
+from itertools import zip_longest
 
 
 class StopReason(str, Enum):
@@ -36,6 +37,7 @@ class Token:
 
     `offset` indexes the result's text, and `time_s` counts from the request. `straddles` marks a scored
     token that begins in the prompt and ends in the text, and `forced` one that a constraint or a branch imposed.
+    Under a regex, schema or grammar, `constrained_logprob` is renormalised over the tokens that were allowed.
     """
 
     id: int | None
@@ -48,3 +50,13 @@ class Token:
     time_s: float | None = None
     straddles: bool = False
     forced: bool = False
+    constrained_logprob: float | None = None
+
+
+def _restore(token: Token, state: list[object]) -> None:
+    """A pickle from an earlier release lacks the last fields."""
+    for each, value in zip_longest(fields(token), state):
+        object.__setattr__(token, each.name, value)
+
+
+Token.__setstate__ = _restore  # type: ignore[attr-defined]  # in the class, Python 3.10's dataclass would replace it

@@ -41,3 +41,9 @@ class Measurement:
             rank=1 + likelier,
             top=top,
         )
+
+
+def logprob_among(ops: ArrayOps, masked: Array, token: int) -> float:
+    """Renormalised over the logits that are not -inf."""
+    shifted = masked - masked.max()
+    return float(shifted[token].item() - math.log(ops.exp(shifted).sum().item()))

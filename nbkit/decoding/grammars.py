@@ -7,25 +7,32 @@ import math
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import cached_property, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from nbkit.core import schemas
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import is_gbnf
 from nbkit.core.errors import EngineError, InputError
+from nbkit.core.narrowing import for_grammar
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.engine import Vocabulary
+from nbkit.decoding.gbnf import as_lark
+from nbkit.decoding.splits import Splits, Starts
 
+MAX_PROPERTIES = 500
 # JSON on one line with fixed spacing, so that a model cannot pad for ever.
-_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# To force tokens, llguidance would call back into Python, where it swallows an interrupt. `Splits` does that job.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=100_000, step_max_items=2_000_000, verbose_errors=False)
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
-_BIASES = np.array([[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)], np.float32)
 _MAX_NESTING = 200
 _SURELY_SAFE_CHARS = 4000
 _PROBE = """
@@ -33,71 +40,106 @@ import sys, threading, llguidance
 threading.stack_size(2**20)
 threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=(sys.stdin.buffer.read().decode(),)).start()
 """
-_COMBINING = {"anyOf", "oneOf", "$ref", "minProperties"}
-_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+_FORCED_SPECIAL = re.compile(rb"\xff\[(\d+)\]")
+_OUT_OF_ROOM = re.compile("too large|too big|^panic|too many (states|items|expressions)", re.IGNORECASE)
+_TOO_LARGE = (
+    "The constraint is too large to follow: it is over the limit of about 50,000 parts, or 200,000 fixed characters, "
+    "once its references and repeats are written out. Make it smaller."
+)
+_CURES = {
+    "uniqueItems": "Leave it out, and drop repeats from the value; a pydantic set does that.",
+    "oneOf": "Use anyOf in its place.",
+    "Unknown format": "Leave the format out, or give a pattern in its place; in a class, use str.",
+    "Unimplemented keys": "Leave that out, and check it in the value.",
+}
 
 
 def compiled(config: GenerationConfig) -> str:
-    """The constraint as an llguidance grammar. One that is bad or unsupported is refused, with its place."""
-    name = config.constraint
+    """The constraint as an llguidance grammar; `choices` need none. A bad one is refused, with its place."""
+    if config.choices:
+        return ""
+    name, schema = config.constraint, config.schema and for_grammar(config.schema)
     try:
-        if config.schema is not None:
-            source = _schema_grammar(_closed(config.schema))
-        elif config.choices is not None:
-            source = llguidance.grammar_from("choice", json.dumps(config.choices))
+        if schema is not None:
+            source = _schema_grammar(_narrow_enough(schema))
         elif config.regex is not None:
-            source = LLMatcher.grammar_from_regex(_shallow(config.regex))
+            source = json.loads(LLMatcher.grammar_from_regex(_shallow(config.regex)))["grammars"][0]["lark_grammar"]
         else:
             text = _shallow(str(config.grammar))
-            source = LLMatcher.grammar_from_lark(gbnf_to_lark(_renamed_start(text)) if is_gbnf(text) else text)
-    except Exception as error:  # the GBNF reader has no error type of its own
+            source = as_lark(text) if is_gbnf(text) else text
+    except ValueError as error:
         raise InputError(f"{name} cannot be used: {str(error)[:600]}") from None
     if len(source) > _SURELY_SAFE_CHARS and not _survives(source):
         raise InputError(f"{name} has rules or references that nest too deeply: the limit is about 200. Simplify it.")
-    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-    if failed:
-        place = f" at {_place(config.schema, messages[0])}" if config.schema is not None else ""
-        place += " (shown as the Lark that it becomes)" if config.grammar and is_gbnf(str(config.grammar)) else ""
-        raise InputError(f"{name} cannot be used{place}: {messages[0].strip()[:600]}")
-    return source
+    reason = LLMatcher.validate_grammar(source).strip()
+    if _OUT_OF_ROOM.search(reason.partition("\n")[0]):
+        raise InputError(_TOO_LARGE)
+    if reason and schema is not None:
+        cure = next((f". {cure}" for cause, cure in _CURES.items() if cause in reason), "")
+        raise InputError(f"{name} cannot be used at {_place(schema, reason)}: {reason[:600].rstrip('.')}{cure}")
+    if reason:
+        raise InputError(f"{name} cannot be used: {reason[:600]}")
+    return source if schema is not None else source + _NO_FORCING
 
 
 class Constraint:
     """One answer's progress through its grammar."""
 
-    def __init__(self, tokenizer: llguidance.LLTokenizer, source: str) -> None:
-        self._tokenizer = tokenizer
-        self._matcher = LLMatcher(tokenizer, source, log_level=0)
-        self._only: int | None = None
-        self._fixed = b""
+    def __init__(self, tokenizer: llguidance.LLTokenizer, splits: Splits, source: str) -> None:
+        self._ends = tokenizer.eos_tokens
+        self._splits = splits
+        self._matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+        self._allowed: Array | None = None
+        self._starts: Starts = {}
+        self._declined: list[bytes] = []
+        self._forced: list[int] = []
+        self._size = tokenizer.vocab_size
         self._matcher.compute_bitmask()
+        if _OUT_OF_ROOM.search(self._error()):
+            raise InputError(_TOO_LARGE)
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:300]
-            raise InputError(f"No answer of this model can meet the constraint ({reason}). Check that it can end.")
+            raise InputError(
+                f"No answer of this model can meet the constraint ({self._error()}). Check that it can end."
+            )
 
     def bias(self) -> Array:
         """0 for the tokens that may come next, and -inf for the rest."""
-        self._fixed = self._matcher.compute_ff_bytes()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+        if special := _FORCED_SPECIAL.match(self._matcher.compute_ff_bytes()):  # which no mask would have
+            allowed, self._starts = np.arange(self._size) == int(special[1]), {}
+        else:
+            allowed = self._splits.allowed(self._matcher)
+            self._starts = self._splits.narrow(self._matcher, allowed, self._declined)
+        if _OUT_OF_ROOM.search(self._error()):
+            raise InputError(_TOO_LARGE)
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:300]
-            raise EngineError(f"The constraint cannot go on ({reason}). Make it simpler.")
-        bias = _BIASES.take(mask, axis=0).reshape(-1)[: self._tokenizer.vocab_size]
-        self._only = int(bias.argmax()) if np.count_nonzero(mask) == 1 and int(mask.max()).bit_count() == 1 else None
-        return bias
+            raise EngineError(f"The constraint cannot go on ({self._error()}). Make it simpler.")
+        self._allowed = allowed
+        count, shared = np.count_nonzero(allowed), set.intersection(*self._starts.values() or [set()])
+        no_say = count == 1 or count == np.count_nonzero(allowed[self._ends])
+        self._forced = np.flatnonzero(allowed).tolist() if no_say else list(shared)
+        return np.where(allowed, np.float32(0), np.float32(-math.inf))
 
-    def forces(self, token: int, piece: bytes) -> bool:
+    def forces(self, token: int) -> bool:
         """Whether, at the last `bias`, the grammar left the model no say in this text."""
-        return token == self._only or bool(piece and self._fixed.startswith(piece))
+        return token in self._forced
 
     def finished(self) -> bool:
         """Whether nothing more may follow."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def advance(self, token: int) -> bool:
-        if token in self._tokenizer.eos_tokens:
+        if token in self._ends:
             return self._matcher.is_accepting()
-        return self._matcher.try_consume_tokens([token]) == 1
+        if self._allowed is None:  # a token that was given
+            self.bias()
+        allowed, self._allowed, self._declined = self._allowed, None, self._splits.declined(self._starts, token)
+        taken = self._matcher.try_consume_tokens([token]) == 1
+        if not taken and allowed is not None and allowed[token]:  # its lexer has run out of states
+            raise InputError(_TOO_LARGE)
+        return taken
+
+    def _error(self) -> str:
+        return self._matcher.get_error().partition("\n")[0][:300]
 
 
 class Grammars:
@@ -110,35 +152,43 @@ class Grammars:
 
     def constraint(self, config: GenerationConfig) -> Constraint:
         source = compiled(config)
-        return Constraint(self._tokenizer, source)
+        return Constraint(*self._tokens, source)
 
     @cached_property
-    def _tokenizer(self) -> llguidance.LLTokenizer:
-        vocabulary, encode = self._vocabulary, self._encode
+    def _tokens(self) -> tuple[llguidance.LLTokenizer, Splits]:
         if not (ends := sorted(self._end_ids)):
             raise InputError("This model has no end token, so a constrained answer could never end.")
-        special = vocabulary.special_ids() | self._end_ids
-        pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
-
-        class Described:
-            eos_token_id, bos_token_id = ends[0], None
-            tokens = [  # noqa: RUF012
-                b"" if piece.startswith(_SPECIAL) else _SPECIAL + piece if token in special else piece
-                for token, piece in enumerate(pieces)
-            ]
-
-            def __call__(self, text: str) -> list[int]:
-                """In two halves, if the text spells a special token."""
-                if not isinstance(text, str):
-                    raise TypeError  # llguidance tries bytes first, to find out which it should pass
-                ids, middle = encode(text), len(text) // 2
-                return ids if special.isdisjoint(ids) or not middle else self(text[:middle]) + self(text[middle:])
-
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Described()), eos_token=ends)
+        special = self._vocabulary.special_ids() | self._end_ids
+        pieces = [self._vocabulary.piece(token) for token in range(self._vocabulary.size)]
+        pieces = [b"" if piece.startswith(_SPECIAL) else piece for piece in pieces]
+        # What a TokenizerWrapper has, without its call of the tokenizer under a bare `except`.
+        described: Any = SimpleNamespace(
+            is_tokenizer_wrapper=True,
+            eos_token_id=ends[0],
+            bos_token_id=None,
+            tokens=pieces,
+            special_token_ids=list(special),
+        )
+        texts = [b"" if token in special else piece for token, piece in enumerate(pieces)]
+        return llguidance.LLTokenizer(described, eos_token=ends), Splits(texts, self._encode)
 
 
-def _schema_grammar(schema: Any) -> str:
-    return LLMatcher.grammar_from_json_schema(dict(schema), overrides=_JSON_LAYOUT)
+def _schema_grammar(schema: schemas.Node) -> str:
+    options = schema.get("x-guidance")
+    laid_out = {**schema, "x-guidance": {**(options if isinstance(options, dict) else {}), **_JSON_LAYOUT}}
+    return json.dumps(
+        {"grammars": [{"lark_grammar": f"start: @json{_NO_FORCING}"}, {"name": "json", "json_schema": laid_out}]}
+    )
+
+
+def _narrow_enough(schema: schemas.Node) -> schemas.Node:
+    for path, node in schemas.nodes(schema):
+        if isinstance(named := node.get("properties"), dict) and len(named) > MAX_PROPERTIES:
+            raise ValueError(
+                f"the object at {path} has {len(named):,} properties, and the limit is {MAX_PROPERTIES:,}. "
+                "Group them in smaller objects, or ask for fewer."
+            )
+    return schema
 
 
 @lru_cache(maxsize=32)
@@ -146,27 +196,6 @@ def _survives(source: str) -> bool:
     """A long chain of references overflows llguidance's stack, so a child with a small stack tries it first."""
     child = subprocess.run([sys.executable, "-c", _PROBE], input=source.encode(), capture_output=True, check=False)
     return child.returncode == 0
-
-
-def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others, unless it asks: a small model invents them for ever."""
-    copy = json.loads(json.dumps(schema))
-    nodes = [copy]
-    for node in nodes:
-        nodes += [part for _, part in _parts(node)]
-    # Where several schemas describe one object, closing each could leave nothing that is valid.
-    if not any("allOf" in node or ("properties" in node and node.keys() & _COMBINING) for node in nodes):
-        for node in nodes:
-            named, required = node.get("properties"), node.get("required", [])
-            if isinstance(named, dict) and isinstance(required, list) and all(str(name) in named for name in required):
-                node.setdefault("additionalProperties", False)
-    return copy
-
-
-def _renamed_start(gbnf: str) -> str:
-    """In Lark, `root` becomes `start`, so a GBNF rule of that name must give way."""
-    parts = r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*|[\w-]+'
-    return re.sub(parts, lambda part: "start-rule" if part[0] == "start" else part[0], gbnf)
 
 
 def _shallow(text: str) -> str:
@@ -181,19 +210,8 @@ def _shallow(text: str) -> str:
 
 def _place(schema: Any, message: str, path: str = "#") -> str:
     """The innermost part of a schema that fails in the same way by itself."""
-    for step, part in _parts(schema):
+    for step, part in schemas.parts(schema):
         reason = LLMatcher.validate_grammar(_schema_grammar(part)).partition("\n")[0]
         if reason and reason == message.partition("\n")[0]:
             return _place(part, message, f"{path}/{step}")
     return path
-
-
-def _parts(schema: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for key, value in schema.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, Mapping):
-            found = [(f"{key}/{name}", part) for name, part in value.items()]
-        elif key in _SUBSCHEMAS and isinstance(value, list):
-            found = [(f"{key}/{index}", part) for index, part in enumerate(value)]
-        else:
-            found = [(key, value)] if key in _SUBSCHEMAS else []
-        yield from ((step, part) for step, part in found if isinstance(part, Mapping))

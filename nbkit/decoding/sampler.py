@@ -47,7 +47,9 @@ class Sampler:
 
     def adjusted(self, logits: Array, banned: Collection[int] = (), bias: Array | None = None) -> Array:
         """The logits after penalties and masks."""
-        logits = self._penalised(logits)
+        return self.masked(self._penalised(logits), banned, bias)
+
+    def masked(self, logits: Array, banned: Collection[int], bias: Array | None) -> Array:
         if banned:
             logits = self._ops.put(logits, self._ops.array(list(banned), integer=True), -math.inf)
         return logits if bias is None else logits + self._ops.array(bias)

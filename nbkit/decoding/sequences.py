@@ -12,7 +12,7 @@ from typing import TypeAlias
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array, ArrayOps
-from nbkit.decoding.distribution import Measurement
+from nbkit.decoding.distribution import Measurement, logprob_among
 from nbkit.decoding.drafting import Drafter
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
@@ -95,8 +95,9 @@ class Generating(TokenSequence):
         job, config, thought = self._job, self._job.config, self._thought
         constraint, banned = None if thought else self._rules.constraint, self._banned()
         given = self._forced.popleft() if self._forced else thought and thought.due()
+        bias = self._bias() if given is None else None
         if given is None:
-            choice, top = self._sampler.draw(logits, banned, self._bias())
+            choice, top = self._sampler.draw(logits, banned, bias)
             if thought and (others := thought.instead_of(self._vocabulary.piece(int(choice)))):
                 self._forced.extend(others[1:])
                 given = others[0]
@@ -112,8 +113,11 @@ class Generating(TokenSequence):
         token = step.id or 0
         if given is None and (token in banned or step.logprob == -math.inf):
             raise InputError(NO_TOKEN_LEFT)
-        if given is not None or (constraint and constraint.forces(token, step.piece)):
+        if given is not None:
             step = replace(step, forced=True)
+        elif constraint:
+            among = logprob_among(self._ops, self._sampler.masked(logits, banned, bias), token)
+            step = replace(step, forced=constraint.forces(token), constrained_logprob=among)
         self._record(token, given=given is not None)
         if token in (self._vocabulary.end_ids if thought else self._rules.end_ids):
             job.end_with(step, StopReason.EOS)

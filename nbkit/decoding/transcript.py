@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from nbkit.core.thinking import ReplyFormat, tagged
 from nbkit.core.tokens import Alternative, Token
@@ -25,11 +25,15 @@ class Step:
     top: list[Alternative] = field(default_factory=list)
     straddles: bool = False
     forced: bool = False
+    constrained_logprob: float | None = None
+
+    @classmethod
+    def of(cls, token: Token, piece: bytes) -> Step:
+        return cls(piece=piece, **{each.name: getattr(token, each.name) for each in fields(cls)[1:]})
 
     def token(self, text: str, offset: int, time_s: float | None) -> Token:
-        return Token(
-            self.id, text, offset, self.logprob, self.entropy, self.rank, self.top, time_s, self.straddles, self.forced
-        )
+        numbers = self.logprob, self.entropy, self.rank, self.top
+        return Token(self.id, text, offset, *numbers, time_s, self.straddles, self.forced, self.constrained_logprob)
 
 
 class Transcript:

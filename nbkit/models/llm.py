@@ -26,6 +26,7 @@ from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.models.base import Model
 from nbkit.models.batches import run_all
+from nbkit.models.describing import with_descriptions
 from nbkit.models.mapping.method import map_frame
 from nbkit.models.run import Run
 from nbkit.models.signatures import takes_fields_of
@@ -194,6 +195,8 @@ class LLM(Model[Runner]):
         if config.seed is None and "seed" in runner.capabilities.options:
             config = replace(config, seed=secrets.randbelow(2**31))
         checked = checked_prompt(prompt, images, self._reader())
+        if config.schema and not config.raw and (runner.encoder is None or runner.encoder.has_template):
+            checked = with_descriptions(checked, config.schema)
         if config.constraint or config.think is not None or is_continued(checked):
             self._find_out_if_it_thinks(checked, config)
         self._last = job = runner.start_generating(checked, config)
@@ -206,6 +209,9 @@ class LLM(Model[Runner]):
         if fixed := options.keys() & {*TEMPLATE_OPTIONS, "raw", "detail", "images"}:
             raise InputError(f"A branch keeps its prompt, so it takes no {min(fixed)}. Generate anew instead.")
         at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
+        drew_as_usual = not gen.config.choices and gen.config.temperature == SamplerConfig.temperature
+        if config.choices and drew_as_usual and "temperature" not in options:
+            config = replace(config, temperature=0)
         if "max_tokens" in options and config.max_tokens <= at:
             raise InputError(f"max_tokens counts the {at} tokens that are kept. Raise it above that.")
         if token is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import math
 import os
 import reprlib
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.core.audio import Audio, open_audio
 from nbkit.core.config import GenerationConfig
+from nbkit.core.constraints import Schema
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.images import encoded, open_image
@@ -76,6 +78,24 @@ class Generation(ScoredText):
         model = self.config.schema.model
         return json.loads(self.answer) if model is None else model.model_validate_json(self.answer)
 
+    @property
+    def confidence(self) -> float | None:
+        """The geometric mean of the answer's tokens' probabilities.
+
+        Under `choices` it is the chosen one's probability. Under another constraint, only the tokens that the model
+        had a say in count, each among those that it was allowed. It is `None` where a server does not give these.
+        """
+        if self.config.constraint is None:
+            return super().confidence
+        if self.config.choices:
+            probs = {} if self.incomplete else self.choice_probs or {}
+            said = [choice for choice in probs if choice.lstrip() == self.answer.lstrip()]
+            return probs[max(said, key=lambda choice: (self.text.endswith(choice), len(choice)))] if said else None
+        tokens = [*self._counted(), *([self.end_token] if self.end_token else [])]
+        chosen = [each.constrained_logprob for each in tokens if not each.forced]
+        known = [logprob for logprob in chosen if logprob is not None]
+        return math.exp(sum(known) / len(known)) if known else None
+
     @cached_property
     def _split(self) -> Split:
         return self._format.split(self.text)
@@ -124,7 +144,7 @@ class Generation(ScoredText):
         """Read what `save` wrote, in this release or an earlier one."""
         data = load_document(path, "generation", _VERSION)
         try:
-            config, stored = GenerationConfig(**data["config"]), data.get("reply_format")
+            config, stored = _stored_config(data["config"]), data.get("reply_format")
             return cls(
                 tokens=[token_from_json(token) for token in data["tokens"]],
                 stop_reason=StopReason(data["stop_reason"]),
@@ -151,6 +171,20 @@ class Generation(ScoredText):
 
     def __repr__(self) -> str:
         return f"Generation({reprlib.repr(self.text)}, tokens={len(self.tokens)}, stop_reason={self.stop_reason})"
+
+
+def _stored_config(stored: dict[str, Any]) -> GenerationConfig:
+    """An earlier release took schemas that are now refused, and a single choice."""
+    schema, choices = stored.get("schema"), stored.get("choices")
+    single = isinstance(choices, list) and len(choices) == 1
+    known: dict[str, Any] = {
+        "schema": None if schema is None else Schema(schema),
+        "choices": None if single else choices,
+    }
+    config = GenerationConfig(**stored | known)
+    if single:
+        object.__setattr__(config, "choices", tuple(stored["choices"]))
+    return config
 
 
 def _unrecorded_format(prompt: str, config: GenerationConfig) -> ReplyFormat:

@@ -5,15 +5,26 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from nbkit.core.errors import InputError
-from nbkit.core.files import read_text, write_text
+from nbkit.core.files import read_text, user_path, write_text
 from nbkit.core.tokens import Alternative, Token
+
+_OTHER_FORMATS = re.compile(
+    r"\.(x?html?|xml|svg|pdf|png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|txt|text|md|rst|rtf|tex|log|[ct]sv|xlsx?|docx?|pptx?"
+    r"|parquet|feather|arrow|h5|hdf5|db|sqlite3?|pkl|pickle|joblib|np[yz]|pth?|safetensors|ipynb|py|js|toml|ini|ya?ml"
+    r"|zip|tar|t?gz|bz2|xz|zst)",
+    re.IGNORECASE,
+)
 
 
 def save_document(path: str | os.PathLike[str], kind: str, version: int, body: Mapping[str, Any]) -> None:
+    if _OTHER_FORMATS.fullmatch(suffix := user_path(path).suffix):
+        others = " For a page, write heatmap().html; for a table, use to_frame()." if kind == "generation" else ""
+        raise InputError(f"save writes JSON, which is not what {suffix} promises. End the name in .json.{others}")
     document = {"format": f"nbkit.{kind}", "version": version, **body}
     write_text(path, json.dumps(document, allow_nan=False) + "\n")
 
@@ -48,6 +59,7 @@ def token_to_json(token: Token) -> dict[str, Any]:
         "top": [{"id": top.id, "text": top.text, "logprob": _spelt(top.logprob)} for top in token.top],
         "time_s": token.time_s,
         "forced": token.forced,
+        "constrained_logprob": _spelt(token.constrained_logprob),
     }
 
 
@@ -62,6 +74,7 @@ def token_from_json(data: Mapping[str, Any]) -> Token:
         top=[Alternative(top["id"], _string(top["text"]), float(top["logprob"])) for top in data["top"]],
         time_s=_number(data["time_s"]),
         forced=bool(data.get("forced")),
+        constrained_logprob=_number(data.get("constrained_logprob")),
     )
 
 
