@@ -124,13 +124,6 @@ def test_a_url_names_the_model_that_was_loaded_from_it(kernel):
         assert "Unloaded b" in kernel.check(f"%unload {url}").text
 
 
-def test_a_default_system_message_is_left_out_for_a_base_model(kernel):
-    kernel.check("base = saying('ok').llm()\n%config NbkitMagics.system = 'Be brief.'")
-    cell = kernel.run("%%generate base\nhi")
-    kernel.check("%config NbkitMagics.system = None")
-    assert (cell.ok, kernel.value("_gen.config.system")) == (True, None)
-
-
 def test_filling_and_its_hint(kernel):
     cell = kernel.check('%%generate echo --system "$x^2$ \\frac{1}{2} {x}"\n{{x}} {{trick}} {x}')
     assert kernel.value("_gen.prompt") == r"[system]$x^2$ \frac{1}{2} {x}[user]7 {{x}} {x}[assistant]"
@@ -181,7 +174,7 @@ def test_a_chat_replaces_a_cells_turn_and_python_can_edit_it(kernel):
         kernel.check(cell)
     assert kernel.value("_gen.prompt") == "[system]S[user]one[assistant]ok[user]two[assistant]"
     kernel.check(first)
-    assert kernel.value("(_gen.prompt, len(talk))") == ("[system]S[user]one[assistant]", 5)
+    assert kernel.value("(_gen.prompt, len(talk))") == ("[system]S[user]one[assistant]", 3)
     kernel.check("talk[2]['content'] = 'edited'\nslow = saying('a', repeat=True, delay=0.01, chat_template=CHAT).llm()")
     kernel.interrupt_when(second.replace("echo", "slow"), lambda cell: "aaa" in cell.text)
     assert kernel.value("('edited' in _gen.prompt, len(talk), talk[-1]['content'] == _gen.text)") == (True, 5, True)

@@ -9,7 +9,7 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from nbkit.backends.base import API_VERSION, Backend, Capabilities
 from nbkit.backends.runner import BackendRunner, Runner
 from nbkit.backends.sources import Source, find_source
 from nbkit.backends.tasks import task_named
-from nbkit.core.config import FLOAT_QUANTS, ModelConfig
+from nbkit.core.config import FLOAT_QUANTS, ModelConfig, build
 from nbkit.core.errors import InputError, LoadError, NbkitError, detached, did_you_mean
 
 _ALWAYS = {"backend", "task", "check_memory", "trust_remote_code", "max_image_pixels"}
@@ -177,6 +177,24 @@ def built_in_for(source: Source, config: ModelConfig) -> BuiltIn:
     return next(entry for entry in _BUILT_IN if entry.name == name)
 
 
+def varied(config: ModelConfig, backend: str, changes: Mapping[str, Any]) -> ModelConfig:
+    """`config`, which gave a model on `backend`, with `changes`. A quant that the engine lacks changes the engine."""
+    kept, asked = dict(vars(config)), build(ModelConfig, None, changes)
+    engine = asked.backend or backend
+    if asked.quant or asked.dtype:
+        kept.update(backend=backend, quant=None, dtype=None)
+        if not asked.backend and backend in ("transformers", "llama_cpp", "mlx", "onnx") and _quantizes(asked.quant):
+            engine = _engine_with(asked.quant)
+            kept["backend"] = config.backend if engine == backend else None
+    if engine != backend:
+        entry = _named(engine)
+        shared = {*_ALWAYS, *(entry.options if isinstance(entry, BuiltIn) else entry._class().load_options)}
+        # These mean something else on each engine, but for the one device that all have.
+        shared -= {"quant", "dtype", "engine_args"} | (set() if config.device == "cpu" else {"device"})
+        kept = {name: value for name, value in kept.items() if name in shared}
+    return build(ModelConfig, None, {**kept, **changes})
+
+
 def convert(given: object, config: ModelConfig) -> Path:
     entry = _named(config.backend or "")
     if isinstance(entry, Plugin):
@@ -195,16 +213,28 @@ def _choose(source: Source, config: ModelConfig) -> str:
     if source.url is not None:
         return "openai"
     if source.model is not None:
+        if _quantizes(config.quant):
+            raise InputError(
+                f"A model in memory cannot become {config.quant}. Use save_pretrained, and name the folder."
+            )
         return "transformers"
     if backend := source.ready_made_for():
         return backend
     quant = ModelConfig(quant=source.variant).quant or config.quant
-    if source.variant or config.projector or quant not in (None, *FLOAT_QUANTS.values()):
-        return "onnx" if quant in ("int4", "int8") else "mlx" if re.fullmatch(r"\dbit", quant or "") else "llama_cpp"
+    if source.variant or config.projector or _quantizes(quant):
+        return _engine_with(quant)
     apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
     wants_torch = config.device not in (None, "auto", "gpu", "metal") or config.n_threads or config.n_threads_batch
     wants_torch = wants_torch or (config.task is not None and task_named(config.task) == "vlm")  # it knows more VLMs
     return "mlx" if apple_silicon and not wants_torch and importlib.util.find_spec("mlx_lm") else "transformers"
+
+
+def _quantizes(quant: str | None) -> bool:
+    return quant not in (None, *FLOAT_QUANTS.values())
+
+
+def _engine_with(quant: str | None) -> str:
+    return "onnx" if quant in ("int4", "int8") else "mlx" if re.fullmatch(r"\dbit", quant or "") else "llama_cpp"
 
 
 def refuse_other_options(name: str, options: Collection[str], config: ModelConfig) -> None:

@@ -1,29 +1,38 @@
-"""Splitting and parsing a magic's line. Backslashes, dollar signs and braces mean nothing here."""
+"""Parsing a magic's line."""
 
 from __future__ import annotations
 
+import difflib
 import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import Any
 
-from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.errors import InputError
+from nbkit.magics.words import Word, begins_option, split
 
-# A quote opens at the start of an argument or after `--option=`, and closes where a space or the end follows.
-_QUOTED = re.compile(r"""(--[\w-]+=)?(["'])(?:(.*?)\2(?=\s|$))?""", re.DOTALL)
-_BARE = re.compile(r"\S+")
+_MAY_HOLD_SPACES = {"TEXT", "PATTERN", "SCHEMA", "GRAMMAR", "TEMPLATE", "IMAGE", "FILE", "KEY=VALUE"}
+_PLAIN_VALUE = re.compile(r"[-+]?[\d.,]*\d|true|false|yes|no|on|off|none", re.IGNORECASE)
 
 
-class Word(NamedTuple):
-    text: str
-    quoted: bool = False
-    """A quoted word is always a value, even if it begins with a dash."""
+class Bare(str):
+    """An option's value that had no quotes, and so may be a variable's name."""
+
+
+class Stray(str):
+    """A positional argument that looks like a part of an option. If it names no model, `mistake` is the cause."""
+
+    mistake: str
 
 
 @dataclass(frozen=True)
 class Option:
-    """`flags` ends with the long form. Without a `metavar` it sets `value`, unless one of `choices` follows."""
+    """`flags` ends with the long form. Without a `metavar` it sets `value`, unless its own value follows.
+
+    That is one of `choices`, or a word that matches `optional`.
+    """
 
     flags: tuple[str, ...]
     help: str
@@ -36,7 +45,10 @@ class Option:
     pairs: bool = False
     """It repeats, and `parse` gives the keys and values of a dict."""
     many: bool = False
-    """Takes every following word, up to the next option."""
+    """Takes a list, up to the next option."""
+    optional: str | None = None
+    variable: bool = False
+    """A value without quotes is a `Bare`."""
 
     @property
     def name(self) -> str:
@@ -57,40 +69,29 @@ class Command:
 
     def parse(self, line: str) -> tuple[list[str], dict[str, Any]]:
         """The positional arguments, and the options that were given."""
-        words = split(line)[::-1]
+        flags = self.flags
+        words = split(line, [flag for flag in flags if flags[flag].many], flags)[::-1]
         positionals: list[str] = []
         values: dict[str, Any] = {}
+        mistake = None
         while words:
             word = words.pop()
-            if not _is_flag(word):
-                positionals.append(word.text)
+            if not word.is_flag:
+                positionals.append(_positional(word, mistake or self._keyword_mistake(word)))
                 continue
-            flag, attached = self._flag_and_value(word.text)
-            option = self.flags[flag]
-            if option.metavar is None:
-                if attached is not None and not option.choices:
-                    raise InputError(f"{flag} takes no value. Write just {flag}.")
-                if attached is None and words and words[-1].text.lower() in option.choices:
-                    attached = words.pop().text.lower()
-                values[option.name] = option.value if attached is None else _parsed(flag, option, attached)
-                continue
-            given = [] if attached is None else [attached]
-            while words and (option.many or not given) and not self._begins_option(words[-1]):
-                given.append(words.pop().text)
-            if not given:
-                raise InputError(f"{flag} needs a value, as in {flag} {option.metavar}.")
-            parsed = [_parsed(flag, option, text) for text in given]
+            flag, given = self._flag_and_values(word.text, words)
+            option = flags[flag]
+            parsed = [_parsed(flag, option, each) for each in given]
             if option.pairs:
                 values.setdefault(option.name, {}).update(parsed)
-                continue
-            values[option.name] = (
-                [*values.get(option.name, []), *parsed] if option.repeats or option.many else parsed[0]
-            )
+            elif option.repeats or option.many:
+                values.setdefault(option.name, []).extend(parsed)
+            else:
+                values[option.name] = parsed[0] if parsed else option.value
+            following = list(takewhile(lambda each: not each.is_flag, reversed(words)))
+            mistake = _mistake(flag, option, given, following) if following else None
         if len(positionals) > self.most_positionals:
-            raise InputError(
-                f"{self.name} did not expect {positionals[self.most_positionals]!r}. "
-                f"Put quotes around a value with spaces. The form is: {self.name} {self.usage}"
-            )
+            raise InputError(self._too_many(positionals))
         return positionals, values
 
     def help(self) -> str:
@@ -100,45 +101,89 @@ class Command:
         parts = [f"{self.name} {self.usage}", textwrap.dedent(self.about).strip()]
         return "\n\n".join([*parts, "\n".join(["Options:", *table])] if rows else parts)
 
-    def _flag_and_value(self, text: str) -> tuple[str, str | None]:
-        flag, equals, value = text.partition("=")
-        flag = flag.replace("_", "-")
-        if flag in self.flags:
-            return flag, value if equals else None
-        if text[:2] in self.flags and text[2] in "0123456789.":
-            return text[:2], text[2:]
-        hint = did_you_mean(flag, self.flags) or f" Run {self.name}? for the list."
-        raise InputError(f"{self.name} has no option {flag}.{hint}")
+    def _flag_and_values(self, text: str, words: list[Word]) -> tuple[str, list[Word]]:
+        """Takes the values off `words`, whose last is the next one."""
+        flags, flag = self.flags, text.removesuffix("=").replace("_", "-")
+        if flag not in flags:
+            if text[:2] in flags and flags[text[:2]].metavar and text[2] in "0123456789.":
+                return text[:2], [Word(text[2:])]
+            raise InputError(f"{self.name} has no option {flag}. {self._instead_of(flag)}")
+        option, given = flags[flag], [words.pop()] if text.endswith("=") else []
+        if option.metavar is None:
+            if given and not (option.choices or option.optional):
+                raise InputError(f"{flag} takes no value. Write just {flag}.")
+            own = option.optional or "|".join(option.choices)
+            if own and words and not given and re.fullmatch(own, words[-1].text.lower()):
+                given.append(Word(words.pop().text.lower()))
+            return flag, given
+        while words and (option.many or not given) and not begins_option(words[-1], flags):
+            given.append(words.pop())
+        if not given:
+            raise InputError(f"{flag} needs a value, as in {flag} {option.metavar}.")
+        return flag, given
 
-    def _begins_option(self, word: Word) -> bool:
-        return _is_flag(word) and (word.text.startswith("--") or word.text in self.flags)
+    def _instead_of(self, flag: str) -> str:
+        typed = re.sub(r"^\W+", "", flag).lower()
+        names = [each[2:] for each in self.flags if each.startswith("--")]
+        near = (
+            [name for name in names if name.startswith(typed) or typed.startswith(f"{name}-")]
+            or difflib.get_close_matches(typed, names, n=1, cutoff=0.75)
+            or [name for name in names if typed in name.split("-")]
+        )
+        if near:
+            return f"Did you mean {' or '.join(f'--{name}' for name in near[:3])}?"
+        return f"The form is: {self.name} {self.usage}. Run {self.name}? for the list."
+
+    def _keyword_mistake(self, word: Word) -> str | None:
+        key, equals, value = word.text.partition("=")
+        flag = f"--{key.replace('_', '-')}"
+        return f"An option begins with dashes. Write {flag} {value[:40]}" if equals and flag in self.flags else None
+
+    def _too_many(self, positionals: list[str]) -> str:
+        if stray := next((each for each in positionals if isinstance(each, Stray)), None):
+            return stray.mistake
+        body = " The cell's text goes under this line." if self.name.startswith("%%") else ""
+        return (
+            f"{self.name} did not expect {positionals[self.most_positionals][:40]!r}. "
+            f"Put quotes around a value with spaces.{body} The form is: {self.name} {self.usage}"
+        )
 
 
-def split(line: str) -> list[Word]:
-    words, position = [], 0
-    while bare := _BARE.search(line, position):
-        if quoted := _QUOTED.match(line, bare.start()):
-            option, quote, text = quoted.groups()
-            if text is None:
-                raise InputError(f"The quote that opens {bare[0][:40]} is never closed. End the value with {quote}.")
-            words.append(Word(option + text) if option else Word(text, quoted=True))
-        else:
-            words.append(Word(bare[0]))
-        position = (quoted or bare).end()
-    return words
+def _positional(word: Word, mistake: str | None) -> str:
+    if mistake is None:
+        return word.text
+    stray = Stray(word.text)
+    stray.mistake = mistake
+    return stray
 
 
-def _is_flag(word: Word) -> bool:
-    return not word.quoted and re.match("--?[A-Za-z]", word.text) is not None
+def _mistake(flag: str, option: Option, given: list[Word], following: list[Word]) -> str | None:
+    """What went wrong, should the words that follow an option have been meant as a part of it."""
+    after, first = following[0].text[:40], " A model's name goes before the options."
+    if option.metavar in _MAY_HOLD_SPACES and not given[0].quoted:
+        whole = textwrap.shorten(" ".join(word.text for word in [*given, *following]), 80, placeholder=" ...")
+        quote, again = "'" if '"' in whole else '"', f", or repeat {flag} for each" * (option.repeats or option.pairs)
+        return (
+            f"{flag} took only {given[0].text[:40]!r}, and {after!r} is left over. "
+            f"Put quotes around a value with spaces{again}: {flag} {quote}{whole}{quote}"
+        )
+    if option.repeats or option.pairs:
+        return f"{flag} takes one value, and {after!r} is left over. Repeat {flag} for each.{first}"
+    if option.choices and not given:
+        return f"{flag} takes one of {', '.join(option.choices)}, or nothing, not {after!r}.{first}"
+    if _PLAIN_VALUE.fullmatch(after):
+        return f"{flag} takes {'one' if given else 'no'} value, and {after!r} is left over. Leave it out."
+    return None
 
 
-def _parsed(flag: str, option: Option, text: str) -> object:
-    if option.choices and text not in option.choices:
-        raise InputError(f"{flag} must be one of {', '.join(option.choices)}, not {text!r}.")
+def _parsed(flag: str, option: Option, word: Word) -> object:
+    if option.choices and word.text not in option.choices:
+        raise InputError(f"{flag} must be one of {', '.join(option.choices)}, not {word.text!r}.")
     try:
-        return option.parse(text)
+        value = option.parse(word.text)
     except InputError:
         raise
     except ValueError:
         wanted = "a whole number" if option.parse is int else "a number"
-        raise InputError(f"{flag} must be {wanted}, not {text[:40]!r}.") from None
+        raise InputError(f"{flag} must be {wanted}, not {word.text[:40]!r}.") from None
+    return Bare(value) if option.variable and not word.quoted else value

@@ -8,7 +8,7 @@ from IPython.display import display
 from nbkit.analysis.bench import bench
 from nbkit.core.errors import InputError
 from nbkit.magics.arguments import Command, Option
-from nbkit.magics.commands import variable_name
+from nbkit.magics.commands import MODEL, variable_name
 from nbkit.magics.declaring import NotebookMagics, magic
 from nbkit.magics.watching import cell_output
 from nbkit.models.base import Model
@@ -33,6 +33,7 @@ BENCH = Command(
         Option(("-n", "--new-tokens"), "Tokens to generate in each run (64).", "N", int),
         Option(("-r", "--repeats"), "Timed runs at each length, after one to warm up (5).", "N", int),
         Option(("--backends",), "Run each source on each of these engines.", "NAME ...", many=True),
+        MODEL.flags["--n-threads"],
     ],
     most_positionals=16,
 )
@@ -45,14 +46,18 @@ class BenchMagics(NotebookMagics):
         with cell_output() as output:
             names, options = BENCH.parse(line)
             variable = options.pop("output", None)
-            models = {name: self._subject(name, "backends" in options) for name in names} or self._current()
             earlier = Benchmark.last
-            try:
-                result = bench(models, **options)
-            except KeyboardInterrupt:
-                if Benchmark.last is not None and Benchmark.last is not earlier:
-                    self._keep_benchmark(Benchmark.last, variable, output)
-                raise
+            with self._replacing("_benchmark", variable):
+                models = {name: self._subject(name, "backends" in options) for name in names} or self._current()
+                try:
+                    result = bench(models, **options)
+                except BaseException as error:
+                    partial = None if Benchmark.last is earlier else Benchmark.last
+                    if partial is not None and (
+                        isinstance(error, KeyboardInterrupt) or any(row.model for row in partial.rows)
+                    ):
+                        self._keep_benchmark(partial, variable, output)
+                    raise
             self._keep_benchmark(result, variable, output)
 
     def _subject(self, name: str, on_backends: bool) -> LLM | str:

@@ -6,9 +6,11 @@ import json
 import keyword
 import re
 
+from nbkit.core import checks
 from nbkit.core.config import DETAILS, EFFORTS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.magics.arguments import Command, Option
+from nbkit.models.occluding import GRID, MAX_CELLS_A_SIDE
 from nbkit.results.views.formats import FORMATS
 from nbkit.results.views.scales import SCALES
 
@@ -35,8 +37,17 @@ def _unescaped(text: str) -> str:
     return re.sub(r"\\([ntr\\])", lambda match: _ESCAPES[match[1]], text)
 
 
+def _grid(text: str) -> tuple[int, int]:
+    if not (sides := re.fullmatch(r"(\d{1,9})(?:x(\d{1,9}))?", text)):
+        checks.refuse("--occlusion's grid", "the cells a side, such as 6, or rows and columns, such as 3x5", text)
+    rows, columns = (
+        checks.whole("--occlusion's grid", int(side), 1, MAX_CELLS_A_SIDE) for side in (sides[1], sides[2] or sides[1])
+    )
+    return rows, columns
+
+
 _PROMPTING = [
-    Option(("--system",), "A system message.", "TEXT"),
+    Option(("--system",), "A system message.", "TEXT", variable=True),
     Option(("--raw",), "Use no chat template."),
     Option(("--think",), "Think first, even before a constraint. An effort may follow: --think low.", choices=EFFORTS),
     Option(("--no-think",), "Switch thinking off.", key="think", value=False),
@@ -92,13 +103,32 @@ GENERATE = Command(
         Option(("--presence-penalty",), "Subtracted from the logits of tokens already generated.", "X", float),
         Option(("--frequency-penalty",), "The same, for each time they were generated.", "X", float),
         Option(("--seed",), "Repeat a run. Without it, a seed is drawn and shown.", "N", int),
-        Option(("--stop",), r"Stop at this text; repeatable; \n is a newline.", "TEXT", _unescaped, repeats=True),
+        Option(
+            ("--stop",),
+            r"Stop at this text; repeatable; \n is a newline.",
+            "TEXT",
+            _unescaped,
+            repeats=True,
+            variable=True,
+        ),
         Option(("--draft",), "Guess tokens from earlier text: faster when the answer repeats the prompt."),
         *_PROMPTING,
         *_SEEING,
-        Option(("--occlusion",), "Add a map of where in the cell's first image the answer came from."),
-        Option(("--choices",), "Answer with one of these, and chart their probabilities.", "A B ...", many=True),
-        Option(("--regex",), "Answer in this pattern.", "PATTERN"),
+        Option(
+            ("--occlusion",),
+            f"Map where in the cell's first image the answer came from. A grid may follow: 6, or 3x5 ({GRID}).",
+            parse=_grid,
+            value=GRID,
+            optional=r"[-+]?\d[\d.,x*\N{MULTIPLICATION SIGN}]*",
+        ),
+        Option(
+            ("--choices",),
+            "Answer with the likeliest of these, or of a variable's items, and chart their probabilities.",
+            "A B ...",
+            many=True,
+            variable=True,
+        ),
+        Option(("--regex",), "Answer in this pattern, or in a variable's.", "PATTERN", variable=True),
         Option(("--schema",), "Answer in JSON: a variable, a file or the schema itself.", "SCHEMA"),
         Option(("--grammar",), "Answer in GBNF or Lark: a variable, a file or the grammar itself.", "GRAMMAR"),
         Option(("--chat",), "Carry on the conversation in this variable.", "NAME", variable_name),
@@ -120,7 +150,7 @@ SCORE = Command(
     + "    The result is also in _scores.",
     [
         Option(("-o", "--output"), "Store the Scores in this variable.", "NAME", variable_name),
-        Option(("--prompt",), "Score the text as the answer to this prompt.", "TEXT"),
+        Option(("--prompt",), "Score the text as the answer to this prompt.", "TEXT", variable=True),
         Option(("--echo",), "Score the prompt too."),
         *_PROMPTING,
         *_SEEING,
@@ -155,6 +185,7 @@ MODEL = Command(
     Load a model and make it the current one. Running the line again reuses the model.
 
     SOURCE is a hub id, repo:Q4_K_M, a folder, a .gguf file, a server's URL, or a variable that holds one or a model.
+    Options with no SOURCE change the current model: %model --quant q8_0 moves it to the engine that has q8_0.
     Alone, %model lists the loaded models and the engines that are installed.
     """,
     [

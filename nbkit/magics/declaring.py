@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from IPython.core.magic import Magics, cell_magic, line_magic, no_var_expand
 from IPython.display import display
 
+from nbkit.core.errors import EngineError, NbkitError
 from nbkit.magics.arguments import Command
 from nbkit.magics.cells import RawCells
 from nbkit.magics.settings import NbkitMagics
@@ -43,6 +45,28 @@ class NotebookMagics(Magics):
 
     def _bind(self, value: object, *variables: str | None) -> None:
         self._shell.user_ns.update(dict.fromkeys(filter(None, variables), value))
+
+    @contextmanager
+    def _replacing(self, *names: str | None) -> Iterator[Callable[[], None]]:
+        """Sees that these variables hold no earlier result once the work in the block has been cut short.
+
+        Call what it yields when the work begins. Until then, a cell that is refused leaves them as they were.
+        """
+        variables = self._shell.user_ns
+        earlier = {name: variables[name] for name in names if name in variables}
+
+        def forget() -> None:
+            while earlier:
+                name, value = earlier.popitem()
+                if variables.get(name) is value:
+                    variables.pop(name, None)
+
+        try:
+            yield forget
+        except BaseException as error:
+            if isinstance(error, EngineError) or not isinstance(error, NbkitError):
+                forget()
+            raise
 
     def _language_model(self, names: list[str], output: LiveOutput, hints: list[str], *, sees: bool = False) -> LLM:
         if sees:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,14 +55,17 @@ def imagine(
             output.finish(view.of(result))
 
 
-def _simit(vlm: LLM, name: str | None, variables: Mapping[str, Any]) -> SIMIT:
+def _simit(vlm: LLM, name: Any, variables: Mapping[str, Any]) -> SIMIT:
     if name is None:
         return SIMIT(vlm, _USUAL)
-    given = variables[name] if name in variables else SIMITConfig.load(name)
+    given = variables.get(name, name) if isinstance(name, str) else name
+    if isinstance(given, (str, os.PathLike)):
+        given = SIMITConfig.load(given)
     if isinstance(given, SIMIT):
         return SIMIT(vlm, given.config, image_generator=given.image_generator)
     if not isinstance(given, SIMITConfig):
         raise InputError(
-            f"{name} is not a SIMITConfig or a SIMIT. Give --imagine-with one of those, or a saved config."
+            f"That {type(given).__name__} is not a SIMITConfig or a SIMIT. "
+            "Give --imagine-with one of those, or a saved config."
         )
     return SIMIT(vlm, given)

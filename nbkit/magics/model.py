@@ -7,8 +7,9 @@ from IPython.core.magic import magics_class
 from nbkit.magics import listing
 from nbkit.magics.commands import MODEL, UNLOAD
 from nbkit.magics.declaring import NotebookMagics, magic
+from nbkit.magics.variables import resolve
 from nbkit.magics.watching import cell_output
-from nbkit.models.base import Model
+from nbkit.models.base import open_models
 
 
 @magics_class
@@ -21,10 +22,13 @@ class ModelMagics(NotebookMagics):
                 output.finish(listing.listing_view(self.shelf))
                 return
             variable = options.pop("as", None)
+            resolve(options, self._shell.user_ns)
             if names or "task" in options:
                 current = self.shelf.open(names[0] if names else None, options)
-            elif latest := self.shelf.current(Model):
+            elif latest := self.shelf.latest():
                 current = self.shelf.vary(latest, options)
+            elif not options and (loaded := open_models()):  # from Python
+                current = loaded[-1]
             else:
                 current = self.shelf.open(self.settings.default_source(), options)
             self.shelf.choose(current)

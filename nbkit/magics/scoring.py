@@ -5,12 +5,13 @@ from __future__ import annotations
 from IPython.core.magic import magics_class
 
 from nbkit.analysis.compare import compare
-from nbkit.core.config import GenerationConfig
+from nbkit.core.config import GenerationConfig, build
 from nbkit.core.errors import InputError
 from nbkit.core.messages import checked_prompt
 from nbkit.magics.cells import filled, filled_prompt, take_images
 from nbkit.magics.commands import COMPARE, SCORE
 from nbkit.magics.declaring import NotebookMagics, magic
+from nbkit.magics.variables import resolve
 from nbkit.magics.watching import cell_output, watch
 from nbkit.models.llm import LLM
 from nbkit.results.views.cards import scores_view
@@ -23,6 +24,7 @@ class ScoringMagics(NotebookMagics):
     def compare(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = COMPARE.parse(line)
+            resolve(options, self._shell.user_ns)
             fill = filled if options.get("text") else filled_prompt
             body, hints = fill(self.cells.body(cell), options, self._shell.user_ns)
             if images := take_images(options, self._shell.user_ns):
@@ -32,9 +34,14 @@ class ScoringMagics(NotebookMagics):
             if len(set(names)) < max(2, len(names)):
                 raise InputError("%%compare needs two or more different models, as in: %%compare full q4")
             variable, given = options.pop("output", None), "text" if options.pop("text", False) else "prompt"
-            if given == "prompt" and self.settings.system and "raw" not in options:
-                options.setdefault("system", self.settings.system)
-            comparison = compare({name: self.shelf.find(name, LLM) for name in names}, **{given: body}, **options)
+            defaults = self.settings.preferred(options, ["system"]) if given == "prompt" else {}
+            build(GenerationConfig, None, options)  # so that a bad value is refused before any download
+            with self._replacing("_comparison", variable) as begin:
+                models = {name: self.shelf.find(name, LLM) for name in names}
+                for model in models.values():  # all get the same prompt, so what one cannot take, none gets
+                    defaults = self.settings.taken_by(model, defaults, {})
+                begin()
+                comparison = compare(models, **{given: body}, **defaults, **options)
             self._bind(comparison, "_comparison", variable)
             output.finish(comparison_view(comparison, hints))
 
@@ -42,15 +49,18 @@ class ScoringMagics(NotebookMagics):
     def score(self, line: str, cell: str) -> None:
         with cell_output() as output:
             names, options = SCORE.parse(line)
+            resolve(options, self._shell.user_ns)
             text, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
             _, by, profile, variable = self.settings.showing(options)
             prompt, echo = options.pop("prompt", None), options.pop("echo", False)
             images = take_images(options, self._shell.user_ns)
-            defaults = self.settings.sampling(raw=prompt is None or "raw" in options)
-            defaults = {name: defaults[name] for name in defaults.keys() & {"system", "top_logprobs"}}
-            config = GenerationConfig(**{**defaults, **options})
-            model = self._language_model(names, output, hints, sees=bool(images) or isinstance(prompt, list))
-            job = model._start_scoring(text, prompt, config, echo, images)
+            defaults = self.settings.preferred(options, ["top_logprobs", *(["system"] if prompt is not None else [])])
+            build(GenerationConfig, None, options)
+            with self._replacing("_scores", variable) as begin:
+                model = self._language_model(names, output, hints, sees=bool(images) or isinstance(prompt, list))
+                config = GenerationConfig(**self.settings.taken_by(model, defaults, options), **options)
+                job = model._start_scoring(text, prompt, config, echo, images)
+                begin()
 
             def keep() -> None:
                 scores = job.result()

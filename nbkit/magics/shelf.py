@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from nbkit.backends import registry
+from nbkit.backends.hub import cached_repos
 from nbkit.core.config import ModelConfig, build
 from nbkit.core.errors import InputError, LoadError, did_you_mean
+from nbkit.core.files import user_path
+from nbkit.magics.arguments import Stray
 from nbkit.models.base import Kind, Model, open_models
 from nbkit.models.llm import LLM
 from nbkit.models.loading import load
@@ -23,6 +28,7 @@ class Shelf:
         self._loaded: dict[tuple[str | None, ModelConfig], AnyModel] = {}
         self._chosen: list[AnyModel] = []
         self._by_default: weakref.WeakSet[AnyModel] = weakref.WeakSet()
+        self._used: weakref.ref[AnyModel] | None = None
 
     def choose(self, model: AnyModel) -> None:
         self._by_default.discard(model)
@@ -31,6 +37,16 @@ class Shelf:
     def current(self, kind: type[Kind]) -> Kind | None:
         """The model of this kind that was chosen last."""
         return next((model for model in self._chosen[::-1] if isinstance(model, kind) and not model.closed), None)
+
+    def use(self, model: Kind) -> Kind:
+        """Note that a cell runs on this model."""
+        self._used = weakref.ref(model)
+        return model
+
+    def latest(self) -> AnyModel | None:
+        """What `%model` means with no source: the user's last choice, or else the model that a cell used last."""
+        chosen, used = self.current(Model), self._used and self._used()
+        return used if used and not used.closed and (chosen is None or chosen in self._by_default) else chosen
 
     def is_current(self, model: AnyModel) -> bool:
         return model is self.current(LLM if isinstance(model, LLM) else type(model))
@@ -44,7 +60,7 @@ class Shelf:
             with output.showing_progress(hints):
                 self.choose(model := self.find(default, kind))
             self._by_default.add(model)
-        return model
+        return self.use(model)
 
     def pick_for_images(self, names: list[str], default: str, output: LiveOutput, hints: list[str]) -> LLM:
         """A default text model is not the user's choice, so it gives way to the default one that sees."""
@@ -60,9 +76,7 @@ class Shelf:
         """What `%model NAME options` means. The same line gives the same model."""
         value = None if name is None else self._value(name)
         if isinstance(value, Model):
-            if options:
-                raise InputError(f"{name} is loaded already, so it takes no options. Name its source to load it anew.")
-            return value
+            return self.vary(value, options)
         key = (value, build(ModelConfig, None, options))
         if key not in self._loaded or self._loaded[key].closed:
             try:
@@ -72,19 +86,20 @@ class Shelf:
                     raise
                 hint = did_you_mean(name, [each for model in open_models() for each in self.names_of(model)])
                 raise LoadError(f"There is no variable called {name}.{hint} As a source: {error}") from None
-        return self._loaded[key]
+        return self.use(self._loaded[key])
 
     def vary(self, model: AnyModel, options: Mapping[str, Any]) -> AnyModel:
         """What `%model options` means: the current model, loaded as before but for these. It takes its place."""
         if not options:
             return model
-        key = next((key for key, loaded in self._loaded.items() if loaded is model), None)
-        if key is None:
-            raise InputError("The current model was loaded from Python, so its options are unknown. Name a source.")
-        kept: dict[str, Any] = {"task": key[1].task} if "backend" in options else dict(vars(key[1]))
-        if options.keys() & {"quant", "dtype"}:
-            kept.update(backend=model.info.backend, quant=None, dtype=None)
-        varied = self.open(key[0], {**kept, **options})
+        recipe = next((key for key, loaded in self._loaded.items() if loaded is model), model._loaded_as)
+        if recipe is None:
+            raise InputError(f"{model.info.name} was made in memory, so it cannot be loaded again. Name a source.")
+        source, config = recipe
+        source = source and os.fspath(source)
+        if source and options.keys() & {"quant", "dtype"}:
+            source = _without_variant(source)
+        varied = self.open(source, vars(registry.varied(config, model.info.backend, options)))
         if varied is not model and not self.names_of(model):
             model.close()
         return varied
@@ -98,7 +113,7 @@ class Shelf:
                 f"{name} is of the kind {type(model).__name__}, and this magic needs the kind {kind.__name__}. "
                 "Name another model."
             )
-        return model
+        return self.use(model)
 
     def unload(self, name: str | None) -> list[AnyModel]:
         models = open_models() if name is None else self.matching(name)
@@ -131,6 +146,8 @@ class Shelf:
             if value.closed:
                 raise InputError(f"{name} has been unloaded. Run the cell that loads it again.")
             return value
+        if isinstance(name, Stray) and not _is_plainly_a_source(value):
+            raise InputError(name.mistake)
         if isinstance(value, (str, os.PathLike)):
             return str(os.fspath(value))
         if os.path.exists(name):  # noqa: PTH110
@@ -139,3 +156,20 @@ class Shelf:
             f"{name} holds a {type(value).__name__}, not an nbkit model or a source. "
             "For a transformers model, use nbkit.load(model, tokenizer=tokenizer)."
         )
+
+
+def _without_variant(source: str) -> str:
+    """`repo` of `repo:Q4_K_M`."""
+    if (named := re.fullmatch(r"(..+):[\w./-]+", source)) is None or "://" in source:
+        return source
+    return source if os.path.exists(user_path(source)) else named[1]  # noqa: PTH110
+
+
+def _is_plainly_a_source(value: object) -> bool:
+    """Told without asking the hub, which has no business with the words of a prompt."""
+    if not isinstance(value, (str, os.PathLike)):
+        return False
+    path = user_path(source := _without_variant(os.fspath(value)))
+    if os.path.isfile(path):  # noqa: PTH113
+        return path.suffix.lower() in (".gguf", ".sbs", ".onnx")
+    return os.path.isdir(path) or bool(re.fullmatch(r"\S+/\S+", source)) or source in cached_repos()  # noqa: PTH112

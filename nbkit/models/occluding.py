@@ -23,6 +23,7 @@ from nbkit.results.views.occluding import occlusion_view
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+GRID = 4
 MAX_CELLS_A_SIDE = 16
 
 

@@ -6,7 +6,7 @@ from nbkit.backends.runner import Runner
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import LoadError
 from nbkit.models.llm import LLM
-from nbkit.models.occluding import occlude
+from nbkit.models.occluding import GRID, occlude
 from nbkit.results.generation import Generation
 from nbkit.results.occlusion import Occlusion
 from nbkit.results.views.live import LiveOutput
@@ -15,7 +15,7 @@ from nbkit.results.views.live import LiveOutput
 class VLM(LLM):
     """An `LLM` whose prompts may hold images."""
 
-    def occlusion(self, gen: Generation, *, grid: int | tuple[int, int] = 4, image: int = 0) -> Occlusion:
+    def occlusion(self, gen: Generation, *, grid: int | tuple[int, int] = GRID, image: int = 0) -> Occlusion:
         """Where in `gen.images[image]` the answer came from: cover each cell of a grid, and score the answer again.
 
         `grid` is the cells a side, or (rows, columns). After an interrupt, the map so far stays on the page.
