@@ -41,12 +41,8 @@ class Generating:
         self._llm.map(self._frame, self._template, **self._settings)
 
     def answers(self) -> pd.DataFrame | None:
-        """As far as they got. Under `choices`, the confidence is the probability of the one that was chosen."""
-        if (answers := self._llm.last_map) is self._earlier:
-            return None
-        chosen = [row.get(f"p_{row['output']}", row["confidence"]) for row in answers.to_dict("records")]
-        found: pd.DataFrame = answers.assign(confidence=chosen)
-        return found
+        """As far as they got."""
+        return None if self._llm.last_map is self._earlier else self._llm.last_map
 
 
 class Weighing:
