@@ -153,6 +153,10 @@ class Suite:
             return
         answer = self.greedy(llm, max_tokens=20, **{name: _VALUES[name]})
         assert (answer.value or answer.text) in ("red", "green")
+        if name == "choices":
+            assert answer.confidence == (answer.choice_probs or {}).get(answer.text)
+        elif llm.capabilities.logits:
+            assert 0 < (answer.confidence or 0) <= 1
 
     def test_branching_on_an_answers_own_token_repeats_it_or_is_refused(self, llm: LLM, answer: Generation) -> None:
         own = answer.tokens[5].id or 0
