@@ -2,11 +2,14 @@
 
 import json
 import math
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 from plotly.graph_objects import Figure
+from scipy.stats import entropy
 
+import nbkit
 from nbkit import NbkitError, ProfilingData, Token
 from nbkit.core.progress import Progress
 from nbkit.results.views.cards import generation_view
@@ -100,3 +103,37 @@ def test_a_profile_is_one_bundle_with_the_same_numbers_in_each_form():
         assert "100 tokens/s" in json.dumps(form)
     assert "script" not in Page(bundle["text/html"]).tags
     assert ProfilingData().plot()._repr_mimebundle_()["text/plain"] == "Nothing was timed."
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"choices": ["a", "b"]}, {}])
+def test_only_a_drawn_answer_shows_its_seed(options):
+    view = saying("a").llm().generate("x", seed=7, **options).heatmap()
+    assert ("seed 7" in view.text, "seed 7" in view.html) == (not options, not options)
+
+
+def coin(heads):
+    """It says a space or else an exclamation mark."""
+    return with_logits([-math.inf] * 32 + [math.log(heads), math.log(1 - heads)]).llm()
+
+
+def test_a_comparison_marks_its_reference_and_says_what_differs_most():
+    comparison = nbkit.compare({"full": coin(0.5), "q8": coin(0.6), "q4": coin(0.9)}, text="! !")
+    bundle, kl = comparison._repr_mimebundle_(), entropy([0.5, 0.5], [0.9, 0.1])
+    for shown in (bundle["text/plain"], Page(bundle["text/html"]).text):
+        assert f"q4 differs most from full (mean KL {kl:.2g}), above all at “␣” after “!”" in shown
+        assert "full (reference)" in shown
+    (row,) = [line for line in bundle["text/plain"].splitlines() if "(reference)" in line]
+    assert row.split()[:4] == ["full", "(reference)", "scripted", "2.00"]  # its perplexity comes first
+    same = nbkit.compare({"full": coin(0.5), "copy": coin(0.5)}, text="! !")
+    assert "No model differs from full" in same._repr_mimebundle_()["text/plain"]
+
+
+def test_a_comparison_without_kl_says_what_it_can():
+    comparison = nbkit.compare({"full": coin(0.5), "other": coin(0.25)}, text="    ")
+    full, other = comparison.readings
+    for changes, sentence in [
+        ({"same_context": False}, "other needs 2.000 bits a byte for this text, where full needs 1.000."),
+        ({"tokens": None}, "No model can be measured against full"),
+    ]:
+        limited = replace(comparison, readings=[full, replace(other, kl=None, **changes)])
+        assert sentence in limited._repr_mimebundle_()["text/plain"]

@@ -64,7 +64,7 @@ def bench_view(benchmark: Benchmark) -> View:
     failures, lines = _failures(benchmark), _circumstances(benchmark)
     parts = [
         markup.notes(benchmark.notes),
-        markup.table(html, "font-variant-numeric:tabular-nums", cell="vertical-align:top"),
+        markup.table(html, "font-variant-numeric:tabular-nums", cell="vertical-align:top;padding-right:10px"),
         *(block(escape(failure), f"{SMALL};margin-top:6px") for failure in failures),
         footer(lines),
     ]
@@ -85,7 +85,7 @@ def _cell(benchmark: Benchmark, row: BenchRow, measure: Measure) -> str:
     value, spread = measure.cell(row)
     if len(known) > 1 and row._spread(measure.key).median == measure.best(known):
         value = f"<b>{value}</b>"
-    return f"<span style='white-space:nowrap'>{value}</span> {quiet(spread)}"
+    return f"{value} {quiet(spread)}"
 
 
 def _failures(benchmark: Benchmark) -> list[str]:

@@ -86,7 +86,8 @@ def _verdict(comparison: Comparison) -> str:
         differences = comparison._differences(reading)
         at = max(range(len(differences)), key=lambda index: differences[index].kl or 0)
         before = shortened("".join(d.token.text for d in differences[max(0, at - 4) : at]), 40)
-        place = f"“{shortened(differences[at].token.text, 24)}”" if differences[at].token.text.strip() else "the break"
+        token = differences[at].token.text
+        place = f"“{shortened(token if token.strip() else quoted(token), 24)}”"
         who = f"{reading.name} differs {'most ' * (len(others) > 1)}from {reference.name}{scope}"
         where = f"{place} after “{before}”" if before != "∅" else f"{place} at the start"
         return f"{who} (mean KL {kl:.2g}), above all at {where} (KL {differences[at].kl:.2g})."

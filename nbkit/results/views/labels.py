@@ -21,7 +21,7 @@ def columns(text: str) -> int:
 
 def width_px(text: str) -> float:
     """About, in the figures' font."""
-    return _CHARACTER_PX * (columns(text) + 0.4 * sum(map(str.isupper, text)))
+    return _CHARACTER_PX * (columns(text) + 0.25 * sum(map(str.isupper, text)) + 0.7 * sum(map(text.count, "WMwm@")))
 
 
 def shortened(text: str, most: int) -> str:
@@ -38,6 +38,16 @@ def shortened(text: str, most: int) -> str:
 def plotted(text: str) -> str:
     """Plotly reads tags and dollar signs in a label, and MathJax reads backslashes."""
     return escape(text).replace("$", "&#36;").replace("\\", "&#92;")
+
+
+def wrapped(text: str, room_px: float, most: int) -> list[str]:
+    """At most `most` lines, in plotly's markup, that are each about `room_px` wide or less."""
+    line = shortened(text, 100 * most)
+    letters = max(2, int(len(line) * room_px / width_px(line)))
+    lines = textwrap.wrap(line, letters)
+    if len(lines) > most:
+        lines[most - 1 :] = [" ".join(lines[most - 1 :])[: letters - 1].rstrip() + "…"]
+    return list(map(plotted, lines))
 
 
 def hovered(text: str, most: int) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from nbkit.core.embedding import unit
 from nbkit.core.tokens import StopReason
 from nbkit.results.views import labels, markup
 from nbkit.results.views.cards import footer, footer_line
-from nbkit.results.views.labels import plotted, shortened
+from nbkit.results.views.labels import shortened
 from nbkit.results.views.markup import QUIET, SMALL, View, attribute, block, counted, escape, visible
 from nbkit.results.views.matrix import matrix
 from nbkit.results.views.timeline import PLOTLY
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from nbkit.results.embeddings import Embeddings
 
 _MOST_PLOTTED, _MOST_LABELLED, _MOST_TABLED, _MOST_NUMBERED = 200, 40, 24, 14
-_LABEL, _LABEL_LINE = 44, 22
+_LABEL, _LABEL_PX = 44, 160
 _RAMP = np.array([(238, 244, 250), (125, 184, 230), (14, 74, 132)])
 
 
@@ -111,10 +110,7 @@ def _figure(embeddings: Embeddings) -> dict[str, Any]:
 
 
 def _name(text: str, row: int, lines: int) -> str:
-    line = shortened(text, lines * _LABEL_LINE - 4 * (lines - 1))
-    parts = textwrap.wrap(line, _LABEL_LINE * len(line) // max(1, labels.columns(line)))
-    parts = [*parts[: lines - 1], shortened(" ".join(parts[lines - 1 :]), _LABEL_LINE)][: len(parts)]
-    return " <br>".join(map(plotted, parts)) + f"  <b>{row}</b> "
+    return " <br>".join(labels.wrapped(text, _LABEL_PX, lines)) + f"  <b>{row}</b> "
 
 
 def _table(embeddings: Embeddings) -> View:
@@ -130,7 +126,7 @@ def _table(embeddings: Embeddings) -> View:
         return number if numbered else hovered, colours
 
     def name(row: int, text: str) -> str:
-        most, wrap = (_LABEL, "min-width:72px") if numbered else (_LABEL_LINE, "white-space:nowrap")
+        most, wrap = (_LABEL, "min-width:72px") if numbered else (_LABEL // 2, "white-space:nowrap")
         label = f"<span title={attribute(shortened(text, 300))}>{escape(shortened(text, most))}</span> <b>{row}</b>"
         return block(label, f"{SMALL};font-size:11px;line-height:1.3;{wrap}")
 

@@ -7,14 +7,13 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbkit.core.machine import size_text
-from nbkit.results.views import markup
+from nbkit.results.views import labels, markup
 from nbkit.results.views.markup import BLUE, QUIET, RULE, block, counted, seconds
 
 if TYPE_CHECKING:
     from nbkit.results.profile import ProfilingData
 
 PLOTLY = "application/vnd.plotly.v1+json"
-_INK = "#848b94"  # readable on white and on black
 _MOST_COLUMNS = 60
 
 
@@ -82,11 +81,23 @@ def _line(facts: list[Any]) -> str:
     return " · ".join(fact for fact in facts if fact)
 
 
+def _wrapped(facts: str, room_px: int) -> list[str]:
+    lines: list[str] = []
+    for fact in facts.split(" · "):
+        if lines and labels.width_px(longer := _line([lines[-1], fact])) <= room_px:
+            lines[-1] = longer
+        else:
+            lines.append(fact)
+    return lines
+
+
 def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[str, Any]:
     axis = {"gridcolor": markup.WASH, "linecolor": RULE, "zeroline": False, "automargin": True, "ticklabelstandoff": 4}
-    timeline_px, latency_px, gap_px = 36 * max(1, len(phases)), 100 * bool(latencies), 52 * bool(latencies)
+    details = [_wrapped(phase.detail, labels.NARROW_PX - 50) for phase in phases]
+    row_px = 22 + 16 * max(map(len, details), default=1)
+    timeline_px, latency_px, gap_px = row_px * max(1, len(phases)), 100 * bool(latencies), 52 * bool(latencies)
     plot_px = timeline_px + gap_px + latency_px
-    top = {"domain": [1 - timeline_px / plot_px, 1], "range": [len(phases) - 0.75, -0.75]}
+    top = {"domain": [1 - timeline_px / plot_px, 1], "range": [len(phases) - 0.78, -0.78]}
     data: list[dict[str, Any]] = [
         {
             "type": "bar",
@@ -95,7 +106,7 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
             "y": [phase.name for phase in phases],
             "x": [round(phase.length, 5) for phase in phases],
             "base": [round(phase.start, 5) for phase in phases],
-            "width": 0.34,
+            "width": 12 / row_px,
             "marker": {"color": [phase.colour for phase in phases], "line": {"width": 0}},
             "customdata": [phase.detail for phase in phases],
             "hovertemplate": "%{y}: %{customdata}<extra></extra>",
@@ -103,8 +114,7 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
     ]
     # Words go above what they describe, and leave it the whole width of a narrow window.
     label = {"xref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "showarrow": False, "align": "left"}
-    facts = summary.split(" · ")
-    lines = [_line(facts[start : start + 3]) for start in range(0, len(facts), 3)]
+    lines = _wrapped(summary, labels.NARROW_PX)
     above = 12 + 17 * len(lines)
     layout: dict[str, Any] = {
         "template": {"layout": {}},
@@ -112,13 +122,13 @@ def _figure(phases: list[_Phase], latencies: list[float], summary: str) -> dict[
         "margin": {"l": 56, "r": 12, "t": above, "b": 44},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
-        "font": {"color": _INK, "size": 12, "family": "system-ui, sans-serif"},
+        "font": {"color": labels.INK, "size": 12, "family": "system-ui, sans-serif"},
         "showlegend": False,
         "xaxis": {**axis, "anchor": "y", "ticksuffix": " s", "rangemode": "tozero"},
         "yaxis": {**axis, **top, "showgrid": False, "fixedrange": True},
         "annotations": [
             {**label, "yref": "paper", "y": 1, "yshift": 4, "xshift": -54, "text": "<br>".join(lines)},
-            *({**label, "y": phase.name, "yshift": 6, "text": phase.detail} for phase in phases),
+            *({**label, "y": row, "yshift": 5, "text": "<br>".join(detail)} for row, detail in enumerate(details)),
         ],
     }
     if latencies:
