@@ -102,9 +102,9 @@ def test_the_default_export_reads_well(lab, browser, bundles):
         page.locator(".lm-Menu").get_by_text(re.compile("Save and Export Notebook As")).click()
         page.locator(".lm-Menu").get_by_text("HTML", exact=True).click()
         expect(page.get_by_label("Sanitize HTML output")).to_be_checked()
-        with page.context.expect_event("response", lambda response: "/nbconvert/html/" in response.url) as exported:
+        with page.expect_download() as exported:
             page.locator(".jp-Dialog .jp-mod-accept").click()
-        html = page.context.request.get(exported.value.url).text()
+        html = exported.value.path().read_text(encoding="utf-8")
     with browser.new_context(java_script_enabled=False, offline=True) as context:
         page = context.new_page()
         page.set_content(html)
