@@ -90,6 +90,14 @@ def test_medians_and_quartiles():
     assert (bar.y, bar.error_y.array, bar.error_y.arrayminus) == ((2,), (2,), (1,))
 
 
+def test_the_host_s_memory_is_not_given_as_that_of_a_model_on_a_gpu():
+    result = nbkit.bench(hashing().llm(), **QUICK)
+    infos = [nbkit.ModelInfo(source="m", backend=backend, device="cuda") for backend in ("llama_cpp", "transformers")]
+    result = replace(result, rows=[replace(result.rows[0], model=info, peak_memory_bytes=10**9) for info in infos])
+    assert result.to_frame().peak_memory_bytes.isna().tolist() == [True, False]
+    assert "holds on a GPU" in result.notes[-1]
+
+
 def test_a_model_with_no_files_has_no_memory_figure():
     result = nbkit.bench([hashing().llm(), hashing().llm()], **QUICK)
     frame = result.to_frame()

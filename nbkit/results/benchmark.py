@@ -41,9 +41,14 @@ class BenchRow:
     n_threads: int | None = None
     n_threads_batch: int | None = None
 
+    @property
+    def _memory_is_partial(self) -> bool:
+        """These engines do not say what they hold on a GPU."""
+        return self.model is not None and self.model.device != "cpu" and self.model.backend in _HOST_ONLY
+
     def _spread(self, measure: str) -> Spread:
         if measure == "peak_memory_bytes":
-            return Spread(self.peak_memory_bytes)
+            return Spread(None if self._memory_is_partial else self.peak_memory_bytes)
         values = [value for profile in self.profiles if (value := getattr(profile, measure)) is not None]
         return Spread(*np.percentile(values, [50, 25, 75]).tolist()) if len(values) > 1 else Spread(*values)
 
@@ -77,8 +82,8 @@ class Benchmark:
                 notes.append(f"{row.name} had part of its prompts cached. See cached_tokens.")
             if generated is not None and generated < self.new_tokens:
                 notes.append(f"{row.name} ended its answers early. See generated_tokens.")
-            if row.peak_memory_bytes and row.model and row.model.device != "cpu" and row.model.backend in _HOST_ONLY:
-                notes.append(f"The memory of {row.name} is the host's, without that on its GPU.")
+            if row._memory_is_partial:
+                notes.append(f"The memory of {row.name} is unknown: its engine does not report what it holds on a GPU.")
         return list(dict.fromkeys(notes))
 
     def to_frame(self) -> pd.DataFrame:
@@ -93,7 +98,7 @@ class Benchmark:
                 row.model and row.model.engine,
                 row.prompt_tokens,
                 *(value for measure in _TIMED for value in row._spread(measure)),
-                row.peak_memory_bytes,
+                row._spread("peak_memory_bytes").median,
                 *(row._spread(measure).median for measure in _COUNTED.values()),
                 row.n_threads,
                 row.n_threads_batch,

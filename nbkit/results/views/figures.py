@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nbkit.results.views.markup import QUIET, SANS, SMALL, block, escape
+from nbkit.results.views.markup import QUIET, SANS, SMALL, block, breaking, escape
 
 ORANGE = "#f57314"
 INK = "#848b94"
@@ -27,8 +27,8 @@ def heading(text: str) -> str:
 
 def named(name: str, *details: str) -> str:
     """A model's name over what it runs on, which in one cell leaves a narrow table more room."""
-    under = "".join(block(escape(detail), f"{QUIET};font-size:11px;line-height:1.3") for detail in details if detail)
-    return block(f"<b>{escape(name)}</b>", f"{SMALL};min-width:76px") + under
+    under = block(escape(", ".join(filter(None, details))), f"{QUIET};font-size:11px;line-height:1.3")
+    return block(f"<b>{escape(name)}</b>", f"{SMALL};min-width:76px;{breaking(escape(name))}") + under
 
 
 def swatch(colour: str) -> str:

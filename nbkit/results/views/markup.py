@@ -27,6 +27,9 @@ _HIDDEN = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u2028
 # The export keeps classes, and its stylesheet hides this one and does nothing else to it.
 _UNSEEN_IN_EXPORT = "jp-FileSize-hidden"
 BAR_CHARACTERS = 12
+# An untrusted notebook keeps only the first rule of each pair.
+_WRAP = "overflow-wrap:break-word;overflow-wrap:anywhere"
+_BREAK = "word-break:break-all;word-break:break-word"
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def quoted(text: str) -> str:
 
 def block(content: str, style: str) -> str:
     """HTML whose whitespace counts, and which MathJax leaves alone."""
-    wrap = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+    wrap = f"white-space:pre-wrap;word-break:normal;{_WRAP}"
     if MONO not in style and not _needs_pre(content):
         return f"<div style='{wrap};{style}'>{content}</div>"
     reset = "margin:0;padding:0;border:0;background-color:transparent;color:inherit;overflow:visible"
@@ -126,6 +129,11 @@ def track(content: str, width: str, colour: str = "transparent") -> str:
     return f"<span style='{outer}'><span style='{box}'>{content}</span></span>"
 
 
+def breaking(content: str) -> str:
+    """The style that lets a cell give way, if it has a very long word such as an address. A number is never broken."""
+    return f"{_BREAK};min-width:80px" if re.search(r"\S{20}", re.sub("<[^>]*>", "", content)) else ""
+
+
 def table(rows: Iterable[Iterable[str]], style: str = "", *, cell: str = "", widths: Sequence[str] = ()) -> str:
     """Rows of HTML cells, each in the style `cell`, and without the stripes and right-alignment of a notebook's tables.
 
@@ -134,10 +142,8 @@ def table(rows: Iterable[Iterable[str]], style: str = "", *, cell: str = "", wid
     looks = "padding:2px 12px 2px 0;border:0;text-align:left;vertical-align:middle;line-height:1.6;white-space:pre-wrap"
 
     def entry(column: int, content: str) -> str:
-        # Only a very long word, such as an address, is broken to fit. A number never is.
-        long = re.search(r"\S{20}", re.sub("<[^>]*>", "", content))
-        wrap = f"overflow-wrap:{'anywhere' if widths or long else 'normal'}"
-        width = f";width:{widths[column]}" if widths else ";min-width:90px" if long else ""
+        wrap = _WRAP if widths else f"overflow-wrap:normal;{breaking(content)}"
+        width = f";width:{widths[column]}" if widths else ""
         content = block(content, f"{SMALL};{wrap};{_text_rules(cell)}") if _needs_pre(content) else content
         return f"<td style='{looks};{wrap};{cell}{width}'>{content}</td>"
 

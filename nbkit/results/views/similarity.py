@@ -126,9 +126,9 @@ def _table(embeddings: Embeddings) -> View:
         return number if numbered else hovered, colours
 
     def name(row: int, text: str) -> str:
-        most, wrap = (_LABEL, "min-width:72px") if numbered else (_LABEL // 2, "white-space:nowrap")
+        most, wrap = (_LABEL, "min-width:72px") if numbered else (_LABEL // 2 - 2, "white-space:nowrap")
         label = f"<span title={attribute(shortened(text, 300))}>{escape(shortened(text, most))}</span> <b>{row}</b>"
-        return block(label, f"{SMALL};font-size:11px;line-height:1.3;{wrap}")
+        return block(label, f"{SMALL};font-size:11px;line-height:1.3;{wrap};{markup.breaking(label)}")
 
     lines = [(name(row, text), map(cell, cosines[row])) for row, text in enumerate(texts)]
     heads = [row if numbered or row % 5 == 0 else markup.unstyled(str(row), inline=True) for row in range(len(texts))]

@@ -19,8 +19,9 @@ _MOST_PLOTTED, _MOST_DRAWN, _MOST_LABELLED = 5000, 300, 40
 _WIDTH, _HEIGHT, _INSET = labels.NARROW_PX - 4, 440, 28
 _LABEL, _LINE_PX = 34, 15
 _SIDES = [(side * right, up) for right, up in ((8, 0), (7, 7), (7, -7), (2, 13), (2, -13)) for side in (1, -1)]
+_SIDES += [(0, 13), (0, -13)]
 Label = tuple[str, float, float]
-"""A text, and how many pixels right of its point and above it the nearer end is."""
+"""A text, and how many pixels right of its point and above it the nearer end is. At 0, it is centred."""
 
 
 def projection(vectors: Any) -> tuple[Any, float]:
@@ -97,10 +98,10 @@ def _placed(rows: list[int], texts: list[str], pixels: Any) -> dict[int, Label]:
     taken = [(x - 5, x + 5, y - 5, y + 5) for x, y in pixels]
     placed: dict[int, Label] = {}
     for at, (x, y) in enumerate(pixels):
-        for name in (*(f"{rows[at]}  {shortened(texts[at], most)}" for most in (_LABEL, 22, 12)), str(rows[at])):
+        for name in (*(f"{rows[at]}  {shortened(texts[at], most)}" for most in (_LABEL, 26, 18, 12)), str(rows[at])):
             width = labels.width_px(name)
             for right, up in _SIDES:
-                left = x + right - width * (right < 0)
+                left = x + right - width * (right < 0 if right else 0.5)
                 box = (left, left + width, y + up - _LINE_PX / 2, y + up + _LINE_PX / 2)
                 if box[0] > 0 and box[1] < _WIDTH and not any(_overlap(box, other) for other in taken):
                     taken.append(box)
@@ -117,7 +118,8 @@ def _overlap(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
 
 def _annotation(point: Any, label: Label) -> dict[str, Any]:
     name, right, up = label
-    place = {"x": point[0], "y": point[1], "xshift": right, "yshift": up, "xanchor": "left" if right > 0 else "right"}
+    anchor = "left" if right > 0 else "right" if right else "center"
+    place = {"x": point[0], "y": point[1], "xshift": right, "yshift": up, "xanchor": anchor}
     return {**place, "text": plotted(name), "showarrow": False, "borderpad": 0}
 
 
@@ -129,6 +131,7 @@ def _dot(title: str, pixel: Any, label: Label | None) -> str:
     if label is None:
         return dot
     name, right, up = label
-    side = f"left:{x + right:.0f}px" if right > 0 else f"right:{_WIDTH - x - right:.0f}px"
+    left = x + (right or -labels.width_px(name) / 2)
+    side = f"left:{left:.0f}px" if right >= 0 else f"right:{_WIDTH - x - right:.0f}px"
     style = f"position:absolute;{side};top:{y - up - _LINE_PX / 2:.0f}px;line-height:{_LINE_PX}px;white-space:pre"
     return f"{dot}<span style='{style}'>{escape(name)}</span>"
