@@ -100,7 +100,7 @@ def test_a_pydantic_class_is_parsed_marked_and_saved(llm, tmp_path):
     assert "\n" not in answer.text
     assert "coastal" in "".join(token.text for token in answer.tokens if token.forced)
     assert not next(token for token in answer.tokens if token.text.strip() in ("true", "false")).forced
-    assert ">forced<" in answer.heatmap().html
+    assert "> forced <" in answer.heatmap().html
     assert pickle.loads(pickle.dumps(answer)).value == answer.value
     answer.save(tmp_path / "g.json")
     loaded = Generation.load(tmp_path / "g.json")

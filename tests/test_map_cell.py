@@ -44,7 +44,7 @@ def test_under_choices_a_row_shows_the_probability_of_its_choice(kernel):
     kernel.check(f"%model {SMOL} --backend llama_cpp --as smol\nsoups = pd.DataFrame({{'review': ['Cold soup.']}})")
     cell = kernel.check("%%generate smol --over soups --choices good bad -t 0\nIs this good or bad? {{review}}")
     output, chosen = kernel.value("[_gen.output[0], float(max(_gen.p_good[0], _gen.p_bad[0]))]")
-    assert kernel.value("float(_gen.confidence[0])") < 0.4
+    assert kernel.value("float(_gen.confidence[0])") == chosen
     assert f"{output}  {chosen:.0%}" in cell.text
 
 
