@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nbkit.core import progress
+from nbkit.core import interrupts, progress
 from nbkit.core.tokens import StopReason
 from nbkit.results.views.live import in_kernel
 
@@ -17,15 +17,17 @@ def keeping_partial(kind: Any, result: Callable[[StopReason], object]) -> Iterat
 
     A result of `None` means that the work had not begun.
     """
-    try:
-        yield
-    except BaseException as error:
-        interrupted = isinstance(error, KeyboardInterrupt)
-        if (partial := result(StopReason.USER if interrupted else StopReason.ERROR)) is None:
-            raise
-        kind.last = partial
-        if interrupted and in_kernel() and progress.listener() is None:
-            from IPython.display import display
+    with interrupts.watched():
+        try:
+            yield
+            interrupts.check()
+        except BaseException as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            if (partial := result(StopReason.USER if interrupted else StopReason.ERROR)) is None:
+                raise
+            kind.last = partial
+            if interrupted and in_kernel() and progress.listener() is None:
+                from IPython.display import display
 
-            display(kind.last)
-        raise
+                display(kind.last)
+            raise

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from nbkit.core import interrupts
 from nbkit.core.errors import EngineError, LoadError, NbkitError, detached
 from nbkit.core.machine import dismiss_openmp_threads, release_memory
-from nbkit.decoding.worker import POLL_S
+from nbkit.decoding.worker import POLL_S, wait_until
 
 Owned = TypeVar("Owned")
 Result = TypeVar("Result")
@@ -42,6 +43,7 @@ class Owner(Generic[Owned]):
             self.close(wait=False)
             raise
 
+    @interrupts.watched()
     def call(self, function: Callable[[Owned], Result]) -> Result:
         """Run `function` on the model, on its thread. After an interrupt it is not started, or its result dropped."""
         if threading.current_thread() is self._thread:
@@ -94,7 +96,6 @@ def _attempt(call: _Call, owned: object, kind: type[NbkitError], doing: str, cur
 
 
 def _wait(call: _Call) -> None:
-    while not call.ended.wait(POLL_S):
-        pass
+    wait_until(call.ended)
     if call.error is not None:
         raise call.error

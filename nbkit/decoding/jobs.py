@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from nbkit.core import interrupts
 from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
@@ -47,7 +48,7 @@ class Job:
         self._lock = threading.RLock()
         self._grew = threading.Condition(self._lock)
         self._ended = threading.Condition(self._lock)
-        self._callbacks: list[Callable[[], None]] = []
+        self._callbacks: list[Callable[[], object]] = []
 
     @property
     def tokens(self) -> Sequence[Token]:
@@ -68,11 +69,11 @@ class Job:
 
     def wait(self, timeout: float) -> bool:
         """Whether the job has ended, after waiting at most `timeout` seconds for that."""
-        with self._lock:
+        with interrupts.watched(), self._lock:
             return self._ended.wait_for(lambda: self.done, timeout)
 
     def wait_for_token(self, index: int, timeout: float) -> bool:
-        with self._lock:
+        with interrupts.watched(), self._lock:
             return self._grew.wait_for(lambda: self.done or index < len(self.tokens), timeout)
 
     def finish(self, reason: StopReason, error: BaseException | None = None) -> None:
@@ -89,7 +90,7 @@ class Job:
             while self._callbacks:
                 self._callbacks.pop()()
 
-    def when_done(self, callback: Callable[[], None]) -> None:
+    def when_done(self, callback: Callable[[], object]) -> None:
         with self._lock:
             self._callbacks.append(callback)
             if self.stop_reason is not None:
@@ -97,7 +98,9 @@ class Job:
 
     def cancel(self) -> None:
         """End the job at once with what it has. The backend notices after its current call."""
-        self.finish(StopReason.USER)
+        if not self.done:
+            with interrupts.held():
+                self.finish(StopReason.USER)
 
     def _profile(self) -> ProfilingData:
         return ProfilingData(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import queue
 import threading
-import weakref
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from nbkit.core import interrupts
 from nbkit.core.errors import EngineError, LoadError, NbkitError, detached
 from nbkit.core.machine import dismiss_openmp_threads, release_memory
 from nbkit.core.tokens import StopReason
@@ -22,6 +22,12 @@ POLL_S = 0.1
 """Callers wait in slices of this, because an endless wait cannot be interrupted on Windows."""
 
 
+@interrupts.watched()
+def wait_until(event: threading.Event) -> None:
+    while not event.wait(POLL_S):
+        interrupts.check()
+
+
 class Worker:
     """Callers only queue work and wait, so an interrupt never lands inside native code."""
 
@@ -29,7 +35,7 @@ class Worker:
         self._make_loop = partial(DecodeLoop, reuse=reuse, keeps=keeps)
         self._loop: DecodeLoop | None = None
         self._inbox: queue.SimpleQueue[TokenSequence | None] = queue.SimpleQueue()
-        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+        self._jobs: set[Job] = set()
         self._lock = threading.RLock()
         self._closing = False
         self._opened = threading.Event()
@@ -43,8 +49,7 @@ class Worker:
     def engine(self) -> Engine:
         """Wait for the load. If the wait is interrupted, the engine is closed as soon as it has loaded."""
         try:
-            while not self._opened.wait(POLL_S):
-                pass
+            wait_until(self._opened)
         except BaseException:
             self.close(wait=False)
             raise
@@ -59,8 +64,9 @@ class Worker:
         with self._lock:
             if self._closing:
                 raise NbkitError("This model has been closed. Load it again.")
-            self._jobs.add(sequence.job)
+            self._jobs.add(job := sequence.job)
             self._inbox.put(sequence)
+        job.when_done(partial(self._jobs.discard, job))
 
     def cached_tokens(self) -> int:
         return loop.held() if (loop := self._loop) else 0
@@ -69,13 +75,13 @@ class Worker:
         """Cancel every request and free the engine, once its current call has returned."""
         self._settle(StopReason.USER)
         self._inbox.put(None)
-        while wait and threading.current_thread() is not self._thread and not self._gone.wait(POLL_S):
-            pass
+        if wait and threading.current_thread() is not self._thread:
+            wait_until(self._gone)
 
     def _settle(self, reason: StopReason, error: NbkitError | None = None) -> None:
         with self._lock:
             self._closing = True
-            jobs = list(self._jobs)
+            jobs = self._jobs.copy()
         for job in jobs:
             job.finish(reason, error)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from IPython.core.error import UsageError
 
+from nbkit.core import interrupts
 from nbkit.core.errors import NbkitError
 from nbkit.decoding.jobs import GenerationJob, Job
 from nbkit.results.views.live import FRAME_S, LiveOutput
@@ -23,15 +24,17 @@ def cell_output() -> Iterator[LiveOutput]:
     """A live output. An nbkit error or an interrupt still halts Run All, but shows as one line."""
     output = LiveOutput()
     try:
-        with output.showing_progress():
-            yield output
+        with interrupts.held():
+            try:
+                with interrupts.watched(), output.showing_progress():
+                    yield output
+            finally:
+                output.finish(None)
     except NbkitError as error:
         raise UsageError(visible(str(error))) from None
     except KeyboardInterrupt as interrupt:
         interrupt._render_traceback_ = lambda: ["KeyboardInterrupt"]  # type: ignore[attr-defined]
         raise
-    finally:
-        output.finish(None)
 
 
 def watch(job: Job, output: LiveOutput, scale: Scale | None, hints: Sequence[str], keep: Callable[[], None]) -> None:
@@ -43,8 +46,9 @@ def watch(job: Job, output: LiveOutput, scale: Scale | None, hints: Sequence[str
             streaming = isinstance(job, GenerationJob) and job.tokens
             output.update(view.of(job.tokens) if streaming else progress_view(job.progress(), hints, pictures))
     finally:
-        job.cancel()
-        if job.tokens or job.error is None:
-            keep()
+        with interrupts.held():
+            job.cancel()
+            if job.tokens or job.error is None:
+                keep()
     if job.error is not None:
         raise job.error

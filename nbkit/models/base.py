@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from nbkit.core import interrupts
 from nbkit.core.errors import NbkitError
 from nbkit.core.identity import ModelInfo
 from nbkit.models.origin import Origin
@@ -34,7 +36,7 @@ class Model(Generic[Held]):
         self._loaded_as: tuple[Any, Any] | None = None
         """The source and `ModelConfig` that `load` was given, unless the source was an object in memory."""
         self._origin: Origin | None = None
-        self._close_runner = weakref.finalize(self, _close_in, os.getpid(), runner)
+        self._when_dropped = weakref.finalize(self, interrupts.finalize, partial(_close_in, os.getpid(), runner))
         _open[next(_numbers)] = self
 
     @property
@@ -43,8 +45,9 @@ class Model(Generic[Held]):
 
     def close(self) -> None:
         """Cancel what is running and free the model. Results stay usable."""
-        self._runner = None
-        self._close_runner()
+        runner, self._runner = self._runner, None
+        if runner is not None and self._when_dropped.detach():
+            _close_in(self._process, runner)
 
     def __enter__(self: Kind) -> Kind:
         return self

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbkit.core import progress
+from nbkit.core import interrupts, progress
 from nbkit.decoding.jobs import GenerationJob
 from nbkit.decoding.worker import POLL_S
 from nbkit.results.views.live import passing_progress
@@ -13,6 +13,7 @@ from nbkit.results.views.live import passing_progress
 WINDOW = 128  # twice the most that an engine runs at once
 
 
+@interrupts.watched()
 def run_all(prompts: Sequence[Any], start: Callable[[Any], GenerationJob], jobs: list[GenerationJob]) -> None:
     """Fill `jobs`, in order, and wait for them. What is still running at an error or interrupt is cancelled."""
     unfinished: list[GenerationJob] = []
@@ -20,6 +21,7 @@ def run_all(prompts: Sequence[Any], start: Callable[[Any], GenerationJob], jobs:
         with passing_progress():
             while unfinished or len(jobs) < len(prompts):
                 while len(unfinished) < WINDOW and len(jobs) < len(prompts):
+                    interrupts.check()
                     unfinished.append(start(prompts[len(jobs)]))
                     jobs.append(unfinished[-1])
                 if not unfinished[0].wait(POLL_S) and jobs[0].elapsed() > 1:

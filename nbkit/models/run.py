@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
-from nbkit.core import checks
+from nbkit.core import checks, interrupts
 from nbkit.core.errors import NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob
@@ -29,6 +30,11 @@ class Run:
         self.id = uuid.uuid4().hex[:12]
         self._job = job
         self._owner = owner  # a model closes when nothing refers to it
+        try:
+            interrupts.check()
+        except BaseException:  # nobody will get this run, to cancel it
+            job.cancel()
+            raise
 
     def done(self) -> bool:
         return self._job.done
@@ -39,10 +45,11 @@ class Run:
         self._job.cancel()
         return running and self._job.stop_reason == StopReason.USER
 
-    def result(self, *, timeout: float | None = None) -> Generation:
+    @interrupts.watched()
+    def result(self, timeout: float | None = None) -> Generation:
         """Wait for the answer, or raise its error. An interrupt cancels it; a timeout leaves it running."""
         if timeout is not None:
-            self._wait(checks.real("timeout", timeout, 0, float("inf")))
+            self._wait(checks.real("timeout", timeout, -math.inf, math.inf))
         wait_for(self._job)
         return self._job.result()
 

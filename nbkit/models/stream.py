@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 
-from nbkit.core import progress
+from nbkit.core import interrupts, progress
 from nbkit.core.tokens import Token
 from nbkit.decoding.jobs import GenerationJob, Job
 from nbkit.decoding.worker import POLL_S
@@ -14,6 +15,7 @@ from nbkit.results.views.live import passing_progress
 _QUIET_S = 2.0  # a prefill shorter than this shows no progress
 
 
+@interrupts.watched()
 def wait_for(job: Job) -> None:
     """Wait for the end and raise the job's error, if it has one. An interrupt cancels the job."""
     try:
@@ -35,13 +37,14 @@ class Stream:
         self._job = job
         self._owner = owner  # a model closes when nothing refers to it
         self._next = 0
+        job.when_done(weakref.finalize(self, interrupts.finalize, job.cancel).detach)
 
     def __iter__(self) -> Iterator[Token]:
         try:
             while (token := next(self, None)) is not None:
                 yield token
         finally:
-            self.close()
+            interrupts.finalize(self.close)
 
     def __next__(self) -> Token:
         try:
@@ -65,6 +68,3 @@ class Stream:
 
     def close(self) -> None:
         self._job.cancel()
-
-    def __del__(self) -> None:
-        self.close()
