@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import decode, footprint, mapping, reuse
+from benchmarks import decode, footprint, interrupting, mapping, reuse
 from nbkit.analysis.benching.environment import hardware, versions
 
 MEASURES = {
@@ -18,6 +18,7 @@ MEASURES = {
             footprint.long_answer,
             footprint.saved_output,
             mapping.many_rows,
+            interrupting.interrupts,
         ],
     ]
 }

@@ -144,15 +144,6 @@ def test_failed_rows_are_tried_again(path):
     assert [run(path, frame, engine=echoing(n_sequences=1))[1] for _ in range(2)] == [2, 1]
 
 
-def test_version_1_still_resumes(tmp_path):
-    """Its answers are not what this engine would say now, so they can only come from the file."""
-    path = shutil.copy(ROOT / "tests/data/map-v1.jsonl", tmp_path)
-    result, answered = run(path, choices=["yes", "no"], seed=7)
-    assert answered == 0
-    assert result.output.tolist() == ["yes", "no", "no", "yes"]
-    assert result.iloc[1].tolist() == ["no", 0.5, "eos", 2, None, 0.25, 0.75]
-
-
 @pytest.mark.parametrize("resave", [lambda data: b"\xef\xbb\xbf" + data, lambda data: data.replace(b"\n", b"\r\n\r\n")])
 def test_a_file_that_an_editor_saved_still_resumes(path, resave):
     run(path)

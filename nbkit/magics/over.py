@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbkit.core import placeholders
+from nbkit.core import interrupts, placeholders
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.tokens import StopReason
 from nbkit.magics.cells import filled, take_images
 from nbkit.models.llm import LLM
 from nbkit.models.mapping.answering import Settings
-from nbkit.models.mapping.mapper import Mapper
+from nbkit.models.mapping.mapper import Mapper, unanswered_frame
 from nbkit.models.mapping.prompts import as_frame, shows_pictures
 from nbkit.models.mapping.view import MapView
 from nbkit.results.views.live import LiveOutput
@@ -46,22 +47,36 @@ def over(
     if not literal:
         _refuse_columns_in_system(options.get("system", ""), columns)
     filled("", options, variables)
-    mapper = Mapper(
-        model_for(bool(images) or (not literal and shows_pictures(frame, template))),
-        frame,
-        template,
-        Settings(options, defaults, preferred=True),
-        images=images,
-        variables=variables,
-        literal=literal,
-        checkpoint=checkpoint and placeholders.fill(checkpoint, variables),
-    )
-    view = MapView(mapper, hints)
+    settings = Settings(options, defaults, preferred=True)
+
+    def keep(answers: object) -> None:
+        variables.update(dict.fromkeys(filter(None, ("_gen", variable)), answers))
+
     try:
-        mapper.run(view.ticker(output))
+        mapper = Mapper(
+            model_for(bool(images) or (not literal and shows_pictures(frame, template))),
+            frame,
+            template,
+            settings,
+            images=images,
+            variables=variables,
+            literal=literal,
+            checkpoint=checkpoint and placeholders.fill(checkpoint, variables),
+        )
+    except KeyboardInterrupt:
+        keep(unanswered_frame(frame, settings))
+        raise
+    view, kept = MapView(mapper, hints), False
+    try:
+        with interrupts.held():
+            try:
+                mapper.run(view.ticker(output))
+            finally:
+                # A mistake that no row got past leaves the earlier answers where they are.
+                if kept := bool(mapper.done) or mapper.ending in (StopReason.COMPLETED, StopReason.USER):
+                    keep(mapper.result)
     finally:
-        if mapper.ending is not None and (mapper.done or not mapper.rows):
-            variables.update(dict.fromkeys(filter(None, ("_gen", variable)), mapper.result))
+        if kept:
             output.finish(view.ended(variable or "_gen"))
 
 

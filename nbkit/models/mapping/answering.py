@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from nbkit.core.config import SamplerConfig
+from nbkit.core import interrupts
+from nbkit.core.config import GenerationConfig, SamplerConfig
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob
@@ -34,6 +35,11 @@ class Settings:
     base: SamplerConfig | None = None
     preferred: bool = False
 
+    @classmethod
+    def of(cls, config: GenerationConfig, asked: Iterable[str]) -> Settings:
+        """A whole config, of which the model must honour what was `asked` for."""
+        return cls({name: getattr(config, name) for name in asked}, config, preferred=True)
+
     def start(self, llm: LLM, prompt: object) -> GenerationJob:
         return llm._start_generating(prompt, self.options, self.base, preferred=self.preferred)
 
@@ -52,16 +58,11 @@ class Answering:
         self._ended: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._settings_work = False
 
+    @interrupts.held()
     def run(self, tasks: Tasks) -> None:
         """At an interrupt or an error, what is running is cancelled, and what has ended is still recorded."""
         try:
-            for position, parts in tasks:
-                self._start(position, parts)
-                self._collect(0)
-                while sum(each.weight for each in self._open.values()) >= WINDOW:
-                    self._collect(POLL_S)
-            while self._open:
-                self._collect(POLL_S)
+            self._answer(tasks)
         finally:
             for each in reversed(self._open.values()):
                 each.job.cancel()
@@ -70,11 +71,22 @@ class Answering:
                     with suppress(NbkitError):
                         self._record(position, _row(each.job))
 
+    @interrupts.watched()
+    def _answer(self, tasks: Tasks) -> None:
+        for position, parts in tasks:
+            self._start(position, parts)
+            self._collect(0)
+            while sum(each.weight for each in self._open.values()) >= WINDOW:
+                self._collect(POLL_S)
+        while self._open:
+            self._collect(POLL_S)
+
     def _start(self, position: int, parts: Parts) -> None:
         try:
             prompt = [part.opened(self._llm._max_pixels) if isinstance(part, ImageFile) else part for part in parts]
             job = self._settings.start(self._llm, prompt or "")
         except NbkitError as error:
+            interrupts.check()  # a library may have made an error of it
             self._raise_if_general(error)
             self._record(position, Row.failed(error))
             return
@@ -103,6 +115,7 @@ class Answering:
                     raise NbkitError(f"{self._llm.info.name} was closed before the last row. Load it again.")
                 self._record(position, _row(job))
                 del self._open[position]
+        interrupts.check()
         self._tick()
 
 

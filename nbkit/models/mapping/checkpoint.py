@@ -14,6 +14,7 @@ import filelock
 
 from nbkit.core.errors import InputError
 from nbkit.core.files import user_path
+from nbkit.models.mapping.keys import Setup
 from nbkit.results.rows import Row
 from nbkit.results.storage import check_version
 
@@ -24,10 +25,13 @@ _SYNC_S = 1.0
 
 
 class Checkpoint:
-    """An open file's rows, by key. `damaged` counts the whole lines that could not be read."""
+    """An open file's rows, by key, and the setups they were made under. `damaged` counts the unreadable lines."""
 
     def __init__(self, file: io.FileIO, name: str) -> None:
         self.rows: dict[str, Row] = {}
+        self.setups: list[Setup] = []
+        self.begins_without_setup = False
+        """As a file of the first release does."""
         self.damaged = 0
         self._file, self._name = file, name
         self._synced = time.monotonic()
@@ -40,10 +44,11 @@ class Checkpoint:
             self._check(header)
             self._read(lines, header)
 
-    def add(self, key: str, row: Row) -> None:
+    def add(self, key: str, row: Row, setup: Setup | None = None) -> None:
         """When this returns, the row outlives the process."""
+        data = {"key": key, **row.to_json(), **(setup.to_json() if setup else {})}
         with _file_errors(self._name):
-            self._write(json.dumps({"key": key, **row.to_json()}, allow_nan=False).encode() + b"\n")
+            self._write(json.dumps(data, allow_nan=False).encode() + b"\n")
             if time.monotonic() - self._synced >= _SYNC_S:
                 self.sync()
 
@@ -70,7 +75,10 @@ class Checkpoint:
         for line in lines:
             try:
                 data = json.loads(line)
-                self.rows[data["key"]] = Row.from_json(data)
+                if "setup" in data and (setup := Setup.from_json(data)) not in self.setups:
+                    self.setups.append(setup)
+                self.rows[str(data["key"])] = Row.from_json(data)
+                self.begins_without_setup |= not self.setups
             except (ValueError, LookupError, TypeError, RecursionError):
                 if not line.endswith(b"\n"):  # a kill in the middle of a write
                     self._file.truncate(lines.tell() - len(line))

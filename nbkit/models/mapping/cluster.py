@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.backends.channel import Channel
-from nbkit.core import checks
+from nbkit.core import checks, interrupts
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import EngineError, InputError, NbkitError
 from nbkit.models.mapping.answering import Record, Settings, Tasks
@@ -81,7 +81,7 @@ class RayExecutor:
             source=origin.source,
             config=pinned,
             digest=model_digest(llm),
-            settings=Settings({name: getattr(config, name) for name in mapper.asked}, config, preferred=True),
+            settings=Settings.of(config, mapper.settings.options),
             on_gpu=on_gpu,
             workers=workers,
             address=address,
@@ -117,8 +117,9 @@ class RayExecutor:
                 if isinstance(message, str):
                     self._stage(message)
                     continue
-                for position, row in message:
-                    record(position, row)
+                with interrupts.held():
+                    for position, row in message:
+                        record(position, row)
                 count -= len(message)
                 self._stage("")
                 tick()

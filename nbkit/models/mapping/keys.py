@@ -8,52 +8,107 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from nbkit.backends.hf.state import global_hooks
+from nbkit.backends.runner import BackendRunner
 from nbkit.core.config import GenerationConfig, changed_options
 from nbkit.core.errors import InputError
+from nbkit.core.filled import spans_of
 from nbkit.core.images import image_digest
 from nbkit.models.mapping.prompts import ImageFile, Parts
+from nbkit.models.mapping.samples import Sample, agree, sample_from_json, take_sample
 
 if TYPE_CHECKING:
     from nbkit.models.llm import LLM
 
 # The rest are off by default, and count only when set, so that a new option leaves old keys as they are.
 _ALWAYS = {"temperature", "top_k", "top_p", "max_tokens"}
+_FACT_DIGITS = 16
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that the rows of a run share. `facts` has a digest for each thing, under the name that a message gives it."""
+
+    facts: dict[str, str]
+    sample: Sample
+
+    @classmethod
+    def of(cls, llm: LLM, config: GenerationConfig, known: Sequence[Setup]) -> Setup:
+        """The one of those `known` that holds now, or a new one. `config` is from before any seed is drawn."""
+        if config.accept is not None:
+            raise InputError("A checkpoint cannot tell whether accept has changed. Leave one of them out.")
+        facts, origin, runner = {**_model_facts(llm), **dict(settings_of(config))}, llm._origin, llm._open_runner()
+        if remote := isinstance(runner, BackendRunner) and not (origin and origin.on_disk):
+            from nbkit.backends.servers.served import served
+
+            facts["the server's model"] = served(runner)
+        digests = {name: digest(fact)[:_FACT_DIGITS] for name, fact in facts.items() if fact not in (None, [])}
+        sample = take_sample(llm, raw=config.raw) if remote or (origin and origin.in_memory) else []
+        new = cls(digests, sample)
+        return next((each for each in known if not new.differences(each)), new)
+
+    def differences(self, other: Setup) -> list[str]:
+        names = [name for name in {**self.facts, **other.facts} if self.facts.get(name) != other.facts.get(name)]
+        return names if names or agree(self.sample, other.sample) else ["the model's answers to two test prompts"]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"setup": list(self.facts.items()), **({"sample": self.sample} if self.sample else {})}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Setup:
+        return cls({str(name): str(fact) for name, fact in data["setup"]}, sample_from_json(data.get("sample", ())))
 
 
 class RowKeys:
-    """`config` is as the caller gave it, before any seed is drawn."""
-
-    def __init__(self, llm: LLM, config: GenerationConfig) -> None:
-        if config.accept is not None:
-            raise InputError("A checkpoint cannot tell whether accept has changed. Leave one of them out.")
-        settings = [[name, getattr(config, name)] for name in sorted(_ALWAYS | changed_options(config))]
-        self._run = _digest([model_digest(llm), settings])
+    def __init__(self, llm: LLM, config: GenerationConfig, setup: Setup) -> None:
+        self._run = digest([sorted(setup.facts.items()), setup.sample])
+        encoder = llm._open_runner().encoder
+        self._raw = config.raw or (encoder is not None and not encoder.has_template)
+        self._detail = config.detail if config.detail != "auto" else "low" if llm.info.device == "cpu" else "auto"
         self._seen: Counter[str] = Counter()
 
     def next(self, parts: Parts) -> str:
-        """Rows with the same prompt are numbered, since each is a sample of its own."""
-        digest = _digest([self._run, [_part(part) for part in parts]])
-        self._seen[digest] += 1
-        return f"{digest}-{self._seen[digest]}"
+        return numbered(digest([self._run, [self._part(part) for part in parts]]), self._seen)
+
+    def _part(self, part: Any) -> object:
+        if isinstance(part, str):  # in a raw prompt, what was typed can name a special token, and data cannot
+            return [part, spans_of(part)] if self._raw else part
+        if isinstance(part, ImageFile):
+            return {"file": hashlib.sha256(part.data).hexdigest(), "detail": self._detail}
+        return {"pixels": image_digest(part), "detail": self._detail}
+
+
+def numbered(key: str, seen: Counter[str]) -> str:
+    """Rows with the same prompt are numbered, since each is a sample of its own."""
+    seen[key] += 1
+    return f"{key}-{seen[key]}"
+
+
+def settings_of(config: GenerationConfig) -> list[tuple[str, object]]:
+    return [(name, getattr(config, name)) for name in sorted(_ALWAYS | changed_options(config))]
 
 
 def model_digest(llm: LLM) -> str:
+    return digest(_model_facts(llm))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()[:32]
+
+
+def _model_facts(llm: LLM) -> dict[str, object]:
     info, origin = llm.info, llm._origin
-    weights = [*origin.fingerprint(), origin.config.model] if origin else None
     # Weights on disk are known by their content, wherever they have been moved.
     name = None if origin and origin.on_disk else info.source
-    return _digest([name, info.backend, info.precision, info.revision, info.n_ctx, weights])
-
-
-def _part(part: Any) -> object:
-    if isinstance(part, str):
-        return part
-    if isinstance(part, ImageFile):
-        return {"file": hashlib.sha256(part.data).hexdigest()}
-    return {"pixels": image_digest(part)}
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()[:32]
+    return {
+        "the weights": [name, info.revision, origin and origin.weights()],
+        "the backend": info.backend,
+        "the precision": info.precision,
+        "n_ctx": info.n_ctx,
+        "the hooks": global_hooks() if info.backend == "transformers" else [],
+        **(origin.surroundings() if origin else {}),
+    }

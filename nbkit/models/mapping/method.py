@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbkit.core import checks, progress
+from nbkit.core import checks, interrupts, progress
 from nbkit.core.config import GenerationConfig, SamplerConfig
 from nbkit.core.errors import InputError
 from nbkit.models.mapping.answering import Settings
 from nbkit.models.mapping.cluster import RayExecutor
-from nbkit.models.mapping.mapper import Mapper
+from nbkit.models.mapping.mapper import Mapper, unanswered_frame
 from nbkit.models.mapping.view import MapView, duration
 from nbkit.models.signatures import takes_fields_of
 from nbkit.results.views.live import LiveOutput, in_kernel, passing_progress
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 @takes_fields_of(GenerationConfig)
+@interrupts.watched()
 def map_frame(
     self: Any,
     frame: pd.DataFrame,
@@ -44,8 +45,13 @@ def map_frame(
         checks.refuse("executor", "'ray' or None", executor)
     if executor is None and (workers is not None or address is not None):
         raise InputError("workers and address are for a cluster. Add executor='ray', or leave them out.")
-    mapper = Mapper(self, frame, template, Settings(options, config), images=images, checkpoint=checkpoint)
-    cluster = RayExecutor(mapper, workers, address) if executor else None
+    settings = Settings(options, config)
+    try:
+        mapper = Mapper(self, frame, template, settings, images=images, checkpoint=checkpoint)
+        cluster = RayExecutor(mapper, workers, address) if executor else None
+    except KeyboardInterrupt:
+        self.last_map = unanswered_frame(frame, settings)
+        raise
     if in_kernel() and progress.listener() is None:
         return _watched(mapper, cluster)
     with passing_progress():
@@ -59,8 +65,8 @@ def _watched(mapper: Mapper, cluster: RayExecutor | None) -> pd.DataFrame:
         with output.showing_progress():
             return mapper.run(view.ticker(output), cluster)
     finally:
-        stays = mapper.ending is not None and (mapper.notes or mapper.result["error"].notna().any())
-        output.finish(view.ended("the model's last_map") if stays and mapper.done else None)
+        stays = mapper.done and (mapper.notes or mapper.result["error"].notna().any())
+        output.finish(view.ended("the model's last_map") if stays else None)
 
 
 def _reporter(mapper: Mapper) -> Callable[[], None]:

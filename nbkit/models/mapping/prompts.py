@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import itertools
 import mimetypes
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from nbkit.core import checks, media, placeholders
@@ -15,6 +17,7 @@ from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.images import is_image, open_image
 from nbkit.core.parts import MAX_MEDIA, PartReader
 from nbkit.core.placeholders import Placeholder
+from nbkit.models.mapping.cells import CellWriter
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +45,7 @@ class _Slot(NamedTuple):
 
     placeholder: Placeholder
     cells: Any
+    writer: CellWriter
     pictures: bool
     """It is named as a column of images, or has one in it. Then a string in it is a path or a URL."""
 
@@ -91,14 +95,9 @@ class RowPrompts:
 
     def parts(self, position: int) -> Parts:
         """One row's text and images, in order, with no two texts side by side."""
-        parts: Parts = []
-        for piece in self._pieces:
-            for part in self._filled(piece, position) if isinstance(piece, _Slot) else piece:
-                if isinstance(part, str) and parts and isinstance(parts[-1], str):
-                    parts[-1] += part
-                else:
-                    parts.append(part)
-        return parts
+        filled = (self._filled(piece, position) if isinstance(piece, _Slot) else piece for piece in self._pieces)
+        groups = itertools.groupby(itertools.chain.from_iterable(filled), lambda part: isinstance(part, str))
+        return [part for is_text, group in groups for part in (placeholders.as_parts(group) if is_text else group)]
 
     def own_parts(self, position: int) -> Parts:
         """What one row puts into the template."""
@@ -111,7 +110,7 @@ class RowPrompts:
             with suppress(InputError):
                 value = self._value(slot, position)
                 if not slot.pictures and not _holds_pictures(value):
-                    texts += placeholders.as_parts([value])
+                    texts += _as_text(slot, value)
                 elif isinstance(value, (str, os.PathLike)):
                     texts.append(re.split(r"[/\\]", media.name_of(value, "image"))[-1])
         return texts
@@ -129,13 +128,17 @@ class RowPrompts:
             return self._slot(piece, pictures=piece.name in images)
         if variables is None or piece.name not in variables:
             raise self._no_column(piece.text, piece.name, "column" if variables is None else "column or variable")
-        return self._text_or_images(piece.value(variables))
+        value = piece.value(variables)
+        with _writing(piece):
+            parts = placeholders.as_parts([placeholders.filled_in(value)])
+        return [part if isinstance(part, str) else self._new_reader().images(part)[0]["image"] for part in parts]
 
     def _slot(self, placeholder: Placeholder, *, pictures: bool) -> _Slot:
         if self._names.count(placeholder.name) > 1:
             raise InputError(f"The frame has several columns called {placeholder.name}. Rename or drop all but one.")
         column = self._frame.iloc[:, self._names.index(placeholder.name)]
-        return _Slot(placeholder, column.array, pictures or (not placeholder.steps and _has_pictures(column)))
+        writer = CellWriter(column, placeholder)
+        return _Slot(placeholder, column.array, writer, pictures or (not placeholder.steps and _has_pictures(column)))
 
     def _shared_images(self, source: Any) -> Parts:
         if isinstance(source, str) and not media.is_url(source) and not set(source) & set("./\\"):
@@ -157,14 +160,10 @@ class RowPrompts:
     def _filled(self, slot: _Slot, position: int) -> Parts:
         name, value = slot.placeholder.name, self._value(slot, position)
         if not slot.pictures and not _holds_pictures(value):
-            return list(placeholders.as_parts([value]))
+            return list(_as_text(slot, value))
         if len(sources := _listed(value)) > MAX_MEDIA:
             raise InputError(f"The limit is {MAX_MEDIA} images in one prompt, and {name} has more. Send fewer.")
         return [part for source in sources for part in self._read(source, name)]
-
-    def _text_or_images(self, value: object) -> Parts:
-        parts = placeholders.as_parts([value])
-        return [part if isinstance(part, str) else self._new_reader().images(part)[0]["image"] for part in parts]
 
     def _read(self, source: Any, column: str) -> Parts:
         if _is_dataset_image(source):
@@ -197,6 +196,22 @@ def shows_pictures(frame: pd.DataFrame, template: str) -> bool:
         piece.name for piece in placeholders.split(template, names) if not isinstance(piece, str) and not piece.steps
     }
     return any(_has_pictures(frame.iloc[:, place]) for place, name in enumerate(names) if name in whole)
+
+
+def _as_text(slot: _Slot, value: object) -> list[str]:
+    with _writing(slot.placeholder):
+        return placeholders.as_parts([placeholders.filled_in(slot.writer.plain(value))])
+
+
+@contextmanager
+def _writing(placeholder: Placeholder) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # a value's own str may raise anything
+        cause = traceback.format_exception_only(error)[0].strip()[:200].rstrip(".")
+        raise InputError(f"{placeholder.text} cannot be written as text ({cause}). Put text in its place.") from None
 
 
 def _has_pictures(column: pd.Series[Any]) -> bool:

@@ -31,6 +31,7 @@ class MapView:
 
     def __init__(self, mapper: Mapper, hints: Sequence[str] = ()) -> None:
         self._mapper, self._hints = mapper, hints
+        mapper.in_view = True
         self._inputs: dict[int, tuple[str, str]] = {}
         self._drawn_at = -math.inf
 
@@ -88,14 +89,13 @@ class MapView:
         shares = [(mapper.resumed, _GREY), (mapper.done - mapper.resumed - failed, BLUE), (failed, _ORANGE)]
         self._inputs = {at: self._inputs.get(at) or self._input(at) for at in positions}
         rows = [self._row(at, row, (errors or {}).get(at)) for at in positions if (row := mapper.rows[at])]
-        measure = "probability" if mapper.config.choices else "confidence"
         hints, line = [*self._hints, *mapper.notes], self._footer()
         html = markup.card(
             markup.notes(hints),
             head,
             _track(shares, total),
             _choice_bars(choices),
-            _grid([cells for cells, _ in rows], measure, wraps=mapper.ending is not None),
+            _grid([cells for cells, _ in rows], wraps=mapper.ending is not None),
             markup.notes(remarks),
             footer(line),
         )
@@ -109,7 +109,7 @@ class MapView:
         label, (given, picture) = self._label(position), self._inputs[position]
         error = error or row.error
         said = _excerpt(error or row.output or "", 160)
-        share = (row.choice_probs or {}).get(row.output or "", row.confidence)
+        share = row.confidence
         sure = "" if error or share is None or math.isnan(share) else f"{share:.0%}"
         cells = [
             f"<span style='opacity:.6'>{escape(label)}</span>",
@@ -141,7 +141,10 @@ class MapView:
 
     def _label(self, position: int) -> str:
         label = self._mapper.prompts.index[position]
-        return _excerpt(", ".join(map(str, label)) if isinstance(label, tuple) else str(label), 24)
+        try:
+            return _excerpt(", ".join(map(str, label)) if isinstance(label, tuple) else str(label), 24)
+        except Exception:  # a label's own str
+            return f"at {position}"
 
     def _footer(self) -> str:
         mapper = self._mapper
@@ -198,11 +201,11 @@ def _choice_bars(choices: Sequence[tuple[str, int]]) -> str:
     return markup.table([*rows, *rest], "margin-bottom:10px")
 
 
-def _grid(rows: Sequence[Sequence[str]], measure: str, *, wraps: bool) -> str:
+def _grid(rows: Sequence[Sequence[str]], *, wraps: bool) -> str:
     """While the rows change, each is one line, so that the page holds still."""
     if not rows:
         return ""
-    head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", measure)]
+    head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", "confidence")]
 
     def line(cells: Sequence[str], style: str) -> str:
         spans = "".join(

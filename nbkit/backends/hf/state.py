@@ -1,0 +1,111 @@
+"""What a model in memory answers by, besides its weights, as values that JSON can hold. It imports no engine."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+_ADAPTER = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_BOOKKEEPING = ("_name_or_path", "_from_model_config", "transformers_version", "architectures", "use_cache", "dtype")
+_OWN_HOOKS = ("transformers", "accelerate")  # they record outputs and move tensors, and are added on first use
+_MOST_VALUES = 10_000
+
+
+def of(model: Any, tokenizer: Any) -> dict[str, object]:
+    modules = list(model.named_modules())
+    hooks = [(name, _described(hook)) for name, module in modules for hook in _hooks(module)]
+    return {
+        "the hooks": [*hooks, *global_hooks()],
+        "the adapters": [
+            (name, [vars(module).get(each) for each in _ADAPTER])
+            for name, module in modules
+            if _ADAPTER[0] in vars(module)
+        ],
+        "the model's config": [_settings(model.config.to_dict()), [type(module).__name__ for _, module in modules]],
+        "the tokenizer": tokenizer and _rules(tokenizer),
+    }
+
+
+def global_hooks() -> list[object]:
+    """Those that torch runs for every module."""
+    if (registry := sys.modules.get("torch.nn.modules.module")) is None:
+        return []
+    hooks = [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]
+    return [_described(hook) for hook in hooks]
+
+
+def generation_settings(model: Any) -> object:
+    own = getattr(model, "generation_config", None)
+    return _settings(own.to_diff_dict()) if own else None
+
+
+def _settings(values: Mapping[str, Any]) -> str:
+    return json.dumps({name: values[name] for name in sorted(values) if name not in _BOOKKEEPING}, default=repr)
+
+
+def _rules(tokenizer: Any) -> object:
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        rules = sorted(tokenizer.get_vocab().items())
+    else:  # each call sets these two anew
+        rules = [each for each in json.loads(backend.to_str()).items() if each[0] not in ("truncation", "padding")]
+    return [rules, tokenizer.special_tokens_map]
+
+
+def _hooks(module: Any) -> Iterator[Any]:
+    """A `forward` that was replaced counts as one."""
+    replaced = [vars(module)["forward"]] if "forward" in vars(module) else []
+    for hook in (*module._forward_pre_hooks.values(), *replaced, *module._forward_hooks.values()):
+        if str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] not in _OWN_HOOKS:
+            yield hook
+
+
+def _described(hook: object) -> list[str]:
+    """Its code, and the values that it can reach, nearest first."""
+    described: list[str] = []
+    waiting, seen = deque([hook]), dict[int, object]()
+    while waiting and len(described) < _MOST_VALUES:
+        text, inner = _opened(value := waiting.popleft())
+        described.append(text)
+        if id(value) not in seen:
+            seen[id(value)] = value
+            waiting.extend(inner)
+    return described
+
+
+def _opened(value: Any) -> tuple[str, Iterable[object]]:
+    """What a value is by itself, and the values in it."""
+    kind = type(value).__qualname__
+    if isinstance(value, (str, bytes, int, float, slice, range, Enum, type, np.generic, type(None))):
+        return repr(value), ()
+    if isinstance(value, ModuleType):
+        return value.__name__, ()
+    if hasattr(type(value), "detach") and not value.is_meta:
+        value = value.detach().cpu().double().numpy()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}", ()
+    if isinstance(value, (set, frozenset)):
+        return kind, sorted(value, key=repr)
+    if isinstance(value, (list, tuple, dict)):
+        return f"{kind} {len(value)}", value.items() if isinstance(value, dict) else value
+    if isinstance(value, CodeType):
+        return value.co_code.hex(), [value.co_names, value.co_consts]
+    if isinstance(value, FunctionType):
+        named = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+        closed = [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
+        return kind, [value.__code__, value.__defaults__, value.__kwdefaults__, closed, named]
+    if isinstance(value, MethodType):
+        return kind, [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return kind, [value.func, value.args, value.keywords]
+    if hasattr(value, "named_modules"):  # the model itself, or one of the caller's: its weights, not its workings
+        return kind, () if hasattr(value, "config") else value.parameters()
+    return kind, [type(value).__call__ if callable(value) else None, getattr(value, "__dict__", None)]
