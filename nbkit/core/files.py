@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
-import webencodings
+import webencodings  # type: ignore[import-untyped]
 
 from nbkit.core import checks
 from nbkit.core.errors import InputError

@@ -32,6 +32,14 @@ def name_of(source: object, kind: str) -> str:
     return (re.sub(r"(?<=//)[^/]*@|[?#].*", "", str(source)) if is_url(source) else str(source))[:300]
 
 
+def file_of(source: object) -> str | None:
+    """The real path of the file that a path names, or that an open file or a PIL image was opened from."""
+    for named in (source, getattr(source, "filename", None), getattr(source, "name", None)):
+        if isinstance(named, (str, os.PathLike)) and os.path.isfile(path := user_path(named)):  # noqa: PTH113
+            return os.path.realpath(path)
+    return None
+
+
 def read_media(source: Any, kind: str) -> bytes:
     name = name_of(source, kind)
     if isinstance(source, (bytes, bytearray, memoryview)):

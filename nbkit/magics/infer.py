@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 from IPython.core.magic import magics_class
 from IPython.display import display
@@ -20,7 +21,7 @@ from nbkit.models.base import Model, open_models
 from nbkit.models.cv import CVModel
 from nbkit.models.loading import default_model, load
 from nbkit.results.views.live import LiveOutput
-from nbkit.results.vision import picture_format
+from nbkit.results.vision import picture_format, require_other_file
 
 _TASKS = ("classify", "detect", "segment", "ocr", "embed-image", "custom")
 _USUAL_THRESHOLDS = ", ".join(f"{task} {threshold}" for task, threshold in THRESHOLDS.items())
@@ -63,13 +64,14 @@ class InferMagics(NotebookMagics):
                 asked.require_fit(task)
             if path is not None:
                 picture_format(path)
+                require_other_file(path, media.file_of(given))
             limits = (model._max_pixels or 0 for model in open_models() if isinstance(model, CVModel))
             image = open_image(given, max_pixels=max([MAX_PIXELS, *limits]))  # the model applies its own
             hints: list[str] = []
             model = self._named(names[0], task) if names else self._usual(task, output, hints)
             with output.showing_progress(hints):
                 progress.report(progress.Progress(f"Running {model.info.name}"))
-                results = model.infer(image, **options)
+                results = replace(model.infer(image, **options), _source=media.file_of(given))
             self._bind(results, "_results", variable)
             output.finish(findings_view(results, hints))
             if profile:

@@ -10,6 +10,7 @@ from nbkit.backends.vision.options import InferOptions
 from nbkit.backends.vision.runner import VisionRunner
 from nbkit.core.config import ModelConfig, build
 from nbkit.core.images import open_image
+from nbkit.core.media import file_of
 from nbkit.models.base import Model
 from nbkit.models.signatures import takes_fields_of
 from nbkit.results.vision import CVResults
@@ -34,10 +35,17 @@ class CVModel(Model[VisionRunner]):
         runner, asked = self._open_runner(), build(InferOptions, None, options)
         asked.require_fit(self.task)
         upright = open_image(image, max_pixels=self._max_pixels)
-        found, profile = runner.infer(upright, asked)
+        (found, rotation), profile = runner.infer(upright, asked)
         notes = () if found else (_nothing_found(asked.threshold_for(self.task)),)
         return CVResults(
-            _found=tuple(found), task=self.task, image=upright, model=self.info, profile=profile, notes=notes
+            _found=tuple(found),
+            task=self.task,
+            image=upright,
+            model=self.info,
+            profile=profile,
+            notes=notes,
+            rotation=rotation,
+            _source=file_of(image),
         )
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -14,6 +16,8 @@ from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.files import user_path, write_bytes
 from nbkit.core.identity import ModelInfo
+from nbkit.core.images import open_image
+from nbkit.core.media import read_media
 from nbkit.results.profile import ProfilingData
 
 if TYPE_CHECKING:
@@ -87,6 +91,10 @@ class CVResults(Sequence[CVResult]):
     profile: ProfilingData
     notes: tuple[str, ...] = ()
     """Remarks that are shown with the result."""
+    rotation: int = 0
+    """The degrees by which the text that was read is turned anticlockwise in `image`: 0, 90, 180 or 270."""
+    _source: str | None = field(default=None, compare=False)
+    """The file that the image came from, if that is known."""
 
     @property
     def text(self) -> str:
@@ -94,8 +102,9 @@ class CVResults(Sequence[CVResult]):
         text, previous = "", None
         for result in self:
             if result.text is not None:
-                text += (" " if _follows(result.bbox, previous) else "\n") + result.text
-                previous = result.bbox
+                box = result.bbox and _as_read(result.bbox, self.rotation)
+                text += (" " if _follows(box, previous) else "\n") + result.text
+                previous = box
         return text[1:]
 
     def to_frame(self) -> pd.DataFrame:
@@ -115,15 +124,25 @@ class CVResults(Sequence[CVResult]):
         return annotated(self.image, self, self.image.size, captions=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the annotated image, as PNG, JPEG or WebP."""
+        """Write the annotated image, as PNG, JPEG or WebP. The original is never replaced."""
         kind, file = picture_format(path), io.BytesIO()
+        require_other_file(path, self._source)
         if self.task == "embed-image":
             raise InputError("An embedding cannot be drawn on its image. Use numpy.save(path, results[0].embedding).")
         try:
             self.annotated().save(file, kind, quality=92)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot save this image as {kind} ({error}). Use .png.") from None
+        if not (self._source and Path(self._source).exists()) and self._is_in(path, file.getvalue()):
+            raise _original_error(path)
         write_bytes(path, file.getvalue())
+
+    def _is_in(self, path: str | os.PathLike[str], annotated: bytes) -> bool:
+        """An array or bytes do not say which file they came from, so its pixels must."""
+        with suppress(ValueError):  # which an InputError is
+            data = read_media(Path(os.path.realpath(user_path(path))), "image")
+            return data != annotated and open_image(data, max_pixels=self.image.width * self.image.height) == self.image
+        return False
 
     @overload
     def __getitem__(self, index: int) -> CVResult: ...
@@ -151,6 +170,26 @@ def picture_format(path: str | os.PathLike[str]) -> str:
     if (kind := _SAVED_AS.get(user_path(path).suffix.lower())) is None:
         raise InputError(f"{path} does not end in .png, .jpg or .webp. An annotated image is saved as one of those.")
     return kind
+
+
+def require_other_file(path: str | os.PathLike[str], source: str | None) -> None:
+    try:
+        same = source is not None and Path(os.path.realpath(user_path(path))).samefile(source)
+    except (OSError, ValueError):
+        return
+    if same:
+        raise _original_error(path)
+
+
+def _original_error(path: object) -> InputError:
+    return InputError(f"{path} is the original image, which the annotated one would replace. Choose another name.")
+
+
+def _as_read(box: BoundingBox, rotation: int) -> BoundingBox:
+    """Turned clockwise about the origin."""
+    for _ in range(rotation // 90):
+        box = BoundingBox(-box.y - box.height, box.x, box.height, box.width)
+    return box
 
 
 def _follows(box: BoundingBox | None, previous: BoundingBox | None) -> bool:

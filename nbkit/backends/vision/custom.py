@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbkit.backends.vision.options import InferOptions
-from nbkit.backends.vision.runner import Result, VisionEngine
+from nbkit.backends.vision.runner import Found, Result, VisionEngine
 from nbkit.core import checks, machine
 from nbkit.core.errors import EngineError, InputError, NbkitError, detached, did_you_mean
 from nbkit.core.identity import ModelInfo
@@ -50,7 +50,7 @@ class CustomEngine:
         self._function = function
         self.info = ModelInfo(source=str(getattr(function, "__name__", type(function).__name__)), backend="python")
 
-    def run(self, image: Image, options: InferOptions) -> list[CVResult]:
+    def run(self, image: Image, options: InferOptions) -> Found:
         try:
             given = _listed(self._function(image.copy()))
         except Exception as error:
@@ -60,7 +60,7 @@ class CustomEngine:
         if len(given) > MAX_RESULTS:
             raise InputError(f"{self.info.name} gave over {MAX_RESULTS:,} results, which is the limit. Return fewer.")
         try:
-            return options.kept([_checked(each, image.size) for each in given])
+            return Found(options.kept([_checked(each, image.size) for each in given]))
         except InputError as error:
             raise InputError(f"In what {self.info.name} returned: {error}") from None
 

@@ -9,7 +9,7 @@ import torch
 from nbkit.backends.hf.running import identity, release, running, used_memory
 from nbkit.backends.sources import Source
 from nbkit.backends.vision.options import TOP_LABELS, InferOptions
-from nbkit.backends.vision.runner import box_within
+from nbkit.backends.vision.runner import Found, box_within
 from nbkit.backends.vision.segments import segmentation_kind, segmentations, segments
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
@@ -36,7 +36,7 @@ class TransformersVision:
         self._check_memory = config.check_memory
         self.info = identity(source, model)
 
-    def run(self, image: Image, options: InferOptions) -> list[CVResult]:
+    def run(self, image: Image, options: InferOptions) -> Found:
         if max(image.size) > MAX_ASPECT * min(image.size):
             raise InputError(
                 f"The image is {image.width:,} × {image.height:,}, and one side may be at most {MAX_ASPECT} times the "
@@ -44,7 +44,7 @@ class TransformersVision:
             )
         tasks = {"classify": self._classify, "detect": self._detect, "segment": self._segment}
         with running(self._model, self._threads):
-            return tasks.get(self._task, self._embed)(image, options)
+            return Found(tasks.get(self._task, self._embed)(image, options))
 
     def memory_bytes(self) -> int:
         return used_memory(self._device)

@@ -6,14 +6,14 @@ import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from nbkit.backends.onnx_files import with_external_data
 from nbkit.backends.private import private_copy
 from nbkit.backends.vision.options import InferOptions
-from nbkit.backends.vision.runner import box_within
+from nbkit.backends.vision.runner import Found, box_within
 from nbkit.backends.weights import refuse_pointer, require_room
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
@@ -28,8 +28,16 @@ if TYPE_CHECKING:
 _LONGEST_SIDE, _SHORTEST_SIDE = 2000, 32
 _MOST_OBLONG = 4
 _DOUBTFUL = 0.9
+_VOTING_LINES, _CLEAR_GAIN = 6, 0.02
+_TALL = 1.5  # rapidocr turns such a box anticlockwise before it reads it
 _SETTINGS = {"Global.log_level": "error", "Global.use_cls": False, "Global.text_score": 0.0}
 _OUTPUT_RANKS = {"det_model": (4, "finds text"), "rec_model": (3, "reads a line of text")}
+
+
+class _Line(NamedTuple):
+    points: Any
+    text: str
+    score: float
 
 
 class OcrEngine:
@@ -50,19 +58,42 @@ class OcrEngine:
         source = "+".join(path.name for path in files.values()) or "PP-OCR"
         self.info = ModelInfo(source=source, backend="rapidocr", device=device)
 
-    def run(self, image: Image, options: InferOptions) -> list[CVResult]:
+    def run(self, image: Image, options: InferOptions) -> Found:
+        page, scale, lines = self._read(image)
+        if rotation := self._rotation(page, lines):
+            page, scale, lines = self._read(image.rotate(-rotation, expand=True))
+        results = []
+        for points, text, score in lines:
+            if score < _DOUBTFUL:
+                score, text = max((score, text), self._upside_down(page, points))
+            if score >= options.threshold_for("ocr"):
+                placed = _turned_back(points * scale, rotation, image.size)
+                box = box_within(image.size, [*placed.min(axis=0), *placed.max(axis=0)])
+                results.append(CVResult(text=text, confidence=min(float(score), 1.0), bbox=box))
+        return Found(options.kept(results), rotation)
+
+    def _read(self, image: Image) -> tuple[Any, Any, list[_Line]]:
         page, scale = _page(image)
         read = self._reader(page, use_det=True)
         if not getattr(read, "txts", None):
-            return []
-        lines = []
-        for points, text, score in zip(read.boxes, read.txts, read.scores, strict=True):
-            if score < _DOUBTFUL:
-                score, text = max((score, text), self._upside_down(read.img, points))
-            if score >= options.threshold_for("ocr"):
-                box = box_within(image.size, [*(points.min(axis=0) * scale), *(points.max(axis=0) * scale)])
-                lines.append(CVResult(text=text, confidence=min(float(score), 1.0), bbox=box))
-        return options.kept(lines)
+            return None, scale, []
+        return read.img, scale, list(map(_Line, read.boxes, read.txts, read.scores))
+
+    def _rotation(self, page: Any, lines: list[_Line]) -> int:
+        """The degrees by which the page is turned anticlockwise. Its longest lines tell, by reading better one way."""
+        wide: list[_Line] = []
+        tall: list[_Line] = []
+        for line in sorted(lines, key=lambda line: -_sides(line).max()):
+            if len(line.text) > 1:  # one letter is tall when it stands upright
+                width, height = _sides(line)
+                (tall if height >= _TALL * width else wide).append(line)
+        sideways = sum(_sides(line).max() for line in tall) > sum(_sides(line).max() for line in wide)
+        voters = (tall if sideways else wide)[:_VOTING_LINES]
+        upside_down = False
+        if any(line.score < 1 - _CLEAR_GAIN for line in voters):
+            gains = [self._upside_down(page, line.points)[0] - line.score for line in voters]
+            upside_down = np.average(gains, weights=[_sides(line).max() for line in voters]) > _CLEAR_GAIN
+        return (270 * sideways + 180 * int(upside_down)) % 360
 
     def _upside_down(self, page: Any, points: Any) -> tuple[float, str]:
         """In place of rapidocr's classifier of direction, which also turns over some upright lines."""
@@ -74,6 +105,17 @@ class OcrEngine:
 
     def memory_bytes(self) -> int:
         return machine.resident_memory()
+
+
+def _sides(line: _Line) -> Any:
+    """Width and height. The corners run clockwise from the top left."""
+    return np.linalg.norm(line.points[[1, 3]] - line.points[0], axis=1)
+
+
+def _turned_back(points: Any, rotation: int, size: tuple[int, int]) -> Any:
+    """From the page as it was read to the picture of this size."""
+    (x, y), (width, height) = points.T, size
+    return np.transpose({0: (x, y), 90: (y, height - x), 180: (width - x, height - y), 270: (width - y, x)}[rotation])
 
 
 def _page(image: Image) -> tuple[Image, Any]:

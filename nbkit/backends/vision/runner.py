@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from nbkit.backends.peak import PeakMemory
 from nbkit.backends.vision.options import InferOptions
@@ -19,10 +19,15 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
+class Found(NamedTuple):
+    results: list[CVResult]
+    rotation: int = 0
+
+
 class VisionEngine(Protocol):
     info: ModelInfo
 
-    def run(self, image: Image, options: InferOptions) -> list[CVResult]: ...
+    def run(self, image: Image, options: InferOptions) -> Found: ...
 
     def memory_bytes(self) -> int:
         """Called from another thread, while `run` goes on."""
@@ -43,20 +48,18 @@ class VisionRunner:
         self.info = self._holder.call(lambda engine: engine.info)
         self._load_time_s: float | None = time.perf_counter() - started
 
-    def infer(self, image: Image, options: InferOptions) -> tuple[list[CVResult], ProfilingData]:
+    def infer(self, image: Image, options: InferOptions) -> tuple[Found, ProfilingData]:
         return self._holder.call(lambda engine: self._profiled(engine, image, options))
 
     def close(self) -> None:
         self._holder.close()
 
-    def _profiled(
-        self, engine: VisionEngine, image: Image, options: InferOptions
-    ) -> tuple[list[CVResult], ProfilingData]:
+    def _profiled(self, engine: VisionEngine, image: Image, options: InferOptions) -> tuple[Found, ProfilingData]:
         started = time.perf_counter()
         with PeakMemory(engine.memory_bytes) as peak:
-            results = engine.run(image, options)
+            found = engine.run(image, options)
         load_time_s, self._load_time_s = self._load_time_s, None
-        return results, ProfilingData(
+        return found, ProfilingData(
             load_time_s=load_time_s,
             total_time_s=time.perf_counter() - started,
             peak_memory_bytes=peak.bytes,
