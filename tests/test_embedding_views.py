@@ -103,7 +103,7 @@ def kernel():
 
 
 def test_the_magic_shows_a_heatmap_and_a_map(kernel):
-    cell = kernel.check(f"%%embed -o vectors --profile\n{TEXTS[0]}\n\n  {TEXTS[1]}\r\n{TEXTS[2]}\n{LONG}")
+    cell = kernel.check(f"%%embed -o vectors --profile --truncate\n{TEXTS[0]}\n\n  {TEXTS[1]}\r\n{TEXTS[2]}\n{LONG}")
     summary, *charts = cell.outputs
     assert f"this uses {MINILM}" in summary["text/plain"]
     assert "Text 3 was truncated" in summary["text/html"]

@@ -92,10 +92,43 @@ class TestEveryEngine:
         monkeypatch.setattr(reference, "max_seq_length", limit := LIMITS.get(engine, 256))
         texts = ["Hi", LONG + "yes", LONG + "no"]
         with pytest.warns(UserWarning, match=f"Texts 1, 2 were truncated at the model's limit of {limit} tokens"):
-            vectors = embedder.embed(texts)
+            vectors = embedder.embed(texts, truncate=True)
         assert vectors.truncated == (False, True, True)
         assert cosines(vectors, reference.encode(texts)).min() >= FLOORS[engine]
         np.testing.assert_allclose(vectors[1], vectors[2], atol=1e-3)
+
+    @pytest.mark.parametrize("prefix", ["", "a note: "])
+    def test_all_of_a_long_text_counts(self, engine, embedder, reference, prefix):
+        room = LIMITS.get(engine, 256) - len(reference.tokenizer(prefix)["input_ids"])
+        windows = [["cat", "dog"] * room, ["bank", "loan"] * room, ["snow"] * (room // 3)]
+        parts = [" ".join(words[:room]) for words in windows]  # each word is one token
+        expected = np.average(reference.encode(parts, prompt=prefix), axis=0, weights=[room, room, room // 3])
+        vectors = embedder.embed(["Hi", " ".join(parts)], prefix=prefix, batch_size=2)
+        assert cosines(vectors, np.stack([reference.encode(prefix + "Hi"), expected])).min() >= FLOORS[engine]
+        assert (vectors.truncated, vectors.notes) == ((False, False), ())
+        assert np.linalg.norm(vectors[1]) == pytest.approx(1)
+
+    def test_a_window_may_end_inside_a_word(self, engine, embedder, reference):
+        text = "a " + "unaffable tokenization " * (LIMITS.get(engine, 256) // 3)
+        body, room = reference.tokenizer(text, verbose=False)["input_ids"][1:-1], LIMITS.get(engine, 256) - 2
+        parts = [body[:room], body[room:]]
+        with torch.no_grad():
+            features = [torch.tensor([[101, *part, 102]]) for part in parts]
+            each = [reference({"input_ids": ids, "attention_mask": ids > 0})["sentence_embedding"] for ids in features]
+        expected = np.average(torch.cat(each), axis=0, weights=list(map(len, parts)))
+        assert cosines(embedder.embed(text), expected[None]) >= (0.99 if engine == "ollama" else FLOORS[engine])
+
+    def test_a_special_tokens_spelling_is_read_as_sentence_transformers_reads_it(self, engine, embedder, reference):
+        texts = [
+            "one </s> two [sep] <|im_end|> [unused1]",
+            "A title[SEP]an abstract",
+            "[CLS] a [MASK] [PAD] [UNK] [SEP]",
+        ]
+        if engine == "ollama":
+            with pytest.raises(nbkit.NbkitError, match="misreads"):
+                embedder.embed(texts.pop())
+            texts.pop()
+        assert cosines(embedder.embed(texts), reference.encode(texts)).min() >= FLOORS[engine]
 
     def test_token_ids_and_raw_vectors(self, engine, embedder, reference):
         ids = reference.tokenizer(TEXTS[0])["input_ids"]
@@ -153,7 +186,11 @@ def test_a_models_own_modules_are_followed(family, backend, reference, tmp_path)
     with nbkit.load(tmp_path / "whole", backend=backend) as embedder:
         assert (embedder.dim, embedder.info.n_ctx, embedder.prefixes) == (16, 48, prompts)
         texts = [*TEXTS, LONG]
-        np.testing.assert_allclose(embedder.embed(texts), made.encode(texts), atol=1e-4)
+        np.testing.assert_allclose(embedder.embed(texts, truncate=True), made.encode(texts), atol=1e-4)
+        room = 48 - len(reference.tokenizer(prompts["document"])["input_ids"])
+        parts = ["cat " * room, "dog " * 5]
+        mean = np.average(made.encode(parts), axis=0, weights=[room, 5])
+        np.testing.assert_allclose(embedder.embed("".join(parts))[0], mean / np.linalg.norm(mean), atol=1e-4)
         np.testing.assert_allclose(embedder.embed(TEXTS[:2], prefix=""), made.encode(TEXTS[:2], prompt=""), atol=1e-4)
         expected = made.encode_document(TEXTS) @ made.encode_query("a cat")
         assert embedder.nearest("a cat", TEXTS, k=1).similarities == pytest.approx([expected.max()], abs=1e-4)
@@ -162,7 +199,7 @@ def test_a_models_own_modules_are_followed(family, backend, reference, tmp_path)
 def test_older_pooling_files_and_unknown_modules(reference, tmp_path):
     tiny("xlm-roberta", tmp_path, reference.tokenizer)
     with nbkit.load(tmp_path) as bare, pytest.warns(UserWarning, match="limit of 64 tokens"):
-        assert "states no pooling" in bare.embed(LONG).notes[1]
+        assert "states no pooling" in bare.embed(LONG, truncate=True).notes[1]
     names = ["Transformer", "Pooling"]
     listed = [
         {"name": name, "path": "1_Pooling" * at, "type": f"sentence_transformers.models.{name}"}
@@ -214,7 +251,8 @@ def test_whatever_holds_texts_is_taken(minilm):
         (["a" * 4_000_001], {}, "limit is 4,000,000"),
         ([[101, -1]], {}, "token id of text 0"),
         ([[101]], {"prefix": "a"}, "Leave prefix out"),
-        (["a", LONG], {"truncate": False}, "Text 1 is longer than the model's limit of 256"),
+        (["a"], {"prefix": LONG}, "no room for a text"),
+        (pd.Series([101, 102]), {}, "Text 0 must be a string"),
         (["a"], {"batch_size": 0}, "batch_size must be"),
         (["a"], {"normalise": True}, "Did you mean normalize"),
     ],
@@ -262,8 +300,6 @@ def test_an_unknown_server_leaves_truncation_unknown():
         assert vectors[:, 0] / vectors[:, 1] == pytest.approx([2, 4, 3])
         assert (vectors.truncated, vectors.profile.prompt_tokens) == ((None,) * 3, None)
         assert "does not say" in vectors.notes[0]
-        with pytest.raises(nbkit.NbkitError, match="truncate=False cannot apply"):
-            embedder.embed("a", truncate=False)
         for data in ([], [{"embedding": [1, 2, 3]}], [{"embedding": [[1, 2]]}], [{"embedding": [None, 1]}], "no"):
             server.reply = {"data": data}
             with pytest.raises(nbkit.NbkitError, match=r"one vector for each text|not finite"):
@@ -274,5 +310,5 @@ def test_a_stand_in_for_vllm_is_sent_long_texts_cut():
     server = Counting(owned_by="vllm", max_model_len=16)
     with server.serving() as url, nbkit.load(url, task="embed", backend="vllm") as embedder:
         with pytest.warns(UserWarning, match="Text 0 was truncated"):
-            embedder.embed(["a " * 20, "b"])
+            embedder.embed(["a " * 20, "b"], truncate=True)
         assert [body["input"] for _, body, _ in server.seen[-2:]] == [["b"], [[1, *[5] * 14, 2]]]

@@ -55,7 +55,7 @@ def test_any_script_gets_the_models_own_vector(engine, reference, tmp_path):
         assert cosines(embedder.embed(texts), reference.encode(texts)).min() >= 0.999
         long = [" ".join(TEXTS) * 3]
         with pytest.warns(UserWarning, match="truncated"):
-            assert cosines(embedder.embed(long), reference.encode(long)) >= 0.999
+            assert cosines(embedder.embed(long, truncate=True), reference.encode(long)) >= 0.999
         if engine == "ollama":
             for text, word in zip([*PUNCTUATED, "’ " + long[0]], ["’", "—", "。", r"\[SEP\]", "’"], strict=True):
                 with pytest.raises(nbkit.NbkitError, match=f"misreads '{word}'.*llama-server"):

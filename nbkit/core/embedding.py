@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numbers
+import reprlib
+import sys
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,9 @@ from numpy.typing import NDArray
 from nbkit.core import checks
 from nbkit.core.config import Validated
 from nbkit.core.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Item: TypeAlias = str | tuple[int, ...]
 """A text, or its token ids."""
@@ -25,7 +30,7 @@ class EmbeddingConfig(Validated):
 
     batch_size: int = 32
     normalize: bool = True
-    truncate: bool = True
+    truncate: bool = False
     prefix: str | None = None
 
     def __post_init__(self) -> None:
@@ -37,17 +42,32 @@ class EmbeddingConfig(Validated):
 
 def checked_items(given: object) -> list[Item]:
     """One text, or one list of token ids, counts as a list of one."""
-    if hasattr(given, "columns"):
-        raise InputError("A table is not a list of texts. Pass one of its columns.")
+    if (columns := columns_of(given)) is not None:
+        raise InputError(f"A table is not a list of texts. Pass one of its columns: {reprlib.repr(columns)}.")
+    is_column = index_of(given) is not None
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str):
         return [checks.text("The text", given)]
     if isinstance(given, _NOT_LISTS) or not isinstance(given, Iterable):
         checks.refuse("texts", "a text, a list of texts or a list of lists of token ids", given)
     items = list(given)
-    if items and all(isinstance(item, numbers.Integral) for item in items):
+    if items and not is_column and all(isinstance(item, numbers.Integral) for item in items):
         items = [items]
     return [_checked_item(f"Text {index}", item) for index, item in enumerate(items)]
+
+
+def columns_of(given: object) -> list[object] | None:
+    """A table's column names, and None for anything else."""
+    if index_of(given) is not None:  # a Series has its labels as attributes
+        return None
+    names = getattr(given, "column_names" if hasattr(type(given), "column_names") else "columns", None)
+    return list(names) if isinstance(names, Iterable) else None
+
+
+def index_of(given: object) -> pd.Index | None:
+    """The labels of a pandas Series."""
+    pandas = sys.modules.get("pandas")
+    return given.index.copy(deep=True) if pandas and isinstance(given, pandas.Series) else None
 
 
 def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import reprlib
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import magics_class
 from IPython.display import display
 
 from nbkit.core import checks, placeholders
-from nbkit.core.embedding import EmbeddingConfig, Item, checked_items
+from nbkit.core.embedding import EmbeddingConfig, Item, checked_items, columns_of, index_of
 from nbkit.core.errors import InputError
 from nbkit.magics.arguments import Command, Option
 from nbkit.magics.commands import GENERATE, variable_name
@@ -22,6 +24,9 @@ from nbkit.results.views.live import LiveOutput
 from nbkit.results.views.neighbours import neighbours_bundle
 from nbkit.results.views.similarity import similarity_bundle, summary_view
 from nbkit.results.views.text_map import map_bundle
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _VIEWS = ("heatmap", "map", "none")
 
@@ -43,7 +48,7 @@ EMBED = Command(
         Option(("--query-prefix",), 'Put this before the query, such as "query: ".', "TEXT"),
         Option(("--batch-size",), f"Texts at a time ({EmbeddingConfig.batch_size}).", "N", int),
         Option(("--no-normalize",), "Keep the vectors' own lengths.", key="normalize", value=False),
-        Option(("--no-truncate",), "Refuse a text past the model's limit.", key="truncate", value=False),
+        Option(("--truncate",), "Cut a text at the model's limit, in place of averaging its windows."),
         *(GENERATE.flags[flag] for flag in ("--literal", "--profile", "--no-profile")),
     ],
 )
@@ -64,8 +69,8 @@ class EmbedMagics(NotebookMagics):
             body, literal, variables = self.cells.body(cell), options.pop("literal", False), self._shell.user_ns
             hints = [hint] if not literal and (hint := placeholders.hint(body, variables)) else []
             if query is not None and not literal:
-                query = placeholders.fill(query, variables)
-            items, config = self._items(body, literal), EmbeddingConfig(**options)
+                query = self._filled(query)
+            (items, index), config = self._items(body, literal), EmbeddingConfig(**options)
             model = self._model(names, output, hints)
             if query is not None:
                 config = model._for_documents(config)
@@ -76,7 +81,7 @@ class EmbedMagics(NotebookMagics):
                     output.finish(summary_view(embeddings, hints))
 
             with output.showing_progress(hints):
-                embeddings = model._embed(items, config, keep)
+                embeddings = model._embed(items, config, keep, index)
             if query is not None:
                 self._bind(found := model.nearest(query, embeddings, k=k, prefix=prefix), "_neighbours")
                 display(neighbours_bundle(found, said=embeddings.notes), raw=True)
@@ -86,18 +91,37 @@ class EmbedMagics(NotebookMagics):
             if profile:
                 display(embeddings.profile._repr_mimebundle_(), raw=True)
 
-    def _items(self, body: str, literal: bool) -> list[Item]:
-        texts: list[Any] = []
+    def _items(self, body: str, literal: bool) -> tuple[list[Item], pd.Index | None]:
+        groups: list[Any] = []
         for line in filter(None, map(str.strip, body.split("\n"))):
             first, *others = [line] if literal else placeholders.split(line)
-            value: Any = None if others or isinstance(first, str) else first.value(self._shell.user_ns)
-            if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1:
-                texts += list(value)
+            value = None if others or isinstance(first, str) else self._value(first)
+            if isinstance(value, (Collection, Iterator)) and not isinstance(value, str):
+                groups.append(value)
             else:
-                texts.append(line if literal else placeholders.fill(line, self._shell.user_ns))
-        if not texts:
+                groups.append([line if literal else self._filled(line)])
+        checked = [checked_items(group) for group in groups]
+        if not any(checked):
             raise InputError("%%embed has no texts. Write one on each line of the cell.")
-        return checked_items(texts)
+        return [item for items in checked for item in items], _joined_index(groups, checked)
+
+    def _filled(self, text: str) -> str:
+        for piece in placeholders.split(text):
+            if not isinstance(piece, str) and getattr(self._value(piece), "ndim", 0) > 0:
+                raise InputError(
+                    f"{piece.text} is a whole column, which would become one text. "
+                    "Put it alone on a line of the cell. --prefix puts words before each of its texts."
+                )
+        return placeholders.fill(text, self._shell.user_ns)
+
+    def _value(self, placeholder: placeholders.Placeholder) -> object:
+        value = placeholder.value(self._shell.user_ns)
+        if (columns := columns_of(value)) is not None:
+            raise InputError(
+                f"{placeholder.text} is a table. Name one of its columns, as in "
+                f'{{{{{placeholder.name}{placeholder.steps}["COLUMN"]}}}}. It has {reprlib.repr(columns)}.'
+            )
+        return value
 
     def _model(self, names: list[str], output: LiveOutput, hints: list[str]) -> Embedder:
         """A source that is not loaded as an `Embedder` yet becomes one, though it may be a server or a chat model."""
@@ -105,3 +129,16 @@ class EmbedMagics(NotebookMagics):
         if is_source and not any(isinstance(model, Embedder) for model in self.shelf.matching(names[0])):
             self.shelf.open(names[0], {"task": "embed"})
         return self.shelf.pick(Embedder, names, default_model("embed"), output, hints)
+
+
+def _joined_index(groups: list[Any], checked: list[list[Item]]) -> pd.Index | None:
+    """Beside a column with labels of its own, a text that has none is labelled None."""
+    indexes = [index_of(group) for group in groups]
+    if len(indexes) == 1:
+        return indexes[0]
+    if all(index is None or index.tolist() == list(range(len(index))) for index in indexes):
+        return None
+    import pandas as pd
+
+    labels = ([None] * len(items) if index is None else index for index, items in zip(indexes, checked, strict=True))
+    return pd.Index([label for each in labels for label in each], dtype=object, tupleize_cols=False)

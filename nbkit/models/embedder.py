@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from nbkit.backends.embedding.opening import open_engine
 from nbkit.backends.sources import Source
 from nbkit.core import checks, progress
 from nbkit.core.config import ModelConfig, build
-from nbkit.core.embedding import EmbeddingConfig, Item, checked_items, unit
+from nbkit.core.embedding import EmbeddingConfig, Item, checked_items, index_of, unit
 from nbkit.core.errors import EngineError, InputError
 from nbkit.core.tokens import StopReason
 from nbkit.models.base import Model
@@ -24,6 +24,9 @@ from nbkit.models.signatures import takes_fields_of
 from nbkit.results.embeddings import Embeddings, Neighbours, Provenance
 from nbkit.results.profile import ProfilingData
 from nbkit.results.views.live import passing_progress
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _QUIET_S = 1.0  # work shorter than this shows no progress
 _MOST_NAMED = 8
@@ -45,9 +48,10 @@ class Embedder(Model[EmbeddingEngine]):
     def embed(self, texts: Any, *, config: EmbeddingConfig | None = None, **options: Any) -> Embeddings:
         """A float32 array with one row for each text, or each list of token ids. Keywords override `config`.
 
-        A text past the model's limit is cut, with a warning; `truncate=False` makes that an error.
+        A text past the model's limit gets the mean of its windows, weighted by their tokens. `truncate=True` cuts it.
         """
-        return _warned(self._embed(checked_items(texts), build(EmbeddingConfig, config, options), self._keep))
+        items, config = checked_items(texts), build(EmbeddingConfig, config, options)
+        return _warned(self._embed(items, config, self._keep, index_of(texts)))
 
     def nearest(self, query: Any, among: Any, *, k: int = 5, prefix: str | None = None) -> Neighbours:
         """The `k` texts most like `query`, `among` some texts or what `embed` returned.
@@ -58,8 +62,10 @@ class Embedder(Model[EmbeddingEngine]):
         if isinstance(among, np.ndarray) and among.dtype.kind == "f" and not hasattr(among, "texts"):
             raise InputError("These vectors have no texts. Pass the texts, or the whole of what embed returned.")
         if not isinstance(among, Embeddings):
-            among = _warned(self._embed(checked_items(among), self._for_documents(EmbeddingConfig()), self._keep))
-        return Embeddings.nearest(among, self._embed(items, config), k=k)
+            among = self._embed(
+                checked_items(among), self._for_documents(EmbeddingConfig()), self._keep, index_of(among)
+            )
+        return Embeddings.nearest(among, self._embed(items, replace(config, truncate=among.config.truncate)), k=k)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `embed` would read, with the special tokens. They are not cut, and get no prefix."""
@@ -79,13 +85,17 @@ class Embedder(Model[EmbeddingEngine]):
         return items, EmbeddingConfig(prefix=own if prefix is None else prefix)
 
     def _embed(
-        self, items: list[Item], config: EmbeddingConfig, keep: Callable[[Embeddings], None] = lambda _: None
+        self,
+        items: list[Item],
+        config: EmbeddingConfig,
+        keep: Callable[[Embeddings], None] = lambda _: None,
+        index: pd.Index | None = None,
     ) -> Embeddings:
         """`keep` is given the result, or what there is of it before an interrupt or an error is raised."""
         engine, started = self._open_runner(), time.perf_counter()
         if config.prefix and not all(isinstance(item, str) for item in items):
             raise InputError("prefix goes before a text, and token ids are used as they are. Leave prefix out.")
-        # Texts of like length share a batch, so little is padded. The longest, which may be refused, go first.
+        # Texts of like length share a batch, so little is padded. The longest, which need most memory, go first.
         order = sorted(range(len(items)), key=lambda row: -len(items[row]))
         batches: list[Batch] = []
         reason = StopReason.ERROR
@@ -95,23 +105,17 @@ class Embedder(Model[EmbeddingEngine]):
                     if time.perf_counter() - started > _QUIET_S:
                         progress.report(progress.Progress(f"Embedding {len(items):,} texts", first, len(items)))
                     rows = order[first : first + config.batch_size]
-                    batches.append(self._checked(engine.embed([items[row] for row in rows], config), rows, config))
+                    batches.append(self._checked(engine.embed([items[row] for row in rows], config), config))
             reason = StopReason.COMPLETED
         except KeyboardInterrupt:
             reason = StopReason.USER
             raise
         finally:
             profile = self._profile(batches, time.perf_counter() - started, reason)
-            keep(result := self._result(engine, items, order, batches, config, profile))
+            keep(result := self._result(engine, items, index, order, batches, config, profile))
         return result
 
-    def _checked(self, batch: Batch, rows: Sequence[int], config: EmbeddingConfig) -> Batch:
-        if not config.truncate and any(batch.truncated):
-            row = rows[batch.truncated.index(True)]
-            raise InputError(
-                f"Text {row} is longer than the model's limit of {self.info.n_ctx:,} tokens. "
-                "Split it, or leave truncate on."
-            )
+    def _checked(self, batch: Batch, config: EmbeddingConfig) -> Batch:
         if not np.isfinite(batch.vectors).all():
             raise EngineError("The model gave numbers that are not finite. Load it in float32, or check its weights.")
         return replace(batch, vectors=unit(batch.vectors)) if config.normalize else batch
@@ -133,6 +137,7 @@ class Embedder(Model[EmbeddingEngine]):
         self,
         engine: EmbeddingEngine,
         items: list[Item],
+        index: pd.Index | None,
         order: list[int],
         batches: list[Batch],
         config: EmbeddingConfig,
@@ -141,13 +146,15 @@ class Embedder(Model[EmbeddingEngine]):
         flags = [cut for batch in batches for cut in batch.truncated]
         back = np.argsort(order[: len(flags)])
         vectors = np.concatenate([np.empty((0, self.dim), np.float32), *(batch.vectors for batch in batches)])
-        done = (items[order[place]] for place in back)
+        rows = [order[place] for place in back]
+        done = (items[row] for row in rows)
         texts = tuple(item if isinstance(item, str) else reprlib.repr(list(item)) for item in done)
         truncated = tuple(flags[place] for place in back)
         notes = [*self._cut_note(truncated), *engine.notes]
         if len(texts) < len(items):
             notes.append(f"Only {len(texts):,} of {len(items):,} texts were embedded, the longest first.")
-        provenance = Provenance(texts, truncated, self.info, config, profile, tuple(notes))
+        labels = None if index is None else index[rows]
+        provenance = Provenance(texts, truncated, self.info, config, profile, tuple(notes), labels)
         return Embeddings._of(vectors[back].astype(np.float32, copy=False), provenance)
 
     def _cut_note(self, truncated: Sequence[bool | None]) -> list[str]:

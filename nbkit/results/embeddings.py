@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import reprlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,15 +29,22 @@ class Provenance:
     config: EmbeddingConfig
     profile: ProfilingData
     notes: tuple[str, ...]
+    index: pd.Index | None = field(default=None, compare=False)
+    """The texts' labels, if they came with any."""
 
 
 class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
-    """A float32 array with a row for each text, which also knows those texts. What is computed from it does not."""
+    """A float32 array with a row for each text, which also knows those texts. What is computed from it does not.
+
+    It is read-only, so that no row can leave its text.
+    """
 
     _provenance: Provenance | None = None
 
     @classmethod
     def _of(cls, vectors: NDArray[np.float32], provenance: Provenance | None) -> Embeddings:
+        if provenance is not None:  # over bytes, neither it nor any view of it can be made writable again
+            vectors = np.frombuffer(vectors.tobytes(), vectors.dtype).reshape(vectors.shape)
         embeddings = vectors.view(cls)
         embeddings._provenance = provenance
         return embeddings
@@ -45,6 +52,14 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
     @property
     def texts(self) -> tuple[str, ...]:
         return self._known().texts
+
+    @property
+    def index(self) -> pd.Index:
+        """The labels of the Series that was embedded, or else the rows' numbers."""
+        import pandas as pd
+
+        known = self._known()
+        return pd.RangeIndex(len(self)) if known.index is None else known.index.copy()
 
     @property
     def truncated(self) -> tuple[bool | None, ...]:
@@ -88,7 +103,9 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
         best = [int(row) for row in np.argsort(-cosines, kind="stable")[: k + 1] if row != own][:k]
         return Neighbours(
             query=label,
-            indices=tuple(best),
+            indices=tuple(best if about.index is None else about.index[best].tolist()),
+            _positions=tuple(best),
+            _index_names=() if about.index is None else tuple(about.index.names),
             texts=tuple(texts[row] for row in best),
             similarities=tuple(cosines[best].tolist()),
             model=about.model,
@@ -111,15 +128,18 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
         return Chart.of(map_bundle(self))
 
     def to_frame(self) -> pd.DataFrame:
-        """One row a text: `text`, `truncated` and `embedding`."""
+        """One row a text, under `index`: `text`, `truncated` and `embedding`."""
         import pandas as pd
 
         truncated = pd.array(list(self.truncated), dtype="boolean")
-        return pd.DataFrame({"text": self.texts, "truncated": truncated, "embedding": list(np.array(self))})
+        columns = {"text": self.texts, "truncated": truncated, "embedding": list(np.array(self))}
+        return pd.DataFrame(columns, index=self.index)
 
     def _known(self) -> Provenance:
         if self._provenance is None:
             raise _DerivedError("This array was made from another, so it has no texts. Use what embed returned.")
+        if self.ndim != 2 or len(self) != len(self._provenance.texts):
+            raise _DerivedError("This array was reshaped in place, so its rows are not its texts'. Embed them again.")
         return self._provenance
 
     def _vector(self, query: Any) -> NDArray[np.float32]:
@@ -132,6 +152,11 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
 
     def __getitem__(self, key: Any) -> Any:
         return np.asarray(self)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._provenance is not None:
+            raise InputError("Embeddings are read-only, so that each row stays with its text. Change a copy() of them.")
+        super().__setitem__(key, value)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return self if array is self else np.asarray(array)[()]
@@ -157,21 +182,33 @@ class _DerivedError(InputError, AttributeError):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Neighbours:
-    """The texts nearest to `query`, the nearest first. `indices` are their rows, and `similarities` their cosines."""
+    """The texts nearest to `query`, the nearest first. `similarities` are their cosines.
+
+    `indices` are their labels in the Series that they came from, or else their rows.
+    """
 
     query: str
-    indices: tuple[int, ...]
+    indices: tuple[Any, ...]
     texts: tuple[str, ...]
     similarities: tuple[float, ...]
     model: ModelInfo
     profile: ProfilingData
     notes: tuple[str, ...] = ()
+    _positions: tuple[int, ...] = field(default=(), compare=False)
+    _index_names: tuple[Any, ...] = field(default=(), compare=False)
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """Their rows among the vectors."""
+        return self._positions or self.indices
 
     def to_frame(self) -> pd.DataFrame:
-        """`text` and `similarity`, indexed by row."""
+        """`text` and `similarity`, under `indices`."""
         import pandas as pd
 
-        return pd.DataFrame({"text": self.texts, "similarity": self.similarities}, index=list(self.indices))
+        labels, names = list(self.indices), self._index_names or (None,)
+        index = pd.MultiIndex.from_tuples(labels, names=names) if names[1:] else pd.Index(labels, name=names[0])
+        return pd.DataFrame({"text": self.texts, "similarity": self.similarities}, index=index)
 
     def plot(self) -> Figure:
         from nbkit.results.views.chart import Chart

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,9 +22,19 @@ class Batch:
     tokens: int | None
     peak_memory_bytes: int | None = None
 
+    @classmethod
+    def joined(cls, batches: Sequence[Batch]) -> Batch:
+        counts = [batch.tokens for batch in batches if batch.tokens is not None]
+        return cls(
+            np.concatenate([batch.vectors for batch in batches]),
+            [cut for batch in batches for cut in batch.truncated],
+            sum(counts) if len(counts) == len(batches) else None,
+            max(batch.peak_memory_bytes or 0 for batch in batches) or None,
+        )
+
 
 class EmbeddingEngine(Protocol):
-    """Any thread may call it. `info.n_ctx` is where it cuts a text."""
+    """Any thread may call it. `info.n_ctx` is the most tokens that it reads at once."""
 
     info: ModelInfo
     dim: int
@@ -37,20 +47,3 @@ class EmbeddingEngine(Protocol):
         """With the special tokens, and uncut."""
 
     def close(self) -> None: ...
-
-
-class Cutter:
-    """Shortens token ids as a tokenizer would: the special tokens that end a text stay."""
-
-    def __init__(self, limit: int, encode: Callable[[str, bool], list[int]]) -> None:
-        self.limit = limit
-        framed, bare = encode("a", True), encode("a", False)
-        end = len(framed) - framed[::-1].index(bare[-1]) if bare and bare[-1] in framed else len(framed)
-        self.closing = framed[end:]
-
-    def cut(self, ids: Sequence[int]) -> list[int]:
-        ids = list(ids)
-        if len(ids) <= self.limit:
-            return ids
-        closing = self.closing if ids[len(ids) - len(self.closing) :] == self.closing else []
-        return ids[: self.limit - len(closing)] + closing

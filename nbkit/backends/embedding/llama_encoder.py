@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from nbkit.backends.embedding.local import Tokenize, tokenizing, with_limit
 from nbkit.backends.embedding.pooling import pool
 from nbkit.backends.embedding.recipe import Recipe, read_recipe
+from nbkit.backends.embedding.spacing import SCHEME, encode_unspaced
 from nbkit.backends.embedding.wordpiece import SETTINGS, WordPiece
 from nbkit.backends.llamacpp import native
 from nbkit.backends.llamacpp.inspection import GgufFacts
@@ -135,15 +136,27 @@ class LlamaEncoder:
 
 
 def _tokenizing(model: Any, vocabulary: LlamaVocabulary) -> Tokenize:
-    if lib.llama_vocab_type(lib.llama_model_get_vocab(model)) != lib.LLAMA_VOCAB_TYPE_WPM:
-        return lambda texts, special: [vocabulary.encode(text, add_special=special) for text in texts]
-    value, settings = ctypes.create_string_buffer(8), {}
-    for key in SETTINGS:
-        if lib.llama_model_meta_val_str(model, key.encode(), value, len(value)) >= 0:
-            settings[key] = value.value == b"true"
+    def encode(text: str, special: bool) -> list[int]:
+        return vocabulary.encode(text, add_special=special)
+
+    def decode(ids: Sequence[int]) -> str:
+        return b"".join(map(vocabulary.piece, ids)).decode(errors="replace")
+
+    kind = lib.llama_vocab_type(lib.llama_model_get_vocab(model))
+    if kind == lib.LLAMA_VOCAB_TYPE_SPM and _stated(model, SCHEME) != b"always":
+        return lambda texts, special: [encode_unspaced(text, special, encode, decode) for text in texts]
+    if kind != lib.LLAMA_VOCAB_TYPE_WPM:
+        return lambda texts, special: [encode(text, special) for text in texts]
+    settings = {key: value == b"true" for key in SETTINGS if (value := _stated(model, key))}
     pieces = [vocabulary.piece(token).decode(errors="replace") for token in range(vocabulary.size)]
     wordpiece = WordPiece(pieces, vocabulary.encode("", add_special=True), settings)
     return lambda texts, special: [wordpiece.encode(text, special) for text in texts]
+
+
+def _stated(model: Any, key: str) -> bytes:
+    value = ctypes.create_string_buffer(8)
+    lib.llama_model_meta_val_str(model, key.encode(), value, len(value))
+    return value.value
 
 
 def _params(config: ModelConfig, room: int, converted: bool) -> Any:

@@ -1,16 +1,18 @@
-"""What the in-process libraries share: prefixes, cutting, batches of bounded size, and the recipe."""
+"""What the in-process libraries share: prefixes, windows, batches of bounded size, and the recipe."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbkit.backends.embedding.engine import Batch, Cutter
+from nbkit.backends.embedding.engine import Batch
 from nbkit.backends.embedding.recipe import Recipe
+from nbkit.backends.embedding.splitting import Splitter, Window, averaged
 from nbkit.backends.owner import Owner
 from nbkit.backends.peak import PeakMemory
 from nbkit.backends.settings import DEFAULT_N_CTX, context_length
@@ -50,7 +52,12 @@ class LocalEngine:
             raise
 
     def embed(self, items: Sequence[Item], config: EmbeddingConfig) -> Batch:
-        return self._owner.call(lambda encoder: self._embed(encoder, items, config.prefix))
+        """Each pass is a call of its own, so that an interrupt does not leave a long text running."""
+        texts, skipped = self._owner.call(partial(self._windows, items, config))
+        rows = [(window.item, skip) for windows, skip in zip(texts, skipped, strict=True) for window in windows]
+        step = max(1, _PASS_TOKENS // max(len(ids) for ids, _ in rows))
+        passes = [self._owner.call(partial(_pass, rows[first : first + step])) for first in range(0, len(rows), step)]
+        return averaged(texts, passes, config.normalize)
 
     def tokenize(self, text: str) -> list[int]:
         return self._owner.call(lambda encoder: _ids(encoder, [text])[0])
@@ -63,32 +70,34 @@ class LocalEngine:
         self.prefixes = recipe.prefixes
         used = "the last token's vector" if recipe.modes[0] == "lasttoken" else "the mean of its tokens' vectors"
         self.notes: Sequence[str] = () if recipe.stated else (f"This model states no pooling, so a text gets {used}.",)
-        self._cutter = Cutter(self.info.n_ctx or 0, lambda text, special: encoder.tokenize([text], special)[0])
-        self.dim: int = self._embed(encoder, ["a"], "").vectors.shape[1]
+        self._splitter = Splitter(self.info.n_ctx or 0, lambda text, special: encoder.tokenize([text], special)[0])
+        (trial,), _ = self._windows(["a"], EmbeddingConfig(prefix="", truncate=True), encoder)
+        self.dim: int = _pass([(trial[0].item, 0)], encoder).vectors.shape[1]
 
-    def _embed(self, encoder: Encoder, items: Sequence[Item], prefix: str | None) -> Batch:
+    def _windows(
+        self, items: Sequence[Item], config: EmbeddingConfig, encoder: Encoder
+    ) -> tuple[list[list[Window]], list[int]]:
+        """Each text's windows, and how many tokens at the start of each are left out of the pooling."""
         recipe = encoder.recipe
-        prefix = recipe.default_prefix if prefix is None else prefix
+        prefix = recipe.default_prefix if config.prefix is None else config.prefix
+        prefix = prefix.lower() if recipe.lower_case else prefix
         encoded = iter(_ids(encoder, [prefix + item for item in items if isinstance(item, str)]))
-        whole = [next(encoded) if isinstance(item, str) else item for item in items]
-        _check(whole, encoder.vocabulary_size)
-        texts = [self._cutter.cut(ids) for ids in whole]
-        skipped = (
-            len(_ids(encoder, [prefix])[0]) - len(self._cutter.closing) if prefix and not recipe.pools_prefix else 0
-        )
-        starts = np.array([skipped * isinstance(item, str) for item in items])
-        lengths = np.array([len(ids) for ids in texts])
-        step, parts = max(1, _PASS_TOKENS // lengths.max()), []
-        with PeakMemory(encoder.memory_bytes) as peak:
-            for rows in (slice(first, first + step) for first in range(0, len(texts), step)):
-                places = np.arange(lengths[rows].max())
-                parts.append(
-                    encoder.pooled(texts[rows], (starts[rows, None] <= places) & (places < lengths[rows, None]))
-                )
-        vectors = np.concatenate(parts)
-        for layer in recipe.layers:
-            vectors = layer(vectors)
-        return Batch(vectors, [len(ids) > self._cutter.limit for ids in whole], int(lengths.sum()), peak.bytes)
+        whole = [(next(encoded), prefix) if isinstance(item, str) else (item, "") for item in items]
+        _check([ids for ids, _ in whole], encoder.vocabulary_size)
+        skipped = len(self._splitter.lead(prefix)) if prefix and not recipe.pools_prefix else 0
+        texts = [self._splitter.windows(ids, own, config.truncate) for ids, own in whole]
+        return texts, [skipped if own else 0 for _, own in whole]
+
+
+def _pass(rows: Sequence[tuple[Any, int]], encoder: Encoder) -> Batch:
+    texts, starts = [ids for ids, _ in rows], np.array([skipped for _, skipped in rows])
+    lengths = np.array([len(ids) for ids in texts])
+    places = np.arange(lengths.max())
+    with PeakMemory(encoder.memory_bytes) as peak:
+        vectors = encoder.pooled(texts, (starts[:, None] <= places) & (places < lengths[:, None]))
+    for layer in encoder.recipe.layers:
+        vectors = layer(vectors)
+    return Batch(vectors, [False] * len(rows), int(lengths.sum()), peak.bytes)
 
 
 def tokenizing(tokenizer: Any) -> Tokenize:

@@ -1,16 +1,20 @@
-"""Embedding on a server, through `/v1/embeddings`. A known kind of server also tells which texts are cut."""
+"""Embedding on a server, through `/v1/embeddings`, or through what a known kind of server has besides."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from nbkit.backends.embedding.engine import Batch, Cutter, EmbeddingEngine
-from nbkit.backends.embedding.spelling import Speller
+from nbkit.backends.embedding.engine import Batch, EmbeddingEngine
+from nbkit.backends.embedding.spacing import SCHEME, encode_unspaced, spellings_in
+from nbkit.backends.embedding.spelling import Speller, misread
+from nbkit.backends.embedding.splitting import Splitter, Window, averaged, by_halves, size_of, with_prefix
 from nbkit.backends.embedding.wordpiece import SETTINGS, WordPiece
 from nbkit.backends.servers.compatible import find_model
 from nbkit.backends.servers.connection import Connection, MissingRouteError, RefusedError
@@ -26,7 +30,11 @@ from nbkit.core.identity import ModelInfo
 
 _MOST_SPECIAL_TOKENS = 8
 _BERT_POSITIONS = 512
-_WORDPIECE = 3  # llama.cpp's LLAMA_VOCAB_TYPE_WPM
+_SENTENCEPIECE, _WORDPIECE = 1, 3  # llama.cpp's kinds of vocabulary
+_CONTROL_TOKENS = (2, 3, 4)  # GGUF's unknown, control and user-defined
+_FITS_ANY_MODEL = 64  # tokens
+_SAME = 0.02  # above what half precision puts between two unit vectors of the same tokens
+_TOO_LONG = re.compile(r"too (long|large|many tokens)|context|length|\d+ tokens", re.IGNORECASE)
 
 
 def open_server(url: str, config: ModelConfig) -> EmbeddingEngine:
@@ -37,11 +45,12 @@ def open_server(url: str, config: ModelConfig) -> EmbeddingEngine:
         if kind := _Ollama if server_kind(connection, model) is Ollama else own:
             with suppress(MissingRouteError):  # behind a proxy, its own routes may be out of reach
                 return kind(connection, model, config)
-        return _Server(connection, model, config)
+        return _Unknown(connection, model, config)
 
 
 class _Server:
-    notes: Sequence[str] = ("This server does not say whether it cuts long texts.",)
+    notes: Sequence[str] = ()
+    _normalises = True
 
     def __init__(self, connection: Connection, model: Mapping[str, Any], config: ModelConfig) -> None:
         self._connection, self._model = connection, model["id"]
@@ -50,22 +59,12 @@ class _Server:
         self.info = ModelInfo(source=self._model, backend=config.backend or "openai", device=connection.root)
         self.dim = 0
         self.info = replace(self.info, n_ctx=self._limit(model, config.n_ctx))
-        self.dim = self.embed(["a"], EmbeddingConfig()).vectors.shape[1]
+        self.dim = self.embed(["a"], EmbeddingConfig(truncate=True)).vectors.shape[1]
 
     def embed(self, items: Sequence[Item], config: EmbeddingConfig) -> Batch:
-        self._settle(config)
-        sent, truncated = self._fitted(
-            [(config.prefix or "") + item if isinstance(item, str) else item for item in items]
-        )
-        vectors: list[Any] = [None] * len(sent)
-        tokens: int | None = 0
-        for kind in (str, tuple):  # one request cannot hold both
-            if rows := [row for row, item in enumerate(sent) if isinstance(item, kind)]:
-                batch = self._request([sent[row] for row in rows])
-                for row, vector, cut in zip(rows, batch.vectors, batch.truncated, strict=True):
-                    vectors[row], truncated[row] = vector, cut if truncated[row] is None else truncated[row]
-                tokens = None if tokens is None or batch.tokens is None else tokens + batch.tokens
-        return Batch(np.stack(vectors), truncated, tokens)
+        if not config.normalize and self._normalises:
+            raise InputError("This server may normalise its vectors, so normalize=False cannot apply. Leave it out.")
+        return self._embed(items, config)
 
     def tokenize(self, text: str) -> list[int]:
         raise InputError("This server gives no token ids. Use an in-process backend for that.")
@@ -74,20 +73,16 @@ class _Server:
         self._connection.close()
 
     def _limit(self, model: Mapping[str, Any], n_ctx: int | None) -> int | None:
-        if n_ctx:
-            raise InputError("This server has no tokenizer to cut a text with. Leave n_ctx out.")
-        return None
+        raise NotImplementedError
 
-    def _settle(self, config: EmbeddingConfig) -> None:
-        if not config.normalize:
-            raise InputError("This server may normalise its vectors, so normalize=False cannot apply. Leave it out.")
-        if not config.truncate and self.info.n_ctx is None:
-            raise InputError(
-                "This server does not say when it cuts a text, so truncate=False cannot apply. Leave it out."
-            )
+    def _embed(self, items: Sequence[Item], config: EmbeddingConfig) -> Batch:
+        raise NotImplementedError
 
-    def _fitted(self, items: list[Item]) -> tuple[list[Item], list[bool | None]]:
-        return items, [None] * len(items)
+    def _send(self, items: Sequence[Item]) -> Batch:
+        """One request cannot hold both texts and token ids."""
+        kinds = [[row for row, item in enumerate(items) if isinstance(item, kind)] for kind in (str, tuple)]
+        batch = Batch.joined([self._request([items[row] for row in rows]) for rows in kinds if rows])
+        return replace(batch, vectors=batch.vectors[np.argsort([*kinds[0], *kinds[1]])])
 
     def _request(self, items: Sequence[Item], **fields: object) -> Batch:
         body = {**self._extra, **fields, "model": self._model, "input": items, "encoding_format": "float"}
@@ -115,10 +110,63 @@ class _Server:
         )
 
 
-class _Tokenizing(_Server):
-    """A text that may be too long is sent as token ids, cut here."""
+class _Unknown(_Server):
+    """It may refuse a long text or cut it silently. A text is read to its end if more words change its vector."""
 
-    notes: Sequence[str] = ()
+    notes: Sequence[str] = ("This server does not say how much of a text it reads, so that is found by trying.",)
+    _known_to_fit = _FITS_ANY_MODEL
+    _cuts: bool | None = None
+
+    def _limit(self, model: Mapping[str, Any], n_ctx: int | None) -> None:
+        if n_ctx:
+            raise InputError("This server has no tokenizer to count a text's tokens with. Leave n_ctx out.")
+
+    def _embed(self, items: Sequence[Item], config: EmbeddingConfig) -> Batch:
+        if config.truncate:
+            return self._send([with_prefix(item, config) for item in items])
+        return by_halves(items, config, self._whole, lambda item: self._send([item]))
+
+    def _whole(self, items: Sequence[Item]) -> Batch | None:
+        self._try_up_to(max(map(size_of, items)))
+        if (batch := self._unless_refused(items)) is None or not self._cuts:
+            return batch
+        doubtful = [row for row, item in enumerate(items) if size_of(item) > self._known_to_fit]
+        if doubtful and (longer := self._unless_refused([_lengthened(items[row]) for row in doubtful])):
+            return None if _any_same(batch.vectors[doubtful], longer.vectors) else batch
+        return batch
+
+    def _try_up_to(self, tokens: int) -> None:
+        """Learning what fits, and what becomes of the rest, spares most texts a second request."""
+        while self._cuts is None and self._known_to_fit < tokens:
+            text = " a" * 2 * self._known_to_fit
+            if (batch := self._unless_refused([text, _lengthened(text)])) is None:
+                self._cuts = False
+            elif _any_same(batch.vectors[:1], batch.vectors[1:]):
+                self._cuts = True
+            else:
+                self._known_to_fit *= 2
+
+    def _unless_refused(self, items: Sequence[Item]) -> Batch | None:
+        try:
+            return self._send(items)
+        except RefusedError as error:
+            is_length = error.status == 413 or (error.status in (400, 422, 500) and _TOO_LONG.search(str(error)))
+            if not is_length or max(map(size_of, items)) <= _FITS_ANY_MODEL:
+                raise
+        return None
+
+
+def _lengthened(item: Item) -> Item:
+    more = 8 + len(item) // 16
+    return item + " zebra 7" * more if isinstance(item, str) else item + (min(item), max(item)) * more
+
+
+def _any_same(vectors: Any, others: Any) -> bool:
+    return bool((np.linalg.norm(vectors - others, axis=1) <= _SAME * np.linalg.norm(vectors, axis=1)).any())
+
+
+class _Tokenizing(_Server):
+    """A text that may be too long is sent as token ids, split here."""
 
     def tokenize(self, text: str) -> list[int]:
         return self._encode(text, True)
@@ -126,22 +174,24 @@ class _Tokenizing(_Server):
     def _limit(self, model: Mapping[str, Any], n_ctx: int | None) -> int:
         if (n_ctx or 0) > (most := self._most_tokens(model)):
             raise InputError(f"n_ctx is {n_ctx}, but this server takes {most} tokens. Lower n_ctx.")
-        self._cutter = Cutter(n_ctx or most, self._encode)
-        return self._cutter.limit
+        self._splitter = Splitter(n_ctx or most, self._encode)
+        return self._splitter.limit
 
-    def _fitted(self, items: list[Item]) -> tuple[list[Item], list[bool | None]]:
-        fitted: list[Item] = []
-        truncated: list[bool | None] = []
-        for item in items:
-            short = isinstance(item, str) and self._goes_as_text(item)
-            ids = () if short else self.tokenize(item) if isinstance(item, str) else item
-            fitted.append(item if short else tuple(self._cutter.cut(ids)))
-            truncated.append(len(ids) > self._cutter.limit)
-        return fitted, truncated
+    def _embed(self, items: Sequence[Item], config: EmbeddingConfig) -> Batch:
+        texts, step = [self._windows(with_prefix(item, config), config) for item in items], config.batch_size
+        rows = [window.item for windows in texts for window in windows]
+        batches = [self._send(rows[first : first + step]) for first in range(0, len(rows), step)]
+        return averaged(texts, batches, config.normalize)
+
+    def _windows(self, item: Item, config: EmbeddingConfig) -> list[Window]:
+        if isinstance(item, str) and self._goes_as_text(item):
+            return [Window(item)]
+        ids = self.tokenize(item) if isinstance(item, str) else item
+        return self._splitter.windows(ids, config.prefix or "", config.truncate)
 
     def _goes_as_text(self, text: str) -> bool:
         """A token has at least a byte, which spares short texts a request."""
-        return bool(text) and len(text.encode()) + _MOST_SPECIAL_TOKENS <= self._cutter.limit
+        return bool(text) and len(text.encode()) + _MOST_SPECIAL_TOKENS <= self._splitter.limit
 
     def _most_tokens(self, model: Mapping[str, Any]) -> int:
         raise NotImplementedError
@@ -155,11 +205,13 @@ class _Tokenizing(_Server):
 
 
 class _LlamaServer(_Tokenizing):
+    _normalises = False
     _wordpiece: WordPiece | None = None
 
     def _most_tokens(self, model: Mapping[str, Any]) -> int:
         """With a causal model it refuses a text that fills its context."""
         props, meta = describe(self._connection, model, "n_ctx_train", "n_vocab")
+        self._adds_spaces = meta.get("vocab_type") == _SENTENCEPIECE
         if meta.get("vocab_type") == _WORDPIECE:
             self._wordpiece = self._read_wordpiece(meta["n_vocab"])
         n_ctx = props["default_generation_settings"]["n_ctx"]
@@ -181,16 +233,16 @@ class _LlamaServer(_Tokenizing):
         return str(self._connection.call(url, body, shape={"content": str})["content"])
 
     def _goes_as_text(self, text: str) -> bool:
-        return self._wordpiece is None and super()._goes_as_text(text)
+        doubtful = self._wordpiece or (self._adds_spaces and spellings_in(text))
+        return not doubtful and super()._goes_as_text(text)
 
     def _encode(self, text: str, special: bool) -> list[int]:
+        if self._adds_spaces:
+            return encode_unspaced(text, special, super()._encode, self._decode)
         return self._wordpiece.encode(text, special) if self._wordpiece else super()._encode(text, special)
 
     def _tokenizing(self, text: str, special: bool) -> dict[str, object]:
         return {"content": text, "add_special": special}
-
-    def _settle(self, config: EmbeddingConfig) -> None:
-        pass
 
     def _request(self, items: Sequence[Item], **fields: object) -> Batch:
         return super()._request(items, embd_normalize=-1)
@@ -207,12 +259,11 @@ class _Vllm(_Tokenizing):
 class _Ollama(_Server):
     """Through its own route, since its OpenAI one cuts a long text silently."""
 
-    notes: Sequence[str] = ()
     _speller: Speller | None = None
 
     def _limit(self, model: Mapping[str, Any], n_ctx: int | None) -> int | None:
         self._extra |= {"num_ctx": n_ctx} if n_ctx else {}
-        self._request(["a"])  # it settles on a context when it loads the model
+        self._post(["a"], truncate=True)  # it settles on a context when it loads the model
         limit = loaded_context(self._connection, self._model)
         if n_ctx and limit != n_ctx:
             raise InputError(f"Ollama's context is {limit or 'unknown'}, whatever n_ctx says. Leave n_ctx out.")
@@ -220,7 +271,15 @@ class _Ollama(_Server):
             trained = facts.get(f"{facts.get('general.architecture')}.context_length")
             limit = min(filter(None, (limit, trained)), default=_BERT_POSITIONS)
             self._speller = Speller(self._read_wordpiece(), limit, self._uncut)
+        spaces = facts.get("tokenizer.ggml.add_space_prefix", True) and facts.get(SCHEME) != "always"
+        self._adds_spaces = facts.get("tokenizer.ggml.model") == "llama" and spaces
         return limit
+
+    @cached_property
+    def _special_tokens(self) -> set[str]:
+        facts = self._facts(verbose=True)
+        tokens = zip(facts["tokenizer.ggml.tokens"], facts.get("tokenizer.ggml.token_type") or (), strict=False)
+        return {token for token, kind in tokens if kind in _CONTROL_TOKENS}
 
     def _facts(self, *, verbose: bool) -> dict[str, Any]:
         """The GGUF file's metadata. Its lists come only when `verbose`."""
@@ -233,19 +292,15 @@ class _Ollama(_Server):
         pieces = [piece.replace("▁", " ") for piece in facts["tokenizer.ggml.tokens"]]
         return WordPiece(pieces, (), {key: facts[key] for key in SETTINGS if key in facts})
 
-    def _request(self, items: Sequence[Item], **fields: object) -> Batch:
-        """It only says that some text of a batch is too long, so halving the batch finds which."""
-        if not isinstance(items[0], str):
+    def _embed(self, items: Sequence[Item], config: EmbeddingConfig) -> Batch:
+        if not all(isinstance(item, str) for item in items):
             raise InputError("Ollama takes texts, not token ids. Pass texts, or use another backend.")
         if self._speller:
-            return self._speller.embed([str(item) for item in items])
-        if batch := self._uncut(items):
-            return batch
-        if len(items) == 1:
-            return self._post(items, truncate=True)
-        halves = [self._request(items[: len(items) // 2]), self._request(items[len(items) // 2 :])]
-        vectors, truncated = [half.vectors for half in halves], [cut for half in halves for cut in half.truncated]
-        return Batch(np.concatenate(vectors), truncated, sum(half.tokens or 0 for half in halves) or None)
+            return self._speller.embed([str(item) for item in items], config)
+        for item in items if self._adds_spaces else ():
+            if (found := spellings_in(str(with_prefix(item, config)))) and (found := found & self._special_tokens):
+                raise misread(min(found))
+        return by_halves(items, config, self._uncut, lambda item: self._post([item], truncate=True))
 
     def _uncut(self, items: Sequence[Item]) -> Batch | None:
         try:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from nbkit.backends.embedding.engine import Batch
+from nbkit.backends.embedding.splitting import Send, Splitter, averaged
 from nbkit.backends.embedding.wordpiece import WordPiece
+from nbkit.core.embedding import EmbeddingConfig
 from nbkit.core.errors import EngineError, InputError
 
 # What a tokenizer may drop without changing the count of tokens: a word with it and without, and how to know it.
@@ -20,11 +23,10 @@ _LOSSES: dict[tuple[str, str], Callable[[str], bool]] = {
 
 
 class Speller:
-    """`send` embeds texts as they are, or gives None if one is too long."""
-
-    def __init__(self, wordpiece: WordPiece, limit: int, send: Callable[[Sequence[str]], Batch | None]) -> None:
+    def __init__(self, wordpiece: WordPiece, limit: int, send: Send) -> None:
         self._wordpiece, self._send = wordpiece, send
-        self._room = limit - 2  # it adds the special tokens that begin and end a text
+        # It adds the two special tokens itself, and no text can spell a window that begins inside a word.
+        self._splitter = Splitter(limit - 2, wordpiece.encode, wordpiece.begins_word)
         if not (trial := send([word for pair in _LOSSES for word in pair])) or not (one := send(["a"])):
             raise EngineError("Ollama's context has no room for a word. Raise n_ctx.")
         self._framing = one.tokens - 1 if one.tokens else None
@@ -34,17 +36,20 @@ class Speller:
             if self._ids(pair[0]) != self._ids(pair[1]) and np.allclose(vectors[0], vectors[1], atol=1e-5)
         ]
 
-    def embed(self, texts: Sequence[str]) -> Batch:
-        whole = [self._ids(text) for text in texts]
-        spelt = [self._wordpiece.words(ids[: self._room]) for ids in whole]
+    def embed(self, texts: Sequence[str], config: EmbeddingConfig) -> Batch:
+        prefix, step = config.prefix or "", config.batch_size
+        windows = [self._splitter.windows(self._ids(prefix + text), prefix, config.truncate) for text in texts]
+        rows = [window.item for each in windows for window in each]
+        batches = [self._spelt(rows[first : first + step]) for first in range(0, len(rows), step)]
+        return averaged(windows, batches, config.normalize)
+
+    def _spelt(self, windows: Sequence[Any]) -> Batch:
+        spelt = [self._wordpiece.words(ids) for ids in windows]
         words = list(dict.fromkeys(word for each in spelt for word in each))
         word = next((word for word in words for test in self._lost if any(map(test, word))), None)
         if word is None and (batch := self._exactly([" ".join(each) or " " for each in spelt])):
-            return Batch(batch.vectors, [len(ids) > self._room for ids in whole], batch.tokens)
-        raise InputError(
-            f"Ollama's tokenizer misreads {word or self._misread(words)!r}, so the vector would be wrong. "
-            "Take that out of the texts, or load the model itself, its GGUF file or a llama-server."
-        )
+            return batch
+        raise misread(word or self._misread(words))
 
     def _exactly(self, texts: Sequence[str]) -> Batch | None:
         batch = self._send(texts)
@@ -62,3 +67,10 @@ class Speller:
 
     def _ids(self, text: str) -> list[int]:
         return self._wordpiece.encode(text, False)
+
+
+def misread(word: str) -> InputError:
+    return InputError(
+        f"Ollama's tokenizer misreads {word!r}, so the vector would be wrong. "
+        "Take that out of the texts, or load the model itself, its GGUF file or a llama-server."
+    )

@@ -42,6 +42,9 @@ class WordPiece:
         ids = list(self._tokenizer.encode(text).ids)
         return [*self._opening, *ids, *self._closing] if special else ids
 
+    def begins_word(self, token: int) -> bool:
+        return self._spellings[token].startswith(" ")
+
     def words(self, ids: Sequence[int]) -> list[str]:
         """Words that give these ids, with nothing left to normalise or split."""
         return "".join(self._spellings[token] for token in ids).split()

@@ -12,12 +12,13 @@ from nbkit.results.views.timeline import PLOTLY
 if TYPE_CHECKING:
     from nbkit.results.embeddings import Neighbours
 
-_MOST_SHOWN, _LABEL, _ROW_PX, _BAR_PX = 50, 76, 24, 220
+_MOST_SHOWN, _LABEL, _INDEX, _ROW_PX, _BAR_PX = 50, 76, 24, 24, 220
 
 
 def neighbours_bundle(found: Neighbours, *, said: tuple[str, ...] = ()) -> dict[str, Any]:
     """Notes that were `said` above it are left out."""
-    rows = list(zip(found.indices, found.texts, found.similarities, strict=True))[:_MOST_SHOWN]
+    names = ["" if label is None else shortened(str(label), _INDEX) for label in found.indices[:_MOST_SHOWN]]
+    rows = list(zip(names, found.texts, found.similarities, strict=False))
     rest = f" (the first {len(rows)} of {len(found):,})" if len(found) > len(rows) else ""
     query = f"“{shortened(found.query, _LABEL)}”, by cosine{rest}"
     notes = tuple(note for note in found.notes if note not in said)
@@ -25,12 +26,12 @@ def neighbours_bundle(found: Neighbours, *, said: tuple[str, ...] = ()) -> dict[
         [
             markup.bar(cosine, BLUE, width=f"{_BAR_PX}px"),
             f"{cosine:.3f}",
-            f"<span style='opacity:.72'>{row}</span>",
+            f"<span style='opacity:.72'>{escape(row)}</span>",
             f"<span title={attribute(shortened(text, 300))}>{escape(shortened(text, _LABEL))}</span>",
         ]
         for row, text, cosine in rows
     ]
-    lines = [[f"{cosine:.3f}", str(row), shortened(text, _LABEL)] for row, text, cosine in rows]
+    lines = [[f"{cosine:.3f}", row, shortened(text, _LABEL)] for row, text, cosine in rows]
     heading = block(f"<b>Nearest</b> to {escape(query)}", SMALL)
     return {
         PLOTLY: _figure(rows, f"<b>Nearest</b> to {plotted(query)}", notes),
@@ -39,7 +40,7 @@ def neighbours_bundle(found: Neighbours, *, said: tuple[str, ...] = ()) -> dict[
     }
 
 
-def _figure(rows: list[tuple[int, str, float]], title: str, notes: tuple[str, ...]) -> dict[str, Any]:
+def _figure(rows: list[tuple[str, str, float]], title: str, notes: tuple[str, ...]) -> dict[str, Any]:
     places, cosines = list(range(len(rows))), [round(cosine, 4) for *_, cosine in rows]
     bars = {"type": "bar", "orientation": "h", "y": places, "width": 0.45}
     hover = {"hovertext": [labels.hovered(text, 512) for _, text, _ in rows], "hoverinfo": "text"}
@@ -54,7 +55,10 @@ def _figure(rows: list[tuple[int, str, float]], title: str, notes: tuple[str, ..
         "annotations": [
             {**note, "x": 1, "y": place, "xshift": shift, "text": words}
             for place, (row, text, cosine) in enumerate(rows)
-            for shift, words in ((10, f"<b>{cosine:.3f}</b>"), (62, f"{row}  {plotted(shortened(text, _LABEL))}"))
+            for shift, words in (
+                (10, f"<b>{cosine:.3f}</b>"),
+                (62, f"{plotted(row)}  {plotted(shortened(text, _LABEL))}"),
+            )
         ]
         + [
             {**note, "x": 0, "yref": "paper", "y": 0, "yanchor": "top", "yshift": -6 - 18 * line, "text": plotted(text)}
