@@ -23,6 +23,7 @@ from nbkit.core.errors import InputError, LoadError
 from nbkit.core.files import cache_dir, user_path
 
 _READY_MADE = {".gguf": "llama_cpp", GENAI_CONFIG: "onnx", ".sbs": "gemma_cpp"}
+_SECRET_IN_URL = "The URL has a password or a query in it. Pass a key by api_key_env instead."
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::(?P<variant>[\w./-]+))?", re.ASCII)
 
 
@@ -215,13 +216,15 @@ def find_source(given: object, tokenizer: object, config: ModelConfig) -> Source
     name = os.fspath(given)
     if re.match("https?://", name, re.IGNORECASE):
         if re.search("[@?#]", name):  # not shown, since it may hold a secret
-            raise InputError("The URL has a password or a query in it. Pass a key by api_key_env instead.")
+            raise InputError(_SECRET_IN_URL)
         return Source(name, url=name)
     folder, _, variant = name.rpartition(":")
     if os.path.exists(path := user_path(name)):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return _on_disk(name, path, None, config)
     if len(folder) > 1 and os.path.isdir(path := user_path(folder)):  # noqa: PTH112
         return _on_disk(name, path, variant, config)
+    if "@" in name[2:].partition(":")[2] or re.search(r"\?\w+=", name):  # a mistyped URL
+        raise InputError(_SECRET_IN_URL)
     match = _HUB_ID.fullmatch(name) if isinstance(given, str) else None
     if match is None or match["repo"].lower().endswith((".gguf", ".safetensors", ".sbs")):
         raise LoadError(

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import os
-import socket
+import re
 import ssl
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
 
 from nbkit.backends.base import Request
+from nbkit.backends.servers.deadline import Deadline
+from nbkit.backends.servers.reading import Reader, past_limit
 from nbkit.backends.servers.shapes import Shape, checked
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import EngineError, InputError
 from nbkit.core.files import user_path
 
 DEFAULT_TIMEOUT_S = 300.0
+_PINGING_TIMEOUT_S = 1800.0  # a long prompt on a CPU, or a long queue
 _CONNECT_TIMEOUT_S = 10.0
 _RETRY_WAITS_S = (0.5, 2.0)
 _LONGEST_WAIT_S = 10.0
+_SEARCHED_CHARS = 100_000
 _BUSY = (429, 502, 503, 504)
 DONE: dict[str, Any] = {}
 """The event that ends a stream."""
 _NAME_THE_KEY = "Put its key in an environment variable, and pass that name as api_key_env (--api-key-env)"
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class RefusedError(EngineError):
@@ -49,21 +53,21 @@ class Connection:
     """`root` is the server's address without `/v1`. `api` is where its OpenAI routes are."""
 
     def __init__(self, url: str, config: ModelConfig, key: str | None = None) -> None:
-        try:
-            parsed = httpx.URL(url)
-        except httpx.InvalidURL as error:
-            raise InputError(f"{url} is not a valid URL ({error}). Check the spelling.") from None
+        parsed = _address(url)
         base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions").removesuffix("/models")
         self.api = base if parsed.path.strip("/") else f"{base}/v1"
         self.root = self.api.removesuffix("/v1")
-        local = parsed.host in _LOOPBACK
+        self._origin = parsed.scheme, parsed.host
         self._key = key or _key_from_environment(config.api_key_env, parsed)
         self._timeout_s = config.timeout or DEFAULT_TIMEOUT_S
+        self._pinging_s = config.timeout or _PINGING_TIMEOUT_S
+        local = _is_local(parsed.host)
+        self._shuns_proxy = bool(self._key) and parsed.scheme == "http" and not local  # it would read the key
         self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Accept-Encoding": "gzip"},
             timeout=httpx.Timeout(self._timeout_s, connect=min(self._timeout_s, _CONNECT_TIMEOUT_S)),
             verify=_tls(config),
-            trust_env=not local,  # no proxy for this machine
+            trust_env=not (local or self._shuns_proxy),
             # A connection for each request, so that cancelling one can cut it.
             limits=httpx.Limits(max_keepalive_connections=0),
         )
@@ -71,29 +75,27 @@ class Connection:
     def call(
         self, url: str, body: Mapping[str, Any] | None = None, request: Request | None = None, *, shape: Shape = dict
     ) -> Any:
-        with self._response(url, body, request) as response:
-            return checked(self._parsed(response.read(), url), shape, url)
+        with self._reply(url, body, request, self._timeout_s) as reader:
+            data = reader.whole()
+        return checked(self._parsed(data, url), shape, url)
 
     def text(self, url: str) -> str:
-        with self._response(url, None, None) as response:
-            return response.read().decode(errors="replace")
+        with self._reply(url, None, None, self._timeout_s) as reader:
+            return reader.whole().decode(errors="replace")
 
     def events(self, url: str, body: Mapping[str, Any], request: Request, shape: Shape) -> Iterator[dict[str, Any]]:
         """The objects of a reply, be it server-sent events, JSON lines or one JSON document."""
-        with self._response(url, body, request) as response:
-            pending = b""
-            # Split by hand: httpx would also split at U+2028, which may stand raw in a JSON string.
-            for data in response.iter_bytes():
-                *lines, pending = (pending + data).split(b"\n")
-                for index, line in enumerate(lines):
-                    if line.strip() == b"{":  # an indented document
-                        pending = b"\n".join([*lines[index:], pending])
-                        break
-                    if line.split() == [b"data:", b"[DONE]"] or line.strip() == b"data:[DONE]":
-                        yield DONE
-                        return
-                    yield from self._event(line, shape, url)
-            yield from self._event(pending, shape, url)
+        with self._reply(url, body, request, self._pinging_s) as reader:
+            for line in reader.lines():
+                field, _, value = (part.strip() for part in line.partition(b":"))
+                if field == b"error":
+                    raise EngineError(f"The server failed ({self._complaint(value)}). Look at its log.")
+                payload = value if field == b"data" else line if field.startswith(b"{") else b""
+                if payload == b"[DONE]":
+                    yield DONE
+                    return
+                if payload:
+                    yield from reader.passed_on(self._event(payload, shape, url))
 
     def close(self) -> None:
         self._client.close()
@@ -106,54 +108,60 @@ class Connection:
             self.close()
             raise
 
-    def _event(self, line: bytes, shape: Shape, url: str) -> Iterator[dict[str, Any]]:
-        field, _, value = line.strip().partition(b":")
-        if field == b"error":
-            raise EngineError(f"The server failed ({self._complaint(value)}). Look at its log.")
-        payload = value.strip() if field == b"data" else line if field.startswith(b"{") else b""
-        if payload and payload != b"[DONE]":
-            event = checked(self._parsed(payload, url), dict, url)
-            if event.get("error") or event.get("object") == "error":
-                raise EngineError(f"The server failed ({self._complaint(payload)}). Look at its log.")
-            yield checked(event, shape, url)
+    def _event(self, payload: bytes, shape: Shape, url: str) -> Any:
+        event = checked(self._parsed(payload, url), dict, url)
+        if event.get("error") or event.get("object") == "error":
+            raise EngineError(f"The server failed ({self._complaint(payload)}). Look at its log.")
+        return checked(event, shape, url)
 
     @contextmanager
-    def _response(self, url: str, body: Mapping[str, Any] | None, request: Request | None) -> Iterator[httpx.Response]:
-        """Retries happen here, so only before any of a reply has been used."""
+    def _reply(
+        self, url: str, body: Mapping[str, Any] | None, request: Request | None, patience_s: float
+    ) -> Iterator[Reader]:
+        """Retries happen here, so only before any of a reply has been used. Redirects are not followed."""
         done = threading.Event()
         if request:
             request.when_done(done.set)
-        extensions = {"trace": _disconnecting(request)} if request else {}
-        try:
-            for wait_s in (*_RETRY_WAITS_S, None):
-                with self._client.stream(
-                    "GET" if body is None else "POST", url, json=body, extensions=extensions
-                ) as response:
-                    if response.is_success:
-                        yield response
+        address = _address(url)
+        keyed = self._key and (address.scheme, address.host) == self._origin
+        headers = {"Authorization": f"Bearer {self._key}"} if keyed else {}
+        method = "GET" if body is None else "POST"
+        for wait_s in (*_RETRY_WAITS_S, None):
+            deadline = Deadline(patience_s, request)
+            tracing = {"trace": deadline.trace}
+            try:
+                with deadline, self._client.stream(method, url, json=body, headers=headers, extensions=tracing) as sent:
+                    reader = Reader(sent, url, body or {}, deadline)
+                    if sent.is_success:
+                        yield reader
                         return
-                    refusal = self._refusal(response)
-                asked = response.headers.get("retry-after", "")
-                if wait_s is None or response.status_code not in _BUSY:
-                    raise refusal
-                if done.wait(min(float(asked), _LONGEST_WAIT_S) if asked.isdecimal() else wait_s):
-                    raise refusal
-        except httpx.HTTPError as error:
-            raise EngineError(self._explained(error)) from None
+                    refusal = self._refusal(url, sent.status_code, reader.start())
+            except httpx.HTTPError as error:
+                raise EngineError(self._explained(error, deadline)) from None
+            asked = sent.headers.get("retry-after", "")
+            if wait_s is None or sent.status_code not in _BUSY:
+                raise refusal
+            if done.wait(min(float(asked), _LONGEST_WAIT_S) if asked.isdecimal() else wait_s):
+                raise refusal
 
-    def _explained(self, error: httpx.HTTPError) -> str:
-        reason = self._redacted(str(error)).rstrip(".")
+    def _explained(self, error: httpx.HTTPError, deadline: Deadline) -> str:
+        reason = self._redacted(str(error))[:300].rstrip(".")
+        unreached = isinstance(error, (httpx.ConnectError, httpx.ConnectTimeout))
+        if not unreached and (deadline.passed or isinstance(error, httpx.TimeoutException)):
+            seconds = deadline.seconds if deadline.passed else self._timeout_s
+            return (
+                f"{self.root} sent nothing for {seconds:g} s, or only pings or a trickle, so it timed out. "
+                "Check it, or raise timeout."
+            )
         if "SSL" in reason or "certificate" in reason.lower():
             return f"TLS with {self.root} failed ({reason}). Check ca_cert, cert and cert_key, and http against https."
-        if isinstance(error, (httpx.ConnectError, httpx.ConnectTimeout)):
-            return f"Nothing answers at {self.root} ({reason}). Start the server, or check the address."
-        if isinstance(error, httpx.TimeoutException):
-            return f"{self.root} sent nothing for {self._timeout_s:g} s, so it timed out. Check it, or raise timeout."
+        if unreached:
+            proxy = " If only a proxy reaches it, use https, so that the proxy cannot read the key." * self._shuns_proxy
+            return f"Nothing answers at {self.root} ({reason}). Start the server, or check the address.{proxy}"
         cure = "Check that it is running" + (", and whether it wants a cert" if self.root.startswith("https") else "")
         return f"The connection to {self.root} broke ({reason}). {cure}."
 
-    def _refusal(self, response: httpx.Response) -> RefusedError:
-        status = response.status_code
+    def _refusal(self, url: str, status: int, reason: bytes) -> RefusedError:
         if status in (401, 403):
             cure = "Check the key" if self._key else _NAME_THE_KEY
         elif status in _BUSY:
@@ -161,42 +169,51 @@ class Connection:
         else:
             cure = "Look at its log" if status >= 500 else "Check the address, the model and the options"
         kind = MissingRouteError if status in (404, 405, 501) else RefusedError
-        return kind(f"{response.url} answered {status} ({self._complaint(response.read())}). {cure}.", status)
+        return kind(f"{url} answered {status} ({self._complaint(reason)}). {cure}.", status)
 
     def _parsed(self, data: bytes, url: str) -> Any:
         try:
             return json.loads(data.decode(errors="replace"))
+        except RecursionError:
+            raise past_limit(url, "JSON that is nested deeper than Python reads") from None
         except ValueError:
             raise EngineError(
                 f"{url} sent something that is not JSON ({self._complaint(data)}). Check the address."
             ) from None
 
     def _complaint(self, data: bytes) -> str:
-        message: Any = data.decode(errors="replace")
-        with suppress(ValueError):
-            message = json.loads(message)
-        for key in ("error", "message", "detail"):
-            message = message.get(key, message) if isinstance(message, dict) else message
-        return " ".join(self._redacted(str(message)).split())[:300].rstrip(".") or "no reason given"
+        text = data.decode(errors="replace")
+        with suppress(ValueError, RecursionError):
+            message = json.loads(text)
+            for key in ("error", "message", "detail"):
+                message = message.get(key, message) if isinstance(message, dict) else message
+            text = str(message)
+        return " ".join(self._redacted(text).split(maxsplit=300)[:300])[:300].rstrip(".") or "no reason given"
 
     def _redacted(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+        """Also where JSON or Python has escaped it, or a URL has."""
+        if not self._key:
+            return text
+        spellings = (rf"(?:\\{{0,3}}{re.escape(each)}|%{ord(each):02X}|\\u{ord(each):04X})" for each in self._key)
+        return re.sub("".join(spellings), "[key]", text[:_SEARCHED_CHARS], flags=re.IGNORECASE)
 
 
-def _disconnecting(request: Request) -> Callable[[str, dict[str, Any]], None]:
-    """Shutting a socket down wakes a thread that is reading it, and tells the server to stop."""
+def _address(url: str) -> httpx.URL:
+    if "@" in url:  # not shown
+        raise InputError("The URL has a password in it. Pass a key by api_key_env instead.")
+    try:
+        return httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise InputError(f"{url} is not a valid URL ({error}). Check the spelling.") from None
 
-    def trace(event: str, info: dict[str, Any]) -> None:
-        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
-            connected = info["return_value"].get_extra_info("socket")
 
-            def disconnect() -> None:
-                with suppress(OSError):
-                    socket.socket.shutdown(connected, socket.SHUT_RDWR)
-
-            request.when_done(disconnect)
-
-    return trace
+def _is_local(host: str) -> bool:
+    """Servers print 0.0.0.0 as their address, which means this machine too."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
 
 
 def _key_from_environment(variable: str | None, url: httpx.URL) -> str | None:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Report
 from nbkit.backends.servers.rawness import NOT_LOGPROBS, are_logprobs
+from nbkit.backends.servers.reading import MAX_BYTES, past_limit
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import EngineError
+from nbkit.core.machine import size_text
 from nbkit.core.thinking import THINK_TAGS, ReplyFormat
 from nbkit.core.tokens import Alternative, StopReason
 from nbkit.decoding.transcript import Step
 
 _IMPOSSIBLE = -9999.0  # what servers send for -inf
-_CLOSED_UNOPENED = re.compile(r"(?:(?!<think>).)*?\n</think>\n", re.DOTALL)  # so the prompt had opened it
 _NO_LOGPROBS = "This server sent no logprobs, so the text is not tinted."
 _SOME_LOGPROBS = (
     "This server sent no logprobs for some tokens, as happens under speculative decoding (a draft model), "
@@ -101,11 +101,15 @@ class Reply:
         self._texts: list[str] = []
         self._n_ctx = n_ctx
         self._count = 0
+        self._size = 0
         self._thinking = False
         self._held: Step | None = None  # it has no text, so it may be the end token
 
     def take(self, text: str, steps: list[Step], thinking: str = "", *, ended: bool = False) -> Iterator[Step | Report]:
         """`ended` is whether this chunk also says that the model chose to stop."""
+        self._size += len(text) + len(thinking)
+        if self._size > MAX_BYTES:
+            raise past_limit("The server", f"an answer of over {size_text(MAX_BYTES)}")
         steps = [self._vetted(step) for step in steps]
         self._has_steps |= bool(steps)
         self.has_logprobs |= any(step.logprob is not None for step in steps)
@@ -145,10 +149,11 @@ class Reply:
         """`generated` is the server's count of tokens, with the end token."""
         if finish in (None, "abort", "error"):
             raise EngineError("The server stopped before the answer ended. Check that it is running, and its log.")
-        if self.format is None and _CLOSED_UNOPENED.match("".join(self._texts)):
+        thought, closed, _ = "".join(self._texts).partition("\n</think>\n")
+        if self.format is None and closed and "<think>" not in thought:  # so the prompt had opened it
             yield Report(reply_format=replace(THINK_TAGS, begins="thought"))
         if finish not in ("stop", "length"):
-            yield Report(note=f"The server ended the answer for a reason of its own: {finish}.")
+            yield Report(note=f"The server ended the answer for a reason of its own: {finish[:100]}.")
         if finish != "length":
             self._check_constraint()
             count = max(self._count, generated - 1) if generated and not self._has_steps else None
@@ -180,7 +185,7 @@ class Reply:
         kept = not config.choices or text in config.choices
         try:
             json.loads(text if config.schema is not None else "0")
-        except ValueError:
+        except (ValueError, RecursionError):
             kept = False
         if not kept:
             raise EngineError(f"The server did not keep to the {config.constraint}. Use an in-process backend.")

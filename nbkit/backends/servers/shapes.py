@@ -33,6 +33,8 @@ def checked(value: Any, shape: Shape, url: str) -> Any:
 
 
 def _fault(value: Any, shape: Shape, path: str) -> str | None:
+    if type(value) is shape or (shape is float and type(value) is int):
+        return None
     kinds = {each if isinstance(each, type) else type(each): each for each in _choices(shape)}
     kind = float if type(value) is int and int not in kinds else type(value)
     if object in kinds:
@@ -41,6 +43,8 @@ def _fault(value: Any, shape: Shape, path: str) -> str | None:
         return f"{path.lstrip('.') or 'it'} is {_NAMES[type(value)]}, not {' or '.join(map(_NAMES.__getitem__, kinds))}"
     shape = kinds[kind]
     if isinstance(shape, list):
+        if isinstance(shape[0], type) and set(map(type, value)) <= {shape[0]}:
+            return None
         return next(filter(None, (_fault(each, shape[0], f"{path}[{at}]") for at, each in enumerate(value))), None)
     if not isinstance(shape, dict):
         return None

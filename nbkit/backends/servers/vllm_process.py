@@ -99,8 +99,8 @@ def _wait_until_ready(child: Child, url: str) -> None:
     heard, last = time.monotonic(), ""
     with httpx.Client(trust_env=False, timeout=2) as client:
         while not child.wait(0.25):
-            with suppress(httpx.HTTPError):
-                if client.get(f"{url}/health").is_success:
+            with suppress(httpx.HTTPError), client.stream("GET", f"{url}/health") as response:
+                if response.is_success:
                     return
             if (line := child.last_line()) != last:
                 heard, last = time.monotonic(), line
