@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
-import jinja2.sandbox
 
 from nbkit.core.chat_format import ChatFormat, Framed
 from nbkit.core.config import GenerationConfig
@@ -20,15 +18,11 @@ from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.files import read_text
 from nbkit.core.messages import Message, thought_of
 from nbkit.core.parts import Content, as_parts, text_of
-from nbkit.core.template_probing import Variables
+from nbkit.core.template_budget import MAX_SOURCE_CHARS, Budget, TemplateLimitError, past_limit
+from nbkit.core.template_probing import Reasoning, Variables
+from nbkit.core.template_sandbox import Sandbox, within
 
 _MARKER = "nbkit-marker-5f3a"
-
-
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
-        # Jinja's own sandbox renders a forbidden attribute as nothing, which would hide the attempt.
-        raise jinja2.exceptions.SecurityError(f"it reaches for {attribute}")
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -45,10 +39,6 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
 def template_text(given: str | os.PathLike[str]) -> str:
     """The `chat_template` option as text: itself if it holds Jinja, or else the file that it names."""
     if isinstance(given, str) and ("{{" in given or "{%" in given):
@@ -59,8 +49,11 @@ def template_text(given: str | os.PathLike[str]) -> str:
 class ChatTemplate(ChatFormat):
     def __init__(self, source: str, special_tokens: Mapping[str, str], has_token: Callable[[str], bool]) -> None:
         super().__init__(source, has_token)
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag])
-        sandbox.filters["tojson"] = _to_json
+        if len(source) > MAX_SOURCE_CHARS:
+            raise past_limit(f"has over {MAX_SOURCE_CHARS:,} characters")
+        self._overrun: str | None = None
+        """The limit that a made-up conversation went past, after which none is rendered."""
+        sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag])
         sandbox.globals.update(
             special_tokens,
             raise_exception=_raise_exception,
@@ -69,7 +62,11 @@ class ChatTemplate(ChatFormat):
         try:
             tree = sandbox.parse(source)
             self._names = {node.name for node in tree.find_all(jinja2.nodes.Name)}
-            self._template = sandbox.from_string(tree)
+            self._template = sandbox.compiled(tree)
+        except (RecursionError, SyntaxError, MemoryError):  # as Python's own parser reports it
+            raise past_limit("is nested deeper than Python allows") from None
+        except ValueError:
+            raise past_limit("has a number with more digits than Python reads") from None
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
@@ -91,12 +88,22 @@ class ChatTemplate(ChatFormat):
         given = [self._as_given(message) for message in messages]
         try:
             return self._run(given, generation_prompt, variables)
+        except TemplateLimitError:
+            raise
         except InputError:
             blank = self._as_given({"content": "", "reasoning_content": ""})
             filled = [{**blank, **each} if each["role"] == "assistant" else each for each in given]
             if filled == given:
                 raise
         return self._run(filled, generation_prompt, variables)
+
+    def trial(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
+        return self._tried(lambda: self.render(messages, generation_prompt, variables))
+
+    @cached_property
+    def reasoning(self) -> Reasoning:
+        with within(Budget()):  # one for all its trials
+            return super().reasoning
 
     def with_markers(self, messages: list[Message], markers: Mapping[str, str]) -> list[Message]:
         """`markers` stand for the kinds of media that this template has no words for."""
@@ -119,8 +126,15 @@ class ChatTemplate(ChatFormat):
         return _MARKER not in self._trial(_MARKER) and _MARKER in self._trial(as_parts(_MARKER))
 
     def _trial(self, content: Content) -> str:
+        return self._tried(lambda: self._run([{"role": "user", "content": content}], True, {}))
+
+    def _tried(self, render: Callable[[], str]) -> str:
+        """Nothing, if the template rejects the messages. Going past a limit is no such answer."""
         try:
-            return self._run([{"role": "user", "content": content}], True, {})
+            return render()
+        except TemplateLimitError as error:
+            self._overrun = str(error)
+            raise
         except InputError:
             return ""
 
@@ -140,12 +154,19 @@ class ChatTemplate(ChatFormat):
         return given
 
     def _run(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
+        if self._overrun:
+            raise TemplateLimitError(self._overrun)
         try:
-            return self._template.render(
-                {"tools": None, "documents": None, **variables},
-                messages=messages,
-                add_generation_prompt=generation_prompt,
-            )
+            with within(Budget(messages, variables)):
+                return self._template.render(
+                    {"tools": None, "documents": None, **variables},
+                    messages=messages,
+                    add_generation_prompt=generation_prompt,
+                )
+        except TemplateLimitError:
+            raise
+        except RecursionError:
+            raise past_limit("recurses deeper than Python allows") from None
         except jinja2.exceptions.SecurityError as error:
             raise InputError(
                 f"The sandbox refused this model's chat template: {error}. "
@@ -153,4 +174,6 @@ class ChatTemplate(ChatFormat):
             ) from None
         except Exception as error:
             cure = "Change the messages, think or template_args" if variables else "Change the messages, or use raw"
-            raise InputError(f"The chat template rejected these messages: {str(error).rstrip('.')}. {cure}.") from None
+            raise InputError(
+                f"The chat template rejected these messages: {str(error)[:1000].rstrip('.')}. {cure}."
+            ) from None

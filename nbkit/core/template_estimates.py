@@ -1,0 +1,72 @@
+"""How large a result can be, for the filters and methods that multiply the sizes of their arguments."""
+
+from __future__ import annotations
+
+import math
+import re
+import string
+from collections.abc import Callable
+from typing import Any
+
+Size = Callable[[Any], int]
+_COMPARISONS_PER_CHAR = 1000  # for those that cost time, and not memory
+_PERCENT_FIELD = re.compile(r"%(?:\([^()]*\))?([^a-zA-Z%(]*\(?)")
+
+
+def _padded(_: Any, given: list[Any], size: Size) -> int:
+    return max((abs(each) if isinstance(each, int) else size(each) for each in given), default=0)
+
+
+def _padded_at(mark: str) -> Callable[[Any, list[Any], Size], int]:
+    return lambda text, given, size: (len(re.findall(mark, str(text))) + 1) * _padded(text, given, size)
+
+
+def _replaced(text: Any, given: list[Any], size: Size) -> int:
+    if len(given) < 2:
+        return 0
+    text, old, new = (each if isinstance(each, bytes) else str(each) for each in (text, *given[:2]))
+    return int(text.count(old) * (len(new) - len(old))) if type(text) is type(old) else size(text) * size(new)
+
+
+def _filled(specs: list[str], given: list[Any], size: Size) -> float:
+    if any(re.search(r"[{(]|\*(?![<>^=])", spec) for spec in specs):  # its width is one of the values
+        return math.inf
+    widths = (float(digits) for spec in specs for digits in re.findall(r"\d+", spec))
+    return sum(widths) + len(specs) * max(map(size, given), default=0)
+
+
+def _with_percent(pattern: Any, given: list[Any], size: Size) -> float:
+    return _filled(_PERCENT_FIELD.findall(str(pattern).replace("%%", "")), given, size)
+
+
+def _with_braces(pattern: Any, given: list[Any], size: Size) -> float:
+    return _filled([spec for _, _, spec, _ in string.Formatter().parse(pattern) if spec is not None], given, size)
+
+
+def _by_each(subject: Any, given: list[Any], size: Size) -> int:
+    return len(subject) * sum(map(size, given))
+
+
+def _searched(text: Any, given: list[Any], size: Size) -> int:
+    return size(text) * sum(map(size, given)) // _COMPARISONS_PER_CHAR
+
+
+def _rewritten(text: Any, given: list[Any], size: Size) -> int:
+    inserted = sum(size(each) for each in given if isinstance(each, str))
+    return size(text) * (size(text) // _COMPARISONS_PER_CHAR + inserted)
+
+
+ESTIMATES: dict[str, Callable[[Any, list[Any], Size], float]] = {
+    **dict.fromkeys(("center", "ljust", "rjust", "zfill", "to_bytes", "tojson", "batch"), _padded),
+    **dict.fromkeys(("format", "format_map"), _with_braces),
+    **dict.fromkeys(("join", "translate"), _by_each),
+    **dict.fromkeys(("strip", "lstrip", "rstrip", "trim", "rfind", "rindex", "rsplit", "rpartition"), _searched),
+    **dict.fromkeys(("wordwrap", "urlize", "striptags", "pprint"), _rewritten),
+    "%": _with_percent,
+    "replace": _replaced,
+    "expandtabs": _padded_at(r"\t|\\t"),
+    "indent": _padded_at(r"[\n-\r\x1c-\x1e\x85\u2028\u2029]"),
+    "round": lambda number, given, size: 1000 * _padded(number, given, size),  # it works out a power of ten
+    "strftime_now": lambda pattern, _, size: 1000 * size(pattern),
+}
+"""By name. Each takes the subject, the other arguments, and a function that measures a value."""
