@@ -55,7 +55,7 @@ class TestGemmaCpp:
 
     def test_a_bad_or_cancelled_request_does_not_hold_up_the_others(self, gemma_weights):
         with nbkit.load(gemma_weights) as llm:
-            endless = llm.stream("hi", temperature=2, max_tokens=10**6)
+            endless = llm.stream("hi", temperature=1, max_tokens=10**6)
             good, bad = (llm.stream(prompt, temperature=1, max_tokens=3) for prompt in ("ok", "a " * 9000))
             endless.close()
             assert (good.result().stop_reason, good.result().profile.generated_tokens) == ("length", None)

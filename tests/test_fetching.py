@@ -183,8 +183,9 @@ def test_what_was_converted_from_part_of_a_snapshot_is_converted_again(hub, tiny
     hub.repos["org/m"] = own = files_of(tiny_folder)
     cache("org/m", *(name for name in own if name != "chat_template.jinja"))
     offline()
-    with pytest.warns(UserWarning, match=r"no chat_template\.jinja.*once with the network"):
-        partial = conversions.entry_name(find_source("org/m", None, ModelConfig()), "f32")
+    with pytest.raises(NbkitError, match=r"no chat_template\.jinja.*once with the network"):
+        fetched("org/m")
+    partial = conversions.entry_name(find_source("org/m", None, ModelConfig(chat_template=tiny.BOS_TEMPLATE)), "f32")
     offline(False)
     assert conversions.entry_name(find_source("org/m", None, ModelConfig()), "f32") != partial
 
@@ -419,7 +420,7 @@ def test_a_chat_model_without_its_template_is_not_taken_for_a_base_model(folder)
     (folder / "chat_template.jinja").unlink()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_text((folder / name).read_text().replace("</s>", "<|im_end|>"))
-    with pytest.warns(UserWarning, match=r"no chat template.*Copy chat_template\.jinja"):
+    with pytest.raises(NbkitError, match=r"no chat template.*Copy chat_template\.jinja"):
         fetched(folder)
     (folder / "tokenizer_config.json").unlink()
     with pytest.raises(NbkitError, match=r"no chat template.*Copy tokenizer_config\.json"):

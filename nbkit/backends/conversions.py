@@ -11,15 +11,19 @@ from pathlib import Path
 import filelock
 
 from nbkit.backends import children, needs
-from nbkit.backends.hub import is_disk_full
 from nbkit.backends.sources import Source
 from nbkit.core import progress
-from nbkit.core.errors import LoadError
+from nbkit.core.errors import LoadError, cannot_store, is_disk_full
 from nbkit.core.files import cache_dir
 from nbkit.decoding.worker import POLL_S
 
 _LAYOUT = "v2"
 _NO_ROOM_BYTES = 2**22
+_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|iostream error")  # NumPy's words, and llama.cpp's
+
+
+class ConverterError(LoadError):
+    """The converter ran and failed, as it would again."""
 
 
 def entry_name(source: Source, quant: str) -> str:
@@ -37,9 +41,13 @@ def entry_name(source: Source, quant: str) -> str:
     return f"{short}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}-{quant}"
 
 
+def entry_path(kind: str, name: str) -> Path:
+    return cache_dir() / _LAYOUT / kind / name
+
+
 def cached(kind: str, name: str, make: Callable[[Path], Path]) -> Path:
     """The entry `name`. If it is missing, `make` builds it in a scratch folder and returns where it is."""
-    target = cache_dir() / _LAYOUT / kind / name
+    target = entry_path(kind, name)
     if target.exists():
         return target
     scratch = target.with_name(f".{name}.part")
@@ -57,8 +65,7 @@ def cached(kind: str, name: str, make: Callable[[Path], Path]) -> Path:
             shutil.rmtree(scratch, ignore_errors=True)
             lock.release()
     except OSError as error:
-        cure = "Free some space" if is_disk_full(error) else "Make that folder writable"
-        raise LoadError(f"Cannot make {name} in {target.parent}: {error}. {cure}, or set NBKIT_CACHE_DIR.") from None
+        raise cannot_store(f"make {name} in {target.parent}", error) from None
     return target
 
 
@@ -77,12 +84,13 @@ def run(command: Sequence[str | Path], label: str) -> None:
         blame_full_disk(outcome, label)
         lacks_module = "No module named" in outcome.complaint()
         cure = "Install that package" if lacks_module else "Use the transformers backend, or a ready-made model"
-        raise LoadError(f"{label} failed ({outcome.complaint()}). {cure}.")
+        raise ConverterError(f"{label} failed ({outcome.complaint()}). {cure}.")
 
 
 def blame_full_disk(outcome: children.Outcome, label: str) -> None:
-    """NumPy and llama.cpp report only a short write, so the disk is looked at too."""
-    if is_disk_full(outcome.lines) or shutil.disk_usage(cache_dir()).free < _NO_ROOM_BYTES:
+    """Some report only a short write, so the disk is looked at too."""
+    short = _SHORT_WRITE.search("\n".join(outcome.lines))
+    if short or is_disk_full(outcome.lines) or shutil.disk_usage(cache_dir()).free < _NO_ROOM_BYTES:
         raise LoadError(f"{label} failed, as the disk is full. Free some space, or set NBKIT_CACHE_DIR.")
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import json
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.core import progress
-from nbkit.core.errors import InputError, LoadError
+from nbkit.core.errors import InputError, LoadError, is_disk_full
 from nbkit.core.files import write_text
 
 _LISTING_TIMEOUT_S = 30
@@ -197,6 +195,8 @@ class HubRepo:
 
         repo, status = self.repo_id, _status(error)
         what = f"{file} of {repo}" if file else repo
+        if is_disk_full(error):
+            return f"The disk of {constants.HF_HUB_CACHE} is too full for {what}. Free some space, or set HF_HOME."
         if isinstance(error, errors.GatedRepoError):
             return f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {_SIGN_IN}."
         if isinstance(error, errors.RevisionNotFoundError):
@@ -213,8 +213,6 @@ class HubRepo:
             check = "If" if file else f"Check {asked}; if"
             cure = f"{check} it is private or gated, {_SIGN_IN}" if status in _REFUSALS else "Try again later"
             return f"The hub refused {what} (HTTP {status}). {cure}."
-        if is_disk_full(error):
-            return f"The disk of {constants.HF_HUB_CACHE} is too full for {what}. Free some space, or set HF_HOME."
         if isinstance(error, OSError) and error.filename:
             return f"Cannot store {what}: {error}. Make that folder writable, or set HF_HOME."
         reason = type(error.__cause__ or error).__name__
@@ -226,12 +224,6 @@ class HubRepo:
             state = f"The cache {holds} of {repo}"
         cure = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the network"
         return f"{state}, and the hub cannot be reached ({reason}). {cure}, or name a folder on disk."
-
-
-def is_disk_full(error: object) -> bool:
-    """Native downloaders and child processes pass on only the system's words."""
-    words = re.search("No space left on device|quota exceeded|not enough space on the disk", str(error), re.IGNORECASE)
-    return bool(words) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _status(error: BaseException) -> int | None:

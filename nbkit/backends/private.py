@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from nbkit.core import machine
-from nbkit.core.errors import LoadError
+from nbkit.core.errors import cannot_store
 from nbkit.core.files import cache_dir
 
 
@@ -35,9 +35,7 @@ def private_copy(folder: Path, mapped: Collection[Path]) -> Iterator[Path]:
             _fill(copy, folder, mapped)
         except OSError as error:
             size = machine.size_text(sum(path.stat().st_size for path in mapped))
-            raise LoadError(
-                f"Cannot copy {size} of weights to {home} ({error.strerror}). Free some space, or set NBKIT_CACHE_DIR."
-            ) from None
+            raise cannot_store(f"copy {size} of weights to {home}", error) from None
         yield copy
 
 

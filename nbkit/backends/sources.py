@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import warnings
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from nbkit.backends.needs import ADAPTER_CONFIG, GENAI_CONFIG
 from nbkit.backends.weights import check_weights, checkpoint_files, has_weights, read_settings
 from nbkit.core import checks
 from nbkit.core.config import ModelConfig
-from nbkit.core.errors import InputError, LoadError
+from nbkit.core.errors import InputError, LoadError, cannot_store
 from nbkit.core.files import cache_dir, user_path
 
 _READY_MADE = {".gguf": "llama_cpp", GENAI_CONFIG: "onnx", ".sbs": "gemma_cpp"}
@@ -143,22 +143,24 @@ class Source:
         """A snapshot that looks whole, though the hub cannot say so."""
         if needs.is_adapter(cached := repo.cached_files()):
             self._refuse_adapter(snapshot, cached)
-        if doubtful := needs.doubtful(snapshot, repo.is_absent):
-            warnings.warn(
+        doubtful = needs.doubtful(snapshot, repo.is_absent)
+        if doubtful := [name for name in doubtful if not (self.template_given and name == "chat_template.jinja")]:
+            raise LoadError(
                 f"The cache has no {' or '.join(doubtful)} of {repo.repo_id}, and the hub cannot be asked whether the "
-                "model has. Load it once with the network, which fetches whatever is missing.",
-                stacklevel=1,
+                "model has. Load it once with the network, which fetches whatever is missing. "
+                f"If nothing is, name the folder {snapshot}."
             )
         return snapshot
 
     def _check_template(self, folder: Path) -> None:
         if self.template_given or not needs.lacks_template(folder):
             return
-        problem = f"{self.name} ends its turns like a chat model, but has no chat template."
-        cure = "from the model's repository, or pass chat_template."
-        if not (folder / "tokenizer_config.json").exists():
-            raise LoadError(f"{problem} Copy tokenizer_config.json and any chat_template.jinja {cure}")
-        warnings.warn(f"{problem} Prompts are continued as they are. Copy chat_template.jinja {cure}", stacklevel=1)
+        settings = "" if (folder / "tokenizer_config.json").exists() else "tokenizer_config.json and any "
+        raise LoadError(
+            f"{self.name} ends its turns like a chat model, but has no chat template. "
+            f"Copy {settings}chat_template.jinja from the model's repository, or pass chat_template. "
+            "If it is a base model, '{{ messages[0].content }}' is one that continues the text."
+        )
 
     def _refuse_adapter(self, folder: Path, names: list[str]) -> NoReturn:
         settings = read_settings(folder / ADAPTER_CONFIG)
@@ -196,11 +198,19 @@ def _without_other_weights(folder: Path) -> Path:
     try:
         view.mkdir(parents=True, exist_ok=True)
         for name in kept:
-            with suppress(FileExistsError):
-                (view / name).symlink_to(folder.absolute() / name)
-    except OSError:  # as on Windows, where most users cannot make links
-        return folder
+            _link(view / name, folder.absolute() / name)
+    except OSError as error:
+        raise cannot_store(f"link to one of the sets of weights in {folder} from {view}", error) from None
     return view
+
+
+def _link(link: Path, target: Path) -> None:
+    with suppress(FileExistsError):
+        if sys.platform != "win32":
+            link.symlink_to(target)
+        elif target.is_file():  # most users there may make only hard links, which go stale when a file is replaced
+            link.unlink(missing_ok=True)
+            link.hardlink_to(target.resolve())
 
 
 def find_source(given: object, tokenizer: object, config: ModelConfig) -> Source:
@@ -242,4 +252,7 @@ def _on_disk(name: str, path: Path, variant: str | None, config: ModelConfig) ->
 
 
 def _options(config: ModelConfig) -> dict[str, Any]:
-    return {"trust_remote_code": config.trust_remote_code, "template_given": config.chat_template is not None}
+    from nbkit.backends.tasks import task_named  # it imports this module
+
+    needs_none = config.chat_template is not None or task_named(config.task or "generate") == "embed"
+    return {"trust_remote_code": config.trust_remote_code, "template_given": needs_none}

@@ -38,9 +38,7 @@ class _Waiting:
 
 
 class GemmaCpp(Backend):
-    capabilities = Capabilities(
-        logprobs=True, token_ids=True, images=None, options=frozenset({"temperature", "top_k", "accept"})
-    )
+    capabilities = Capabilities(logprobs=True, token_ids=True, images=None, options=frozenset({"top_k", "accept"}))
     concurrency = 16  # so that sampled requests can gather into a batch
 
     def __init__(self, source: Source, config: ModelConfig) -> None:
@@ -64,10 +62,20 @@ class GemmaCpp(Backend):
         )
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
-        """Unless sampling is asked for, the answer is greedy, since only that streams."""
-        config = super().settle(config, asked)
-        if not {"temperature", "top_k"} & set(asked):
-            return replace(config, temperature=None, top_k=1)
+        """Unless sampling is asked for, the answer is greedy, since only that streams.
+
+        gemma.cpp divides by the temperature after the exponential, where it cancels out.
+        """
+        temperature = config.temperature if "temperature" in asked else None
+        if temperature not in (None, 0, 1) and config.top_k != 1:
+            raise InputError(
+                f"gemma.cpp would sample at 1, whatever the temperature, so it cannot honour {temperature:g}. "
+                "Set temperature to 0 or 1, or use another backend."
+            )
+        greedy = config.temperature == 0 or not {"temperature", "top_k"} & set(asked)
+        config = replace(super().settle(config, set(asked) - {"temperature"}), temperature=temperature)
+        if greedy:
+            return replace(config, top_k=1)
         if _samples(config) and (config.accept or config.stop_ids or not config.top_k):
             raise InputError(
                 "gemma.cpp samples only with a top_k, and without accept or stop ids. Set temperature to 0."
@@ -143,7 +151,7 @@ class GemmaCpp(Backend):
     def _sampled(self, prompt: str, request: Request) -> Iterator[Step | Report]:
         """Whoever gets the turn takes along every waiting request that has the same settings."""
         config = request.config
-        settings = {"max_tokens": config.max_tokens, "temperature": config.temperature or 1.0, "top_k": config.top_k}
+        settings = {"max_tokens": config.max_tokens, "temperature": 1.0, "top_k": config.top_k}
         mine = _Waiting(prompt, settings)
         self._waiting.append(mine)
         request.when_done(lambda: self._withdraw(mine))

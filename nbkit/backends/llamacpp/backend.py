@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from nbkit.backends import positions, weights
+from nbkit.backends.conversions import ConverterError
 from nbkit.backends.generation_config import declared_in
 from nbkit.backends.llamacpp import files, inspection
 from nbkit.backends.llamacpp.convert import DEFAULT_QUANT, convert, convert_projector
@@ -102,24 +103,19 @@ def _projector(source: Source, ready: Path | None, quant: str | None, config: Mo
     if _task(config) == "generate":
         return None
     insists = _task(config) == "vlm"
-    if ready is None:
-        try:
-            return convert_projector(source, quant)
-        except LoadError:
-            if insists:
-                raise
-            return None  # llama.cpp knows the language part of more models than it has projectors for
-    if source.path == ready:
+    if ready is not None and source.path == ready:
         found = files.projector_for(ready.name, [entry.name for entry in ready.parent.iterdir()])
         return ready.parent / found if found else None
-    if not (found := _own_projector(source, ready.relative_to(source.fetch([])).as_posix())):
-        return None
     try:
-        return source.fetch([found]) / found
+        if ready is None:
+            return convert_projector(source, quant, insist=insists)
+        found = _own_projector(source, ready.relative_to(source.fetch([])).as_posix())
+        return source.fetch([found]) / found if found else None
     except LoadError as error:
         if insists:
             raise
-        warnings.warn(f"The model is loaded for text alone. {error}", stacklevel=1)
+        again = ' Only task="vlm" tries it again.' if isinstance(error, ConverterError) else ""
+        warnings.warn(f"The model is loaded for text alone. {error}{again}", stacklevel=1)
         return None
 
 

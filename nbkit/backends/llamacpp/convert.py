@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 import tarfile
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from nbkit.backends import children, conversions, positions, weights
@@ -61,17 +62,29 @@ def convert(source: Source, quant: str | None) -> Path:
     return conversions.cached("gguf", f"{conversions.entry_name(source, quant)}.gguf", make)
 
 
-def convert_projector(source: Source, quant: str | None) -> Path | None:
-    """The mmproj file of a model that takes images or sound. Only an F32 model gets one above 16 bits."""
+def convert_projector(source: Source, quant: str | None, *, insist: bool) -> Path | None:
+    """The mmproj file of a model that takes images or sound. Only an F32 model gets one above 16 bits.
+
+    llama.cpp knows the language part of more models than it has projectors for, so a failure is remembered.
+    """
     if not weights.read_settings(source.folder / "config.json").keys() & {"vision_config", "audio_config"}:
         return None
     kind = "f32" if quant == "f32" else "f16"
+    name = f"{conversions.entry_name(source, f'mmproj-{kind}')}.gguf"
+    failed = conversions.entry_path("gguf", f"{name}.{importlib.metadata.version('llama-cpp-python')}.failed")
+    if failed.exists() and not (insist or conversions.entry_path("gguf", name).exists()):
+        return None
 
     def make(scratch: Path) -> Path:
         _run_converter(source, scratch / "mmproj.gguf", "a projector", "--mmproj", "--outtype", kind)
         return next(scratch.glob("*.gguf"))
 
-    return conversions.cached("gguf", f"{conversions.entry_name(source, f'mmproj-{kind}')}.gguf", make)
+    try:
+        return conversions.cached("gguf", name, make)
+    except conversions.ConverterError:
+        with suppress(OSError):
+            failed.touch()
+        raise
 
 
 def _run_converter(source: Source, target: Path, making: str, *options: str) -> None:

@@ -29,8 +29,10 @@ def open_backend(source: Source, config: ModelConfig) -> Runner:
 
     def open_engine() -> Engine:
         from nbkit.backends.mlxlm.engine import MlxEngine
+        from nbkit.backends.mlxlm.models import ending_streams_on_error
 
-        return MlxEngine(source, folder, dtype, config)
+        with ending_streams_on_error():
+            return MlxEngine(source, folder, dtype, config)
 
     return EngineRunner(open_engine, config, declared=declared_in(source.folder))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import os
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -82,6 +84,21 @@ class SeeingModel(TextModel):
         with keeping_verbosity():
             from mlx_vlm.utils import load_model
         return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+
+
+@contextmanager
+def ending_streams_on_error() -> Iterator[None]:
+    """A failed load ends its thread. Left to that end, this needs the GIL, and aborts a process that is exiting."""
+    try:
+        yield
+    except BaseException as error:
+        causes: list[BaseException] = [error]
+        for cause in causes:  # their frames hold arrays and streams
+            traceback.clear_frames(cause.__traceback__)
+            causes += filter(None, [cause.__context__])
+        gc.collect()
+        mx.clear_streams()
+        raise
 
 
 @contextmanager
