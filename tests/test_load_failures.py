@@ -109,7 +109,6 @@ class TestAProjectorThatFailsToConvert:
                 nbkit.convert(folder, "llama_cpp")
 
 
-@pytest.mark.extras
 def test_a_script_whose_mlx_load_fails_exits_cleanly(folder):
     edit(folder / "config.json", num_hidden_layers=3)
     script = """
