@@ -54,7 +54,7 @@ def long_replies() -> Iterator[Row]:
         floods.ask(CHAT, [floods.OK, *blocks, floods.END], max_tokens=10**6)
 
     yield tenfold("a reply's line, by its bytes", 3_000_000, lambda n: read([floods.event({"id": "a" * n})]))
-    yield tenfold("a reply, by its tokens", 5000, lambda n: read([floods.event(chunk("a")) * n]))
+    yield tenfold("a reply, by its tokens", 2000, lambda n: read([floods.event(chunk("a")) * n]))
 
 
 def long_chats() -> Iterator[Row]:
@@ -73,7 +73,7 @@ def large_schemas() -> Iterator[Row]:
         llm.generate("hi", schema={"type": "object", "properties": properties, "required": [*properties]}, max_tokens=1)
 
     with saying().llm() as llm:
-        yield tenfold("a schema, by its properties", 100, begin)
+        yield tenfold("a schema, by its properties", 50, begin)
 
 
 def special_tokens() -> Iterator[Row]:

@@ -24,8 +24,10 @@ def _padded_at(mark: str) -> Callable[[Any, list[Any], Size], int]:
 def _replaced(text: Any, given: list[Any], size: Size) -> int:
     if len(given) < 2:
         return 0
-    text, old, new = (each if isinstance(each, bytes) else str(each) for each in (text, *given[:2]))
-    return int(text.count(old) * (len(new) - len(old))) if type(text) is type(old) else size(text) * size(new)
+    old, new = given[:2]
+    if not isinstance(text, bytes):
+        text, old, new = str(text), str(old), str(new)
+    return int(text.count(old)) * (len(new) - len(old))
 
 
 def _filled(specs: list[str], given: list[Any], size: Size) -> float:

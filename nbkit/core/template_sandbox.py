@@ -58,7 +58,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def compiled(self, tree: nodes.Template) -> jinja2.Template:
         return self.from_string(_Counting().visit(tree).set_environment(self))
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         budget, kept = _budget.get(), list(pieces)
         budget.allow(size := sum(map(len, kept)))
         budget.spend(size)
@@ -78,7 +78,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
                     budget.allow(budget.size(repeated) * times)
         return budget.made(self.binop_table[operator](left, right))
 
-    def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **options: Any) -> Any:
         (budget := _budget.get()).tick()
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `format`
         if isinstance(subject := getattr(method, "__self__", None), (str, bytes, int)):

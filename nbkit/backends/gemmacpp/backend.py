@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import importlib.util
 import math
+import re
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -27,7 +28,10 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.parts import Part, text_of
 from nbkit.core.progress import Progress, report
 from nbkit.core.tokens import StopReason
+from nbkit.decoding.control_tokens import refuse_forged
 from nbkit.decoding.transcript import Step
+
+_CONTROL = re.compile(r"<(?:(?:start|end)_of_(?:turn|image)|image_soft_token|bos|eos|pad|mask|unused\d+)>")
 
 
 @dataclass(eq=False)
@@ -85,6 +89,7 @@ class GemmaCpp(Backend):
     def stream(self, request: Request) -> Iterator[Step | Report]:
         if len(request.messages) != 1 or request.messages[0]["role"] != "user":
             raise self.cannot("take more than one user message")
+        refuse_forged(request.messages, False, _CONTROL.findall, "gemma.cpp")
         prompt = request.messages[0]["content"]
         if not isinstance(prompt, str):
             yield from self._about_image(prompt, request)
