@@ -10,7 +10,6 @@ import transformers
 
 import nbkit
 from nbkit import Generation, NbkitError
-from nbkit.widgets.cell_source import cell_source
 from nbkit.widgets.lab import Lab
 from tests.support import reference as expected
 from tests.support.http_stand_ins import Scripted, chunk
@@ -163,12 +162,3 @@ def test_comparing_holds_only_a_window_of_rows():
     tracemalloc.stop()
     assert peak < 1500 * vocabulary.size * 4 / 3  # a third of one model's rows
     assert sum(len(feed.tokens) for (feed,) in engines["b"].calls) < 1600
-
-
-def test_a_copied_cell_is_a_magic_where_it_can_be():
-    first = [{"role": "user", "content": "{{hi}}"}]
-    options = {"top_k": 3, "system": "Be brief"}
-    assert cell_source("llm", None, first, options) == '%%generate llm --top-k 3 --system "Be brief" --literal\n{{hi}}'
-    llm = saying("ok", chat_template="{% for m in messages %}{{ m.content }}|{% endfor %}").llm()
-    exec(cell_source("llm", None, [*first, {"role": "assistant", "content": "a\n'b'"}, *first], options), {"llm": llm})
-    assert (llm.last.prompt, llm.last.config.top_k) == ("Be brief|{{hi}}|a\n'b'|{{hi}}|", 3)

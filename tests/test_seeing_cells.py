@@ -81,7 +81,7 @@ def test_the_playground_takes_an_upload(lab, folder):
         notebook.run(0)
         playground = notebook.output(0)
         with notebook.page.expect_file_chooser() as chooser:
-            playground.get_by_role("button", name="Image").click()
+            playground.get_by_role("button", name="Add image").click()
         chooser.value.set_files([folder / "a blue one.png", broken])
         expect(playground.get_by_alt_text("a blue one.png")).to_be_visible()
         expect(playground).to_contain_text("<b id=x>.png: ")
@@ -89,6 +89,6 @@ def test_the_playground_takes_an_upload(lab, folder):
         playground.get_by_role("button", name="Send").click()
         expect(playground).to_contain_text("prefill")
         playground.get_by_role("button", name="Copy as a cell").click()
-        expect(playground.locator(".nbkit-copied")).to_contain_text('--image "a blue one.png"')
+        expect(playground.locator(".nbkit-copied")).to_contain_text("'a blue one.png'")
         notebook.run(1)
         expect(notebook.output(1)).to_contain_text("(512, 384)")

@@ -1,56 +1,118 @@
-"""A playground's last request, as a cell that repeats it."""
+"""A playground's request, as a cell that gives the same answer.
+
+The cell is Python, since a magic's answer also depends on `%config`, and its body cannot hold every text.
+"""
 
 from __future__ import annotations
 
+import io
+import itertools
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from nbkit.core.config import FLOAT_QUANTS
-from nbkit.core.identity import ModelInfo
-from nbkit.core.messages import Message
-from nbkit.core.parts import text_of
+from IPython import get_ipython
+
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError
+from nbkit.core.files import write_bytes
+from nbkit.core.images import image_digest, open_image
+from nbkit.core.messages import Message, Prompt
+from nbkit.core.tokens import StopReason
+from nbkit.models.llm import LLM
+from nbkit.results.generation import Generation
+from nbkit.widgets.attaching import Attachment
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 def cell_source(
-    variable: str | None,
-    model: ModelInfo,
-    messages: list[Message],
+    llm: LLM,
+    prompt: Prompt,
     options: Mapping[str, Any],
-    files: Sequence[str] = (),
+    answer: Generation,
+    attached: Sequence[Attachment] = (),
 ) -> str:
-    """A `%%generate` cell where one can say it all; otherwise Python. `files` name the images, in order."""
-    system, names = options.get("system", ""), iter(files)
-    if not variable or len(messages) > 1 or re.search(r'[\n\r"]', system + "".join(files)) or "{{" in "".join(files):
-        history = "".join(f"    {_named(message, names)!r},\n" for message in messages)
-        keywords = "".join(f", {name}={value!r}" for name, value in options.items())
-        head = "" if variable else "import nbkit\n\n"
-        return f"{head}messages = [\n{history}]\n{variable or _loading(model)}.generate(messages{keywords})"
-    body = text_of(messages[0]["content"])
-    flags = [f"--{name.replace('_', '-')} {_quoted(value)}" for name, value in options.items()]
-    flags += [f"--image {_quoted(file)}" for file in files]
-    literal = ["--literal"] if "{{" in body + system else []
-    return " ".join(["%%generate", variable, *flags, *literal]) + f"\n{body}"
+    """`prompt` is a checked one. An image that is not yet a file in the working directory is saved there."""
+    settings = {name: value for name, value in options.items() if name != "seed"}
+    remarks = []
+    if answer.config.temperature != 0:
+        if answer.seed is None:
+            remarks.append("This backend takes no seed, so it may give another answer.")
+        else:
+            settings["seed"] = answer.seed
+    if answer.stop_reason in (StopReason.USER, StopReason.ERROR):
+        if count := answer.profile.generated_tokens:
+            settings["max_tokens"] = count
+        else:
+            remarks.append("This backend did not count the tokens, so it may go on past where it was stopped.")
+    if not isinstance(prompt, list):
+        lines = [f"{prompt!r},"]
+    else:
+        names = {image_digest(image): name for name, image in attached}
+        lines = ["[", *(f"    {_written(message, names)!r}," for message in prompt), "],"]
+    lines.append(" ".join(f"{name}={value!r}," for name, value in settings.items()))
+    comments, arguments = "".join(f"# {each}\n" for each in remarks), "".join(f"    {line}\n" for line in lines)
+    return f"{comments}{_model(llm)}.generate(\n{arguments})"
 
 
-def _named(message: Message, files: Iterator[str]) -> Message:
-    if isinstance(parts := message["content"], str):
+def variable_of(llm: LLM) -> str | None:
+    variables = dict(_variables())
+    return next((name for name, value in variables.items() if value is llm and not name.startswith("_")), None)
+
+
+def _variables() -> dict[str, Any]:
+    return getattr(get_ipython(), "user_ns", {})
+
+
+def _model(llm: LLM) -> str:
+    """Its variable; or else the call that loads it as it was loaded; or else a variable that it is given now."""
+    if variable := variable_of(llm):
+        return variable
+    if llm._loaded_as:
+        (source, config), usual = llm._loaded_as, vars(ModelConfig())
+        given = {name: value for name, value in vars(config).items() if value != usual[name]}
+        keywords = "".join(f", {name}={_plain(value)!r}" for name, value in given.items())
+        return f"import nbkit\n\nnbkit.load({_plain(source)!r}{keywords})"
+    variable = next(name for number in itertools.count(1) if (name := f"llm_{number}") not in _variables())
+    _variables()[variable] = llm
+    return variable
+
+
+def _plain(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _written(message: Message, names: Mapping[str, str]) -> Message:
+    if not isinstance(parts := message["content"], list):
         return message
-    return {
-        **message,
-        "content": [
-            {**part, "image": next(files, "image.png")} if isinstance(part, dict) and "image" in part else part
-            for part in parts
-        ],
-    }
+    if any(part["type"] == "audio" for part in parts):
+        raise InputError("A cell cannot hold the audio in this chat. Pass the playground's .chat to generate instead.")
+    filed = [{**part, "image": _file_of(part["image"], names)} if part["type"] == "image" else part for part in parts]
+    return {**message, "content": filed}
 
 
-def _loading(model: ModelInfo) -> str:
-    if (model.device or "").startswith("http"):
-        return f"nbkit.load({model.device!r}, model={model.source!r})"
-    own = model.backend == "transformers" and model.precision not in FLOAT_QUANTS  # the checkpoint's, not an option
-    return f"nbkit.load({model.source!r}, backend={model.backend!r}, quant={None if own else model.precision!r})"
+def _file_of(image: Image, names: Mapping[str, str]) -> str:
+    """A file with exactly these pixels: the one that was uploaded, if it is here, or else a PNG. None is replaced."""
+    digest = image_digest(image)
+    given = Path(re.sub(r"[^\w .()-]", "_", names.get(digest, "image.png"))[-80:])
+    others = (Path(f"{given.stem}{f'-{number}' if number > 1 else ''}.png") for number in itertools.count(1))
+    path = next(
+        path
+        for path in itertools.chain([given], others)
+        if (_digest_of(path) == digest if os.path.lexists(path) else path.suffix == ".png")
+    )
+    if not path.exists():
+        image.save(file := io.BytesIO(), "PNG")
+        write_bytes(path, file.getvalue())
+    return str(path)
 
 
-def _quoted(value: object) -> str:
-    return f'"{value}"' if isinstance(value, str) else str(value)
+def _digest_of(path: Path) -> str | None:
+    with suppress(InputError):
+        return image_digest(open_image(path))
+    return None

@@ -1,18 +1,6 @@
-// The explorer's page half. Whatever a model wrote goes in through textContent, never as markup.
+// The explorer's page half.
 
-const SLIDERS = [
-  { name: "temperature", label: "temperature", max: 2, step: 0.05 },
-  { name: "top_k", label: "top-k", max: 100, step: 1 },
-  { name: "top_p", label: "top-p", max: 1, step: 0.01 },
-  { name: "min_p", label: "min-p", max: 1, step: 0.01 },
-];
 const MOVES = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, Home: -Infinity, End: Infinity };
-
-function make(tag, className, properties = {}, ...children) {
-  const element = Object.assign(document.createElement(tag), { className }, properties);
-  element.append(...children);
-  return element;
-}
 
 function percent(share) {
   if (share < 1e-9) return "0";
@@ -27,37 +15,29 @@ function bar(kind, share) {
   return make("span", `nbkit-bar nbkit-${kind}`, {}, make("span", "nbkit-track", {}, fill), number);
 }
 
-function render({ model, el }) {
+function explorer(page) {
+  const { model } = page;
   const settings = { ...model.get("_settings") };
   let at = null;
   let focusRows = false;
+  let branching = false;
 
   const tree = make("div", "nbkit-tree", { role: "group", ariaLabel: "Branches" });
   const text = make("pre", "nbkit-text", { tabIndex: 0, ariaLabel: "Tokens: arrow keys move, Enter lists alternatives" });
-  const stop = make("button", "nbkit-button", { textContent: "Stop", onclick: () => model.send({ type: "stop" }) });
-  const status = make("pre", "nbkit-status", { role: "status" });
+  const ending = make("pre", "nbkit-ending");
+  const stop = button("Stop", () => page.ask({ type: "stop" }));
   const rows = make("div", "nbkit-rows");
   const own = make("input", "nbkit-own", { placeholder: "Or type your own, with its leading space", ariaLabel: "Your own text" });
   const count = make("div", "nbkit-quiet");
-  const sliders = make("div", "nbkit-sliders", {}, ...SLIDERS.map(slider), count);
+  const sliders = make("div", "nbkit-sliders", {}, ...SLIDERS.map((each) => slider(each, settings, askLab)), count);
   const panel = make("div", "nbkit-panel", { hidden: true }, make("div", "nbkit-choices", {}, rows, own), sliders);
-  const root = make("div", "nbkit-explorer tex2jax_ignore mathjax_ignore", {}, tree, text, make("div", "nbkit-line", {}, stop, status), panel);
-  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys and Enter
-  el.append(root);
-
-  function slider({ name, label, max, step }) {
-    const value = make("span", "nbkit-number", { textContent: settings[name] });
-    const input = make("input", "", { type: "range", min: 0, max: Math.max(max, settings[name]), step, ariaLabel: label });
-    input.value = settings[name];
-    input.oninput = () => {
-      value.textContent = settings[name] = input.valueAsNumber;
-      askLab();
-    };
-    return make("label", "nbkit-slider", {}, make("span", "", { textContent: label }), input, value);
-  }
+  page.root.classList.add("nbkit-explorer");
+  page.root.append(tree, text, ending, make("div", "nbkit-line", {}, stop, page.status), panel);
+  page.usualStatus = () =>
+    at === null ? "Click a token, or use the arrow keys, to see what else could have come there." : `Token ${at}. Pick an alternative to follow it.`;
 
   function askLab() {
-    if (at !== null && !model.get("_busy")) model.send({ type: "lab", branch: model.get("selected"), at, settings });
+    if (at !== null && !model.get("_busy")) page.ask({ type: "lab", branch: model.get("selected"), at, settings });
   }
 
   function pick(position) {
@@ -68,38 +48,33 @@ function render({ model, el }) {
     rows.inert = true;
     text.children[at]?.classList.add("nbkit-picked");
     text.children[at]?.scrollIntoView({ block: "nearest" });
+    stop.hidden = !model.get("_busy");
     askLab();
-    drawStatus();
+    page.drawStatus();
   }
 
-  function branch(token) {
-    model.send({ type: "branch", branch: model.get("selected"), at, token });
+  async function branch(token) {
+    if (branching) return;
+    branching = true;
     text.focus({ preventScroll: true });
-  }
-
-  function drawStatus() {
-    const busy = model.get("_busy");
-    const usual = at === null ? "Click a token, or use the arrow keys, to see what else could have come there." : `Token ${at}. Pick an alternative to follow it.`;
-    stop.hidden = !busy;
-    status.textContent = model.get("_problem") || (busy ? "Generating…" : usual);
-    status.classList.toggle("nbkit-problem", Boolean(model.get("_problem")));
+    const { problem } = await page.ask({ type: "branch", branch: model.get("selected"), at, token });
+    if (!problem) own.value = "";
+    branching = false;
   }
 
   function drawTree() {
     const nodes = model.get("_tree");
     const subtree = (index) => {
       const { parent, at: from, label } = nodes[index];
-      const button = make("button", "nbkit-button", { textContent: parent === null ? label : `${from}: ${label}` });
-      button.ariaPressed = String(index === model.get("selected"));
-      button.onclick = () => {
-        model.set("selected", index);
-        model.save_changes();
-        tree.querySelector("[aria-pressed=true]").focus();
-      };
+      const choose = button(parent === null ? label : `${from}: ${label}`, () => page.ask({ type: "select", branch: index }));
+      choose.ariaPressed = String(index === model.get("selected"));
       const children = nodes.flatMap((node, child) => (node.parent === index ? [subtree(child)] : []));
-      return make("div", "nbkit-node", {}, button, make("div", "nbkit-children", {}, ...children));
+      return make("div", "nbkit-node", {}, choose, make("div", "nbkit-children", {}, ...children));
     };
+    const focused = tree.contains(document.activeElement);
     tree.replaceChildren(subtree(0));
+    if (focused) tree.querySelector("[aria-pressed=true]")?.focus();
+    ending.textContent = nodes[model.get("selected")]?.ending ?? "";
   }
 
   function drawTokens({ start, tokens }) {
@@ -118,9 +93,8 @@ function render({ model, el }) {
   function drawLab({ rows: found, rest, candidates }) {
     const line = (tag, kind, label, ...cells) => make(tag, `nbkit-row ${kind}`, {}, make("span", "nbkit-label", { textContent: label }), ...cells);
     const buttons = found.map((row) => {
-      const button = line("button", row.own ? "nbkit-taken" : "", row.label, bar("raw", row.raw), bar("drawn", row.drawn));
-      button.onclick = () => branch(row.id);
-      return button;
+      const follow = line("button", row.own ? "nbkit-taken" : "", row.label, bar("raw", row.raw), bar("drawn", row.drawn));
+      return Object.assign(follow, { onclick: () => branch(row.id) });
     });
     const heads = ["the model's own", "what would be sampled"].map((textContent) => make("span", "", { textContent }));
     const others = line("div", "nbkit-quiet", "all others", bar("raw", rest.raw), bar("drawn", rest.drawn));
@@ -141,34 +115,28 @@ function render({ model, el }) {
       rows.querySelector("button")?.focus();
     } else return;
     event.preventDefault();
-    event.stopPropagation();
   };
   rows.onkeydown = (event) => {
     const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling, Escape: text }[event.key];
     next?.focus();
     if (next) event.preventDefault();
   };
-  own.onkeydown = ({ key }) => key === "Enter" && own.value && branch(own.value);
-
-  const handlers = {
-    "msg:custom": (message) => {
-      if (message.branch !== model.get("selected")) return;
-      if (message.type === "tokens" && message.start <= text.children.length) drawTokens(message);
-      if (message.type === "lab" && message.at === at) drawLab(message);
-    },
-    "change:selected": () => {
-      drawTree();
-      pick(null);
-    },
-    "change:_tree": drawTree,
-    "change:_busy": () => pick(at),
-    "change:_problem": drawStatus,
+  own.onkeydown = (event) => {
+    if (isEnter(event) && own.value) branch(own.value);
+    if (event.key === "Escape" && !event.isComposing) text.focus();
   };
-  for (const [name, handler] of Object.entries(handlers)) model.on(name, handler);
+
+  const onShow = (message) => message.branch === model.get("selected");
+  page.onMessage("tokens", (message) => onShow(message) && message.start <= text.children.length && drawTokens(message));
+  page.onMessage("lab", (message) => onShow(message) && message.at === at && drawLab(message));
+  page.on("change:selected", () => {
+    drawTree();
+    pick(null);
+  });
+  page.on("change:_tree", drawTree);
+  page.on("change:_busy", () => pick(page.problem ? null : at)); // a new request would clear the problem unread
   drawTree();
-  drawStatus();
-  model.send({ type: "ready" });
-  return () => Object.entries(handlers).forEach(([name, handler]) => model.off(name, handler));
+  pick(null);
 }
 
-export default { render };
+export default widget(explorer);

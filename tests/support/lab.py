@@ -20,6 +20,7 @@ _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "docmanager-extension/plugin": {"autosave": False},
 }
+BUSY = "import os, time\nprint('waiting', flush=True)\nwhile os.path.exists('busy'):\n    time.sleep(0.05)"
 expect.set_options(timeout=90_000)
 
 
@@ -77,21 +78,38 @@ class Lab:
             kernel = True
         context = self.browser.new_context(viewport={"width": 1120, "height": height}, device_scale_factor=scale)
         try:
+            context.grant_permissions(["clipboard-read", "clipboard-write"], origin=self.url)
             page = context.new_page()
             page.set_default_timeout(90_000)
-            page.goto(f"{self.url}/lab?reset&token={self.token}")
-            page.wait_for_function("() => window.jupyterapp")
-            page.evaluate("() => jupyterapp.restored.then(() => {})")
             notebook = Notebook(page, self.folder / name)
-            notebook.command("application:toggle-left-area")
-            notebook.command("docmanager:open", path=name, kernelPreference={"shouldStart": kernel, "canStart": kernel})
-            page.wait_for_selector(".jp-Notebook .jp-Cell")
-            if kernel:
-                notebook.wait_idle()
+            self.load(notebook, kernel)
             yield notebook
             page.evaluate("() => jupyterapp.serviceManager.sessions.shutdownAll?.()")
         finally:
             context.close()
+
+    def load(self, notebook, kernel):
+        """Load the page anew. A kernel that the notebook has is kept."""
+        page, preference = notebook.page, {"shouldStart": kernel, "canStart": kernel}
+        page.goto(f"{self.url}/lab?reset&token={self.token}")
+        page.wait_for_function("() => window.jupyterapp")
+        page.evaluate("() => jupyterapp.restored.then(() => {})")
+        notebook.command("application:toggle-left-area")
+        notebook.command("docmanager:open", path=notebook.path.name, kernelPreference=preference)
+        page.wait_for_selector(".jp-Notebook .jp-Cell")
+        if kernel:
+            notebook.wait_idle()
+
+    @contextmanager
+    def exported(self, name, width=1120):
+        """The page that File, Save and Export As, HTML gives by default, which is sanitized."""
+        with self.browser.new_context(viewport={"width": width, "height": 900}, java_script_enabled=False) as context:
+            reply = context.request.get(f"{self.url}/nbconvert/html/{name}?sanitize_html=true&token={self.token}")
+            assert reply.ok, reply.text()
+            context.set_offline(True)
+            page = context.new_page()
+            page.set_content(reply.text())
+            yield page
 
 
 class Notebook:
@@ -114,8 +132,11 @@ class Notebook:
     def running(self, index):
         return "*" in self.cell(index).locator(".jp-InputPrompt").inner_text()
 
-    def start(self, index):
+    def select(self, index):
         self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index; }", index)
+
+    def start(self, index):
+        self.select(index)
         self.command("notebook:run-cell")
 
     def wait(self, index):
@@ -125,6 +146,37 @@ class Notebook:
         for index in indices:
             self.start(index)
             self.wait(index)
+
+    def printed(self, index):
+        """Run a cell, even one that has run before, and give its output."""
+        self.select(index)
+        self.page.evaluate("() => jupyterapp.commands.execute('notebook:run-cell').then(() => {})")
+        expect(self.output(index)).not_to_be_empty()
+        return self.output(index).inner_text().strip()
+
+    def paste_and_run(self):
+        """Run what is on the clipboard as a new last cell, and give its index."""
+        index = self.page.evaluate("() => jupyterapp.shell.currentWidget.model.cells.length")
+        self.select(index - 1)
+        self.command("notebook:insert-cell-below")
+        self.cell(index).locator(".jp-InputArea-editor").click()
+        self.page.keyboard.press("ControlOrMeta+V")
+        self.page.keyboard.press("Control+Enter")
+        self.wait(index)
+        return index
+
+    @contextmanager
+    def kernel_busy(self, index):
+        """Keep a cell that holds BUSY running until the block ends."""
+        (flag := self.path.with_name("busy")).touch()
+        self.start(index)
+        expect(self.output(index)).to_contain_text("waiting")
+        yield
+        flag.unlink()
+        self.wait(index)
+
+    def shut_down(self):
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
 
     def run_all(self):
         self.page.evaluate("() => jupyterapp.commands.execute('notebook:run-all-cells')")
