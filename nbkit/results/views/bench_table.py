@@ -64,7 +64,7 @@ def bench_view(benchmark: Benchmark) -> View:
     failures, lines = _failures(benchmark), _circumstances(benchmark)
     parts = [
         markup.notes(benchmark.notes),
-        markup.table(html, "font-variant-numeric:tabular-nums", cell="vertical-align:top;padding-right:10px"),
+        markup.table(html, "font-variant-numeric:tabular-nums", cell="vertical-align:bottom;padding-right:10px"),
         *(block(escape(failure), f"{SMALL};margin-top:6px") for failure in failures),
         footer(lines),
     ]
