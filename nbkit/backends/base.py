@@ -79,6 +79,8 @@ class Report:
     """How the text marks a thought, where that is not by `<think>` tags. It comes before the first step."""
     choice_probs: dict[str, float] | None = None
     """Under `choices`, each one's probability, if the backend can tell."""
+    paced: bool | None = None
+    """`False` if the steps do not come as they are computed, so that their times give no speed."""
     note: str | None = None
     stop_reason: StopReason | None = None
     end_token: Step | None = None

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbkit.backends.base import Report, Request
+from nbkit.backends.servers.choosing import choose
 from nbkit.backends.servers.compatible import CompatibleServer
 from nbkit.backends.servers.replies import Reply
 from nbkit.backends.servers.shapes import unexpected
@@ -84,7 +85,7 @@ class TokenizingServer(CompatibleServer):
         yield Report(reply_format=known)
         config, reply.format = request.config, known
         if not (config.constraint and known.begins == "thought"):
-            yield from self._complete(prompt([]), room, request, reply)
+            yield from self._answer(prompt([]), room, request, reply)
             return
         steps: list[Step] = []
         for event in self._thought(prompt([]), known, room, request):
@@ -95,9 +96,15 @@ class TokenizingServer(CompatibleServer):
             return
         rest = Reply(replace(config, max_tokens=config.max_tokens - len(steps), min_tokens=0), self.info.n_ctx, known)
         rest.without_logprobs = reply.without_logprobs
-        for event in self._complete(prompt(steps), room - len(steps), request, rest):
+        for event in self._answer(prompt(steps), room - len(steps), request, rest):
             ends = isinstance(event, Report) and event.stop_reason  # its figures are those of this request alone
             yield Report(stop_reason=ends, end_token=getattr(event, "end_token", None)) if ends else event
+
+    def _answer(self, prompt: Any, count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        if request.config.choices and isinstance(prompt, list):
+            known = reply.format or ReplyFormat()
+            return choose(prompt, known, request, self.encoder, self.info.n_ctx or 0, self._score)
+        return self._complete(prompt, count, request, reply)
 
     def _thought(self, prompt: Any, known: ReplyFormat, room: int, request: Request) -> Iterator[Step | Report]:
         """A reply with no constraint, as far as where its answer would begin."""
