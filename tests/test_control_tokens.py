@@ -129,6 +129,13 @@ def test_a_scored_value_that_begins_like_bos_keeps_its_text(tiny_folder):
     assert (scores.text, ids_of(scores).count(1)) == ("<s>the sun", 1)
 
 
+def test_choices_branches_and_forced_text_are_text(tiny_folder, tiny_tokenizer):
+    with nbkit.load(tiny_folder) as llm:
+        answers = [llm.generate("a", choices=["a<s>", "b<s>"]), llm.generate("a", schema={"const": "<s>"})]
+        answers.append(llm.branch(llm.generate("a", **ONE), 0, "<s>"))
+    assert [("<s>" in each.text, special_in(ids_of(each), tiny_tokenizer)) for each in answers] == [(True, [])] * 3
+
+
 def test_no_real_template_lets_any_field_forge_a_token():
     compared = 0
     for name, template in templates().items():
@@ -207,6 +214,8 @@ def test_text_beside_an_image_stays_text(seeing_folder, backend, tmp_path):
         plain, forged = (vlm.generate(each, images=seeing.circle("red"), **ONE) for each in ("a", text))
         assert special_in(forged.prompt_ids, tokenizer) == special_in(plain.prompt_ids, tokenizer)
         assert text in tokenizer.decode(forged.prompt_ids)
+        forged.save(tmp_path / "answer.json")
+        forged = nbkit.Generation.load(tmp_path / "answer.json")
         assert vlm.branch(forged, 0, forged.tokens[0].id).tokens[0].logprob == pytest.approx(
             forged.tokens[0].logprob, abs=1e-3
         )

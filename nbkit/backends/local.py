@@ -84,7 +84,8 @@ class EngineRunner(Runner):
         return self._encoder
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
-        return config if self._encoder.has_template or "system" in asked else replace(config, system=None)
+        kept = config.system is None or "system" in asked or self._encoder.takes_system
+        return config if kept else replace(config, system=None)
 
     def start_generating(self, prompt: Prompt, config: GenerationConfig) -> GenerationJob:
         job = GenerationJob(self.info, config := self._with_detail(prompt, config))
@@ -227,10 +228,10 @@ class EngineRunner(Runner):
     def _grammars(self) -> Grammars:
         from nbkit.decoding.grammars import Grammars
 
-        return Grammars(self._vocabulary, self._encoder.continuation, self._encoder.answer_end_ids)
+        return Grammars(self._vocabulary, self._encoder.data_ids, self._encoder.answer_end_ids)
 
     def _forced_ids(self, token: int | str) -> list[int]:
-        ids = [token] if isinstance(token, int) else self._encoder.continuation(token)
+        ids = [token] if isinstance(token, int) else self._encoder.data_ids(token)
         self._encoder.check_ids(ids)
         if not ids:
             raise InputError(f"This tokenizer has no tokens for {token!r}. Use other text.")

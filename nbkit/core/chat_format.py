@@ -38,6 +38,13 @@ class ChatFormat(ABC):
         """Raises an `InputError` if the template rejects them."""
 
     @cached_property
+    def has_system_role(self) -> bool:
+        """Templates without one either raise or drop the message."""
+        user = {"role": "user", "content": "Hello"}
+        self.render([user], True, {})
+        return _END in self.trial([{"role": "system", "content": _END}, user], True, {})
+
+    @cached_property
     def reasoning(self) -> Reasoning:
         return probe(self.trial, self._source, self._has_token)
 

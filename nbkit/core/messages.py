@@ -113,6 +113,7 @@ def _message(number: int, message: object, reader: PartReader) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse(name, "a dict with a 'role' and a 'content'", message)
     content = message.get("content")
+    checks.json_size(name, {key: value for key, value in message.items() if key != "content"}, checks.MAX_TEXT_CHARS)
     if message["role"] == "tool" and isinstance(content, Mapping) and not is_part(content):
         return {**message, "content": checks.json_object(f"{name}'s content", content)}
     if content is None and message["role"] == "assistant" and (message.get("tool_calls") or thought_of(dict(message))):

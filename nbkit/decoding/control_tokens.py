@@ -88,7 +88,6 @@ class Marker:
         starts = {rf"{re.escape(each[0])}(?={re.escape(each[1:2])}|/|\s*\Z)" for each in spellings}
         self._start = re.compile("|".join(sorted(starts)) or "(?!)")
         self._known = known
-        self._seen: dict[int, Any] = {}
         self.count = 0
 
     def message(self, message: Message) -> Message:
@@ -106,14 +105,9 @@ class Marker:
             marked, count = self._start.subn(rf"\g<0>{MARK}", value)
             self.count += count
             return marked
-        if isinstance(value, (Mapping, list, tuple)) and id(value) not in self._seen:
-            self._seen[id(value)] = value  # it may hold itself
-            self._seen[id(value)] = (
-                {self.value(key): self.value(each) for key, each in value.items()}
-                if isinstance(value, Mapping)
-                else list(map(self.value, value))
-            )
-        return self._seen.get(id(value), value)
+        if isinstance(value, Mapping):
+            return {self.value(key): self.value(each) for key, each in value.items()}
+        return list(map(self.value, value)) if isinstance(value, (list, tuple)) else value
 
 
 def unmarked(text: str, spellings: Collection[str]) -> str | None:
@@ -149,7 +143,7 @@ def usual_spellings(text: str) -> list[str]:
 def refuse_forged(prompt: Prompt | None, raw: bool, spellings_in: Callable[[str], Iterable[str]], reader: str) -> None:
     """For a `reader` that takes only text, and would find control tokens in the data."""
     typed = raw and isinstance(prompt, str)
-    for text in [str(prompt)] if typed else map(as_data, _strings(prompt, set())):
+    for text in [str(prompt)] if typed else map(as_data, _strings(prompt)):
         for start, end in _forged(text, set(spellings_in(text))):
             raise InputError(
                 f"The text holds {text[start:end]}, which {reader} may read as a control token, and not as text. "
@@ -157,15 +151,14 @@ def refuse_forged(prompt: Prompt | None, raw: bool, spellings_in: Callable[[str]
             )
 
 
-def _strings(value: Any, seen: set[int]) -> Iterator[str]:
+def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, (Mapping, list, tuple)) and id(value) not in seen:
-        seen.add(id(value))
+    elif isinstance(value, (Mapping, list, tuple)):
         if isinstance(value, Mapping) and "role" in value and isinstance(value.get("content"), list):
             yield text_of(value["content"])
         for each in [*value, *value.values()] if isinstance(value, Mapping) else value:
-            yield from _strings(each, seen)
+            yield from _strings(each)
 
 
 def _forged(text: str, spellings: Collection[str]) -> Iterator[Span]:

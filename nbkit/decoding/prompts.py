@@ -103,6 +103,10 @@ class PromptEncoder:
         require_room(len(encoded.ids), self._n_ctx)
         return encoded
 
+    @property
+    def takes_system(self) -> bool:
+        return self.has_template and self.template.has_system_role
+
     def written_marker(self, kind: str) -> str | None:
         return self._jinja.marker(kind) if self.has_template else None
 

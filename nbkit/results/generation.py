@@ -15,6 +15,7 @@ from nbkit.core.audio import Audio, open_audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import Schema
 from nbkit.core.errors import InputError
+from nbkit.core.filled import spans_of, with_spans
 from nbkit.core.identity import ModelInfo
 from nbkit.core.images import encoded, open_image
 from nbkit.core.thinking import ReplyFormat, Split
@@ -127,6 +128,7 @@ class Generation(ScoredText):
             "model": vars(self.model),
             "config": {name: value for name, value in vars(self.config).items() if name != "accept"},
             "prompt": self.prompt,
+            "prompt_data": spans_of(self.prompt),
             "prompt_ids": self.prompt_ids,
             "reply_format": vars(self._format),
             "images": [encoded(image) for image in self.images],
@@ -151,7 +153,7 @@ class Generation(ScoredText):
                 model=ModelInfo(**data["model"]),
                 config=config,
                 _format=ReplyFormat(**stored) if stored else _unrecorded_format(data["prompt"], config),
-                prompt=data["prompt"],
+                prompt=with_spans(data["prompt"], ((int(a), int(b)) for a, b in data.get("prompt_data", ()))),
                 prompt_ids=data["prompt_ids"],
                 images=[open_image(base64.b64decode(image), max_pixels=2**40) for image in data.get("images", ())],
                 audio=[open_audio(base64.b64decode(sound)) for sound in data.get("audio", ())],

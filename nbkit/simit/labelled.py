@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from nbkit.analysis.evaluating.grading import Metric
+from nbkit.analysis.evaluating.references import READINGS, read_references
 from nbkit.core import checks
 from nbkit.core.errors import InputError, did_you_mean
-from nbkit.metrics._values import texts
 
 
 class Row(NamedTuple):
@@ -16,7 +17,9 @@ class Row(NamedTuple):
     references: list[str]
 
 
-def labelled_rows(frame: Any, columns: Sequence[str], parts: Callable[[Any, str], list[Any]]) -> list[Row]:
+def labelled_rows(
+    frame: Any, columns: Sequence[str], parts: Callable[[Any, str], list[Any]], metric: Metric, reading: str | None
+) -> list[Row]:
     """`columns` names the pictures, the questions and the accepted answers."""
     import pandas as pd
 
@@ -28,10 +31,15 @@ def labelled_rows(frame: Any, columns: Sequence[str], parts: Callable[[Any, str]
             raise InputError(f"The frame needs one column called {column}.{hint}")
     if len(frame) < 2:
         raise InputError("Tuning needs two rows or more: some to tune on, and some to check on. Add rows.")
-    rows = []
-    for label, image, question, answers in zip(frame.index, *(frame[column] for column in columns), strict=True):
+    if reading not in (None, *READINGS, "from_0", "from_1"):
+        checks.refuse("answers_as", f"one of {', '.join(READINGS)}, from_0 and from_1", reading)
+    images, questions, answers = (list(frame[column]) for column in columns)
+    rows, (keys, _) = [], read_references(frame, answers, metric, reading)
+    for label, image, question, key in zip(frame.index, images, questions, keys, strict=True):
         try:
-            rows.append(Row(label, parts(image, question), texts("", answers)[1]))
+            if key.error:
+                raise InputError(key.error)
+            rows.append(Row(label, parts(image, question), key.references))
         except InputError as error:
             raise InputError(f"Row {label!r} cannot be used. {error}") from None
     return rows

@@ -72,6 +72,7 @@ class SIMIT:
         image: str = "image",
         question: str = "question",
         answers: str = "answer",
+        answers_as: str | None = None,
         metric: str | Callable[[str, Any], float] = "exact_match",
         trials: int = 100,
         max_cost: float | None = None,
@@ -83,7 +84,9 @@ class SIMIT:
 
         `image`, `question` and `answers` name columns. `max_cost` caps the mean budget of a question.
         """
-        search = tuning.Search(metric=metric, trials=trials, max_cost=max_cost, holdout=holdout, seed=seed)
+        search = tuning.Search(
+            metric=metric, answers_as=answers_as, trials=trials, max_cost=max_cost, holdout=holdout, seed=seed
+        )
         found = tuning.tune(self, frame, (image, question, answers), search, {**options, "seed": seed})
         self.config = found.config
         return found

@@ -37,6 +37,7 @@ _TIE_BREAK = 1e-6  # of equal scores, the cheaper is better
 @dataclass(frozen=True, kw_only=True)
 class Search(Validated):
     metric: Any
+    answers_as: str | None
     trials: int
     max_cost: float | None
     holdout: float
@@ -72,7 +73,7 @@ def tune(simit: SIMIT, frame: Any, columns: Sequence[str], search: Search, optio
     simit._check(simit.config)
     if not simit.config.use_examples:
         raise InputError("With use_examples=False no example changes an answer. Switch it on to tune.")
-    rows = labelled_rows(frame, columns, simit._parts)
+    rows = labelled_rows(frame, columns, simit._parts, search.metric, search.answers_as)
     for row in rows:  # so that a metric that cannot score these rows fails now
         search.score(row.references[0], row)
     count = min(max(1, round(search.holdout * len(rows))), len(rows) - 1)
