@@ -197,7 +197,7 @@ def test_llama_server_restarted_with_other_weights_in_the_same_file(tiny_gguf, t
     for weights in (tiny_gguf, tiny_gguf, tuned_gguf):
         served = shutil.copy(weights, tmp_path / "model.gguf")
         with real_servers.llama_server_for(tmp_path, "-m", served, "-c", 256) as url, nbkit.load(url) as llm:
-            runs += [run(llm, path, max_tokens=3, temperature=0, raw=True) for _ in range(2)]
+            runs += [run(llm, path, choices=["bee", "see"], raw=True) for _ in range(2)]
     assert runs == [(3, ""), *[(0, "")] * 3, redone("the model's answers to two test prompts"), (0, "")]
 
 
