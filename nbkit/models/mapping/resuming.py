@@ -35,7 +35,7 @@ class SavedRows:
 
     def take(self, position: int, parts: Parts) -> Row | None:
         """The saved answer to a row. If there is none, `keep` will save it."""
-        key, older = self._keys.next(parts), self._older and self._older.take(parts)
+        key, older = self._keys.next(parts), self._older.take(parts) if self._older else None
         if row := self._file.rows.pop(key, older):
             self._to_explain = 0
         else:
