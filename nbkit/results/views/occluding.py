@@ -84,11 +84,8 @@ def _picture(occlusion: Occlusion, top: float) -> str:
     drops, cells = occlusion.drops, ""
     rows, columns = drops.shape
     for row, column in np.ndindex(rows, columns):
-        drop, border, title = (
-            drops[row, column],
-            "1px solid rgba(128,128,128,.4)",
-            f"row {row + 1}, column {column + 1}",
-        )
+        drop, title = float(drops[row, column]), f"row {row + 1}, column {column + 1}"
+        border = "1px solid rgba(128,128,128,.4)"
         if not math.isnan(drop):
             title += f": {drop:.2f} nats; most by {quoted(occlusion._weakest(row, column))}"
         if (share := abs(drop) / top) >= _MARKED:
