@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+import transformers
 
 import nbkit
 from tests.support import families, reference
@@ -84,3 +86,23 @@ def test_longrope_leaves_no_hooks_on_a_model_in_memory(tmp_path, tiny_tokenizer)
     with nbkit.load(model, tokenizer=tiny_tokenizer, n_batch=8) as llm:
         llm.generate(prompt(60), max_tokens=2)
         assert reference.logprobs(model, prompt(10)) == pytest.approx(before, abs=1e-5)
+
+
+def test_gemma_2s_cap_on_attention_scores_is_applied(tiny_tokenizer, tmp_path):
+    shape = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "head_dim": 8,
+        "initializer_range": 1.0,
+    }
+    torch.manual_seed(0)
+    config = transformers.Gemma2Config(vocab_size=len(tiny_tokenizer), attn_logit_softcapping=1.0, **shape)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer.save_pretrained(tmp_path)
+    with nbkit.load(tmp_path, backend="transformers") as llm:
+        tokens = llm.score("one two thread the sunset").tokens
+    ids = torch.tensor([token.id for token in tokens])
+    expected = model(ids[None]).logits[0, :-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    assert [token.logprob for token in tokens[1:]] == pytest.approx(expected.tolist(), abs=1e-3)

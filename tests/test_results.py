@@ -81,7 +81,7 @@ def test_a_version_2_file_opens_with_its_media():
     assert loaded.audio[0].samples.tolist() == pytest.approx([0.5] * 16, abs=1e-4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_version_1_file_opens_whole(tmp_path, encoding):
     text = SAVED_V1.read_text(encoding="utf-8")
     (tmp_path / "g.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))

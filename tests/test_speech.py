@@ -121,10 +121,10 @@ def test_language_translation_and_a_limit(whisper):
     assert short.profile.real_time_factor is None
 
 
-def test_words_made_of_silence_are_flagged(whisper):
-    made = whisper.transcribe(np.zeros(16_000), rate=16_000, language="en", max_tokens=20)
-    assert made.text
-    assert made.notes == ("The model doubts that there is speech, so any words there may be made up.",)
+@pytest.mark.parametrize("loudness", [0, 0.002, 0.1])
+def test_silence_and_noise_give_no_words(whisper, loudness):
+    heard = whisper.transcribe(np.random.default_rng(0).normal(0, loudness, 32_000), rate=16_000, language="en")
+    assert (heard.text, heard.stop_reason, heard.notes) == ("", "eos", ("The model hears no speech.",))
 
 
 def test_leaving_a_stream_keeps_the_text_so_far(whisper, story):

@@ -74,7 +74,7 @@ class ChatTemplate(ChatFormat):
             ) from None
 
     def frame(self, messages: list[Message], config: GenerationConfig, scored: str | None = None) -> Framed:
-        if messages[0]["role"] == "system" and not self._has_system_role:
+        if messages[0]["role"] == "system" and not self.has_system_role:
             raise InputError(
                 "This model's chat template has no system role. Put those instructions in the prompt instead."
             )
@@ -137,13 +137,6 @@ class ChatTemplate(ChatFormat):
             raise
         except InputError:
             return ""
-
-    @cached_property
-    def _has_system_role(self) -> bool:
-        """Templates without one either raise or drop the message."""
-        user = {"role": "user", "content": "Hello"}
-        self.render([user], True, {})
-        return _MARKER in self.trial([{"role": "system", "content": _MARKER}, user], True, {})
 
     def _as_given(self, message: Message) -> Message:
         given = {name: value for name, value in message.items() if value is not None}

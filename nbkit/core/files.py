@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
-import webencodings  # type: ignore[import-untyped]
+import webencodings
 
 from nbkit.core import checks
 from nbkit.core.errors import InputError

@@ -209,7 +209,7 @@ MODEL = Command(
         Option(("--no-check-memory",), "Load it even if it seems not to fit.", key="check_memory", value=False),
         Option(("--model",), "Which of a server's models.", "NAME"),
         Option(("--api-key-env",), "The environment variable that holds a server's key.", "NAME"),
-        Option(("--timeout",), "Seconds that a server may stay silent.", "S", float),
+        Option(("--timeout",), "Seconds to wait for a server's next token.", "S", float),
         Option(("--cert",), "A client certificate, for a server that asks for one.", "FILE"),
         Option(("--cert-key",), "Its private key.", "FILE"),
         Option(("--ca-cert",), "The authority that signed the server's certificate.", "FILE"),

@@ -49,6 +49,7 @@ EMBED = Command(
         Option(("--batch-size",), f"Texts at a time ({EmbeddingConfig.batch_size}).", "N", int),
         Option(("--no-normalize",), "Keep the vectors' own lengths.", key="normalize", value=False),
         Option(("--truncate",), "Cut a text at the model's limit, in place of averaging its windows."),
+        Option(("--no-truncate",), "Average its windows, as is the default.", key="truncate", value=False),
         *(GENERATE.flags[flag] for flag in ("--literal", "--profile", "--no-profile")),
     ],
 )
@@ -80,7 +81,7 @@ class EmbedMagics(NotebookMagics):
                     self._bind(embeddings, "_embeddings", variable)
                     output.finish(summary_view(embeddings, hints))
 
-            with output.showing_progress(hints):
+            with self._replacing("_embeddings", "_neighbours", variable), output.showing_progress(hints):
                 embeddings = model._embed(items, config, keep, index)
             if query is not None:
                 self._bind(found := model.nearest(query, embeddings, k=k, prefix=prefix), "_neighbours")

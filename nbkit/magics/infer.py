@@ -68,10 +68,12 @@ class InferMagics(NotebookMagics):
             limits = (model._max_pixels or 0 for model in open_models() if isinstance(model, CVModel))
             image = open_image(given, max_pixels=max([MAX_PIXELS, *limits]))  # the model applies its own
             hints: list[str] = []
-            model = self._named(names[0], task) if names else self._usual(task, output, hints)
-            with output.showing_progress(hints):
-                progress.report(progress.Progress(f"Running {model.info.name}"))
-                results = replace(model.infer(image, **options), _source=media.file_of(given))
+            with self._replacing("_results", variable):
+                model = self._named(names[0], task) if names else self._usual(task, output, hints)
+                self.shelf.use(model)
+                with output.showing_progress(hints):
+                    progress.report(progress.Progress(f"Running {model.info.name}"))
+                    results = replace(model.infer(image, **options), _source=media.file_of(given))
             self._bind(results, "_results", variable)
             output.finish(findings_view(results, hints))
             if profile:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbkit.core.errors import InputError
-from nbkit.core.files import read_text, user_path, write_text
+from nbkit.core.files import read_bytes, user_path, write_text
 from nbkit.core.tokens import Alternative, Token
 
 _OTHER_FORMATS = re.compile(
@@ -30,9 +30,9 @@ def save_document(path: str | os.PathLike[str], kind: str, version: int, body: M
 
 
 def load_document(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
-    text = read_text(path, kind)
+    data = read_bytes(path, kind)
     try:
-        document = json.loads(text)
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not whole JSON ({error}). Copy or save it again.") from None
     if not isinstance(document, dict) or document.get("format") != f"nbkit.{kind}":

@@ -52,8 +52,10 @@ def open_engine(source: Source, config: ModelConfig) -> EmbeddingEngine:
     def load() -> Encoder:
         if backend == "mlx":
             from nbkit.backends.embedding.mlx_encoder import MlxEncoder
+            from nbkit.backends.mlxlm.models import ending_streams_on_error
 
-            return MlxEncoder(source, config)
+            with ending_streams_on_error():
+                return MlxEncoder(source, config)
         from nbkit.backends.embedding.hf_encoder import TransformersEncoder
 
         return TransformersEncoder(source, config)

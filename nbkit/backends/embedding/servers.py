@@ -219,6 +219,8 @@ class _LlamaServer(_Tokenizing):
 
     def _read_wordpiece(self, size: int) -> WordPiece:
         """All the pieces come as one text, with a special token after each."""
+        if size > 2**20:
+            raise unexpected(f"{self._connection.api}/models", f"no vocabulary has {size:,} tokens")
         frame = self._encode("", True)
         others = [token for token in range(size) if token != frame[-1]]
         separator = self._decode(frame[-1:])

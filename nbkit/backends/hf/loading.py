@@ -32,6 +32,8 @@ def load(folder: Path, config: ModelConfig, dtype_name: str | None) -> tuple[Any
     n_ctx = context_length(config, trained_context(settings))
     kind = _auto_class(settings)
     quantized.prepare(settings, device)
+    if getattr(settings.get_text_config(), "attn_logit_softcapping", None):
+        settings._attn_implementation = "eager"  # the default leaves out the cap
     if config.check_memory:
         size = quantized.loaded_bytes(kind, folder, settings, dtype, device)
         cache = n_ctx * (config.n_seq_max or 1) * token_bytes(settings, dtype)

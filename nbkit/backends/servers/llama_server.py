@@ -247,7 +247,7 @@ class LlamaServer(TokenizingServer):
                 steps, reply.why_missing = [Step(id=token, piece=b"") for token in last["tokens"]], _DRAFTED
             # It says nothing of the tokens that leave a character unfinished, except by its count.
             skipped, seen = last["tokens_predicted"] - seen - len(steps), last["tokens_predicted"]
-            yield from self._take(reply, last["content"], [Step(piece=b"")] * skipped + steps)
+            yield from self._take(reply, last["content"], [Step(piece=b"")] * min(skipped, count) + steps)
         finish = {"limit": "length", "eos": "stop", "word": "stop"}.get(last.get("stop_type") or "")
         yield from reply.end(
             finish, seen, replace(timings_report(last.get("timings") or {}), prompt_tokens=last.get("tokens_evaluated"))

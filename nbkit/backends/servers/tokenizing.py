@@ -20,7 +20,9 @@ from nbkit.decoding.prompts import PromptEncoder, ScoringPlan, attachments_of
 from nbkit.decoding.rules import OpenThought
 from nbkit.decoding.transcript import Step
 
-_METRIC = re.compile(r"^([\w:]+)(?:\{.*\})? ([-+]?(?:\d*\.?\d+(?:[eE][-+]?\d+)?|(?i:inf|nan)))$", re.MULTILINE)
+_METRIC = re.compile(
+    r"^([\w:]+)(?:\{.*\})? ([-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:inf|nan)))$", re.MULTILINE
+)
 WITH_MEDIA = "this server, in a prompt with images or sound,"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from nbkit.core import checks
@@ -43,8 +44,10 @@ class SpeechJob(GenerationJob):
         self.timed = False
         """The recording takes several windows, so the model marks where its phrases end."""
         self.heard_s = 0.0
-        self.doubted_s: list[float] = []
-        """The starts of the windows that the model thinks hold no speech."""
+        self.doubting = False
+        """This window may hold no speech, so nothing is released until all of its words have been weighed."""
+        self.skipped_s: list[float] = []
+        """The starts of the windows that hold no speech."""
         self._held: list[tuple[Step, float]] = []
 
     def hold(self, step: Step) -> None:
@@ -52,8 +55,14 @@ class SpeechJob(GenerationJob):
             if not self.done:
                 self._held.append((step, self._tick()))
 
+    def held_logprob(self) -> float:
+        with self._lock:
+            return sum(step.logprob or 0 for step, _ in self._held) / len(self._held) if self._held else -math.inf
+
     def release(self) -> None:
         with self._lock:
+            if self.doubting:
+                return
             held, self._held = self._held[: self.config.max_tokens - self.count], []
             for step, time_s in held:
                 self._transcript.add(step if self.count else replace(step, piece=step.piece.lstrip(b" ")), time_s)
@@ -76,10 +85,14 @@ class SpeechJob(GenerationJob):
     def result(self) -> Generation:
         generation = super().result()
         notes = list(generation.notes)
-        if self.doubted_s and generation.tokens:
-            starts = ", ".join(map(clock, self.doubted_s[:_MOST_NAMED]))
-            where = f" from {starts}{' and later' * (len(self.doubted_s) > _MOST_NAMED)}" if self.timed else ""
-            notes.append(f"The model doubts that there is speech{where}, so any words there may be made up.")
+        if self.skipped_s:
+            starts = ", ".join(map(clock, self.skipped_s[:_MOST_NAMED]))
+            where = (
+                f" in the windows from {starts}{' and later' * (len(self.skipped_s) > _MOST_NAMED)}"
+                if self.timed
+                else ""
+            )
+            notes.append(f"The model hears no speech{where}.")
         if self.stop_reason != StopReason.EOS:
             notes.append("The rest of the recording was not transcribed.")
         return replace(generation, notes=tuple(notes))

@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
@@ -27,7 +28,8 @@ from nbkit.decoding.transcript import Step
 from nbkit.results.views.player import clock
 
 _FRAMES_A_TIMESTAMP = 2
-_NO_SPEECH = 0.6  # OpenAI's own threshold
+_NO_SPEECH, _SURE_LOGPROB = 0.6, -1.0  # OpenAI's own thresholds
+_SILENCE = 1e-4  # three steps of 16-bit audio
 
 
 class Whisper:
@@ -126,15 +128,19 @@ class Whisper:
         prompt, device = job.prompt_ids or [], self._network.device
         filters = self._filters(len(prompt), job.timed)
         logits, cache = self._logits(heard, prompt, None)
-        if logits[0].softmax(0)[self._rules.no_timestamps_token_id - 1] > _NO_SPEECH:  # that id is <|nospeech|>
-            job.doubted_s.append(seek * self._frame_s)
+        start = seek * self._extractor.hop_length
+        silent = np.abs(job.audio[0].samples[start : start + self._extractor.n_samples]).max(initial=0) < _SILENCE
+        no_speech = logits[0].softmax(0)[self._rules.no_timestamps_token_id - 1]  # that id is <|nospeech|>
+        job.doubting = silent or bool(no_speech > _NO_SPEECH)
         ids: list[int] = []
+        end = None
         while not job.done:
             chosen = filters(torch.tensor([prompt + ids], device=device), logits[-1:])[0].argmax()
             step = Measurement(self._ops, logits[-1], chosen, job.config.top_logprobs).step(self._vocabulary)
             step = replace(step, top=[self._named(other) for other in step.top])
             if step.id in self._vocabulary.end_ids:
-                return ids, step
+                end = step
+                break
             ids.append(int(chosen))
             if ids[-1] < self._rules.eos_token_id:  # text, not a special token
                 job.hold(step)
@@ -146,7 +152,12 @@ class Whisper:
             if len(prompt) + len(ids) == self._network.model.config.max_target_positions:
                 break
             logits, cache = self._logits(heard, ids[-1:], cache)
-        return ids, None
+        if job.doubting and (silent or job.held_logprob() < _SURE_LOGPROB):
+            job.drop()
+            job.skipped_s.append(seek * self._frame_s)
+            ids = []
+        job.doubting = False
+        return ids, end
 
     def _logits(self, heard: Any, ids: list[int], cache: Any) -> tuple[torch.Tensor, Any]:
         given = torch.tensor([ids], device=self._network.device)
