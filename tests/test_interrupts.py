@@ -18,6 +18,7 @@ from nbkit.core import interrupts, progress
 from tests.support.echo import echoing
 from tests.support.interrupting import faults_in, interrupting, requests_of
 from tests.support.kernel import Kernel
+from tests.support.scripted import CHAT, with_logits
 
 FRAME = pd.DataFrame({"n": range(160)})
 RUNS = {
@@ -83,6 +84,18 @@ def test_other_long_calls_stop_and_leave_nothing_running(llm, call):
             call(llm)
         assert all(job.done for job in jobs)
         assert len(jobs) < 160
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("method", ["generate", "submit", "stream"])
+def test_one_request_stops_at_any_moment_of_its_start(method, capfd):
+    with echoing(delay=0.01).llm() as llm:
+        llm.generate("a", regex="a")
+        for moment in random.Random(0).sample(range(30, 500), 60):
+            with requests_of(llm) as jobs, pytest.raises(KeyboardInterrupt), interrupting(moment):
+                getattr(llm, method)("a" * 900, regex="forced a+")
+            assert all(job.done for job in jobs), moment
+    assert capfd.readouterr().err == ""
 
 
 def test_an_interrupt_in_a_finalizer_stops_map(llm):
@@ -234,3 +247,21 @@ def test_a_cell_leaves_its_own_rows_in_its_variable(tmp_path):
         kernel.check("import time; Shelf.pick = lambda *_: (signal.raise_signal(signal.SIGINT), time.sleep(600))")
         assert kernel.run("%%generate --over frame -o out\n{{n}}").reply["ename"] == "KeyboardInterrupt"
         assert kernel.value("out.stop_reason.tolist()") == ["user"] * 400
+
+
+def test_rows_that_were_scored_by_likelihood_are_kept(tmp_path, monkeypatch):
+    frame = pd.DataFrame({"question": map(str, range(40)), "A": "x", "B": "y", "answer": "A"})
+    with with_logits([-9] * 65 + [1, 0], chat_template=CHAT, delay=0.01).llm() as llm:
+        start, jobs = llm._start_scoring, []
+
+        def interrupting_start(*arguments):
+            jobs.append(job := start(*arguments))
+            if len(jobs) == 6:
+                job.wait(60)
+                interrupt()
+            return job
+
+        monkeypatch.setattr(llm, "_start_scoring", interrupting_start)
+        with pytest.raises(KeyboardInterrupt):
+            nbkit.evaluate(llm, frame, "{{question}}", checkpoint=tmp_path / "rows.jsonl")
+    assert len((tmp_path / "rows.jsonl").read_text().splitlines()[1:]) == 6

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from nbkit.core import interrupts
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -28,6 +30,7 @@ def listener() -> Listener | None:
 
 
 def report(progress: Progress) -> None:
+    interrupts.check()
     if listen := _listener.get():
         listen(progress)
 

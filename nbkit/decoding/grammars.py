@@ -194,7 +194,8 @@ def _narrow_enough(schema: schemas.Node) -> schemas.Node:
 @lru_cache(maxsize=32)
 def _survives(source: str) -> bool:
     """A long chain of references overflows llguidance's stack, so a child with a small stack tries it first."""
-    child = subprocess.run([sys.executable, "-c", _PROBE], input=source.encode(), capture_output=True, check=False)
+    command = [sys.executable, "-c", _PROBE]  # in its own session, so that an interrupt is not taken for a crash
+    child = subprocess.run(command, input=source.encode(), capture_output=True, check=False, start_new_session=True)
     return child.returncode == 0
 
 

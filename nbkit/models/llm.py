@@ -10,7 +10,7 @@ from typing import Any
 from nbkit.backends.base import Capabilities
 from nbkit.backends.local import EngineRunner
 from nbkit.backends.runner import Runner
-from nbkit.core import checks
+from nbkit.core import checks, interrupts
 from nbkit.core.config import (
     TEMPLATE_OPTIONS,
     GenerationConfig,
@@ -74,6 +74,7 @@ class LLM(Model[Runner]):
         return self._traffic.stats(*(self._runner.cache_use() if self._runner else (None, None)))
 
     @takes_fields_of(GenerationConfig)
+    @interrupts.watched()
     def generate(
         self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> Generation:
@@ -83,6 +84,7 @@ class LLM(Model[Runner]):
         return job.result()
 
     @takes_fields_of(GenerationConfig)
+    @interrupts.watched()
     def stream(
         self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> Stream:
@@ -90,6 +92,7 @@ class LLM(Model[Runner]):
         return Stream(self._start_generating(prompt, options, config, images=images), self)
 
     @takes_fields_of(GenerationConfig)
+    @interrupts.watched()
     def submit(
         self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> Run:
@@ -97,6 +100,7 @@ class LLM(Model[Runner]):
         return Run(self._start_generating(prompt, options, config, images=images), self)
 
     @takes_fields_of(GenerationConfig)
+    @interrupts.watched()
     def generate_batch(
         self, prompts: Iterable[PromptLike], *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> list[Generation]:
@@ -129,6 +133,7 @@ class LLM(Model[Runner]):
             job.notes += [str(job.error)] if job.error else []
         return [job.result() for job in jobs]
 
+    @interrupts.watched()
     def score(
         self,
         text: str,
@@ -154,6 +159,7 @@ class LLM(Model[Runner]):
         wait_for(job)
         return job.result()
 
+    @interrupts.watched()
     def branch(self, gen: Generation, at: int, token: int | str, **options: Any) -> Generation:
         """Keep `gen.tokens[:at]`, force `token` (an id or text), and go on with gen's settings, or with `options`."""
         if token is None or token == "":

@@ -64,7 +64,7 @@ class Checkpoint:
 
     def _check(self, header: bytes) -> None:
         try:
-            found = json.loads(header.decode("utf-8-sig"))
+            found = json.loads(header)
         except (ValueError, RecursionError):
             found = None
         if not isinstance(found, dict) or found.get("format") != _FORMAT:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from nbkit.core import progress
+from nbkit.core import interrupts, progress
 from nbkit.results.views.markup import View
 from nbkit.results.views.streaming import progress_view
 from nbkit.results.views.terminal import PassingText
@@ -85,7 +85,7 @@ def passing_progress() -> Iterator[None]:
         return
     output = LiveOutput()
     try:
-        with output.showing_progress():
+        with interrupts.watched(), output.showing_progress():
             yield
     finally:
         output.finish(None)
