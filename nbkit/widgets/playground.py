@@ -139,6 +139,7 @@ class Playground(Widget):
         pictures = "".join(f"{thumbnail(image, 96, name)} " for name, image in attached)
         said = f"{markup.unstyled('<b>You:</b> ', inline=True)}{pictures}<span>{markup.escape(text)}</span>"
         bubble = markup.block(said, f"{markup.SANS};font-size:13px;line-height:1.5;{box}")
+        bubble = f"<blockquote style='margin:0;padding:0;border:0'>{bubble}</blockquote>"  # set apart in an export too
         return View(markup.card(markup.notes(remarks), bubble), markup.visible("\n".join([*remarks, f"> {text}"])))
 
     def _clear(self) -> None:
