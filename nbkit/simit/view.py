@@ -98,8 +98,10 @@ class ResultView:
             + block(escape(numbers), f"{QUIET};font-size:11px;margin-top:3px")
         )
         pictures = [self._picture(example.image, example.description or "")] if example.image else []
-        style = f"border:{_BORDERS[example.status]};border-radius:6px;padding:8px 10px;margin:0;flex:1 1 360px"
-        html = f"<blockquote data-status='{example.status}' style='{style}'>{_beside(*pictures, words)}</blockquote>"
+        style = f"border:{_BORDERS[example.status]};border-radius:6px;padding:8px 10px;flex:1 1 360px"
+        # The export has no borders, and sets a quotation apart instead.
+        quote = f"<blockquote style='margin:0;padding:0;border:0'>{_beside(*pictures, words)}</blockquote>"
+        html = f"<div data-status='{example.status}' style='{style}'>{quote}</div>"
         return View(html, "\n    ".join([f"{verdict}{why} ({numbers})", *solved]))
 
     def _picture(self, image: Image, alt: str) -> str:
