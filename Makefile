@@ -8,7 +8,7 @@ FAST_MLX := $(if $(filter Linux,$(shell uname -s)),.venv/.fast-mlx)
 CREATE := CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --override-channels --channel conda-forge --prefix
 TWO_AT_A_TIME := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 ELSEWHERE := colab oldest newest
-FRONT_END := $(patsubst %,tests/test_%.py,magics browser terminal widgets seeing_cells simit_cell embedding_views infer_magic \
+FRONT_END := $(patsubst %,tests/test_%.py,magics browser terminal widgets playground seeing_cells simit_cell embedding_views infer_magic \
 	bench_magic map_cell views results arguments late_and_long_media)
 unexport PYTHONDONTWRITEBYTECODE
 

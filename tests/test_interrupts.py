@@ -18,7 +18,7 @@ from nbkit.core import interrupts, progress
 from tests.support.echo import echoing
 from tests.support.interrupting import faults_in, interrupting, requests_of
 from tests.support.kernel import Kernel
-from tests.support.scripted import with_logits
+from tests.support.scripted import CHAT, with_logits
 
 FRAME = pd.DataFrame({"n": range(160)})
 RUNS = {
@@ -251,7 +251,9 @@ def test_a_cell_leaves_its_own_rows_in_its_variable(tmp_path):
 
 def test_rows_that_were_scored_by_likelihood_are_kept(tmp_path, monkeypatch):
     frame = pd.DataFrame({"question": map(str, range(40)), "A": "x", "B": "y", "answer": "A"})
-    with with_logits([-9] * 65 + [1, 0], delay=0.01).llm() as llm:
+    engine = with_logits([-9] * 65 + [1, 0], delay=0.01)
+    engine.vocabulary.chat_template = CHAT
+    with engine.llm() as llm:
         start, jobs = llm._start_scoring, []
 
         def interrupting_start(*arguments):
@@ -263,5 +265,5 @@ def test_rows_that_were_scored_by_likelihood_are_kept(tmp_path, monkeypatch):
 
         monkeypatch.setattr(llm, "_start_scoring", interrupting_start)
         with pytest.raises(KeyboardInterrupt):
-            nbkit.evaluate(llm, frame, "{{question}}", checkpoint=tmp_path / "rows.jsonl")
+            nbkit.evaluate(llm, frame, "{{question}}", raw=False, checkpoint=tmp_path / "rows.jsonl")
     assert len((tmp_path / "rows.jsonl").read_text().splitlines()[1:]) == 6

@@ -12,6 +12,9 @@ from nbkit.results.views import markup
 from nbkit.results.views.cards import footer_line
 from nbkit.results.views.markup import QUIET, View, block, escape, visible
 
+_COLUMNS = 3
+_PART = "display:inline-block;vertical-align:top;max-width:100%;margin-right:12px;margin-bottom:10px"
+
 
 def line_view(line: str) -> View:
     return View(markup.card(block(escape(line), QUIET)), visible(line))
@@ -40,6 +43,17 @@ def _recommended(model: AnyModel) -> str:
     return " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in vars(config).items() if name in shown)
 
 
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    """A wide table is cut into parts, which stand side by side where there is room."""
+    cells = [[f"<b>{cell}</b>" for cell in head], *([escape(cell) for cell in row] for row in rows)]
+    parts = (
+        markup.table([[row[0], *row[start : start + _COLUMNS]] for row in cells], _PART, cell="vertical-align:top")
+        for start in range(1, max(2, len(head)), _COLUMNS)
+        if start == 1 or any(any(row[start : start + _COLUMNS]) for row in rows)
+    )
+    return f"<div>{''.join(parts)}</div>"
+
+
 def listing_view(shelf: Shelf) -> View:
     models = [
         [
@@ -56,11 +70,5 @@ def listing_view(shelf: Shelf) -> View:
         [["Backend", "Status", ""], *([name, each.status(), each.untried or ""] for name, each in backends().items())],
         capability_table(),
     ]
-    html = [
-        markup.table(
-            [[f"<b>{cell}</b>" for cell in head], *([escape(cell) for cell in row] for row in rows)],
-            "margin-bottom:10px",
-        )
-        for head, *rows in tables
-    ]
+    html = [_table(head, rows) for head, *rows in tables]
     return View(markup.card(*html), visible("\n\n".join(map(markup.aligned, tables))))

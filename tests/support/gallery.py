@@ -1,14 +1,20 @@
 """One view of each kind, from scripted models, with labels as long as people's are."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 import nbkit
 from nbkit import ModelInfo, ProfilingData, StopReason
 from nbkit.core.audio import Audio
 from nbkit.core.progress import Progress
+from nbkit.magics.listing import listing_view
+from nbkit.models.mapping.answering import Settings
+from nbkit.models.mapping.mapper import Mapper
+from nbkit.models.mapping.view import MapView
 from nbkit.results.occlusion import Occlusion
 from nbkit.results.views.cards import generation_view
 from nbkit.results.views.formats import FORMATS
@@ -57,7 +63,16 @@ def views():
         generated_tokens=3, token_times_s=(0.5, 0.6, 0.8), peak_memory_bytes=10**9,
     )  # fmt: skip
     few, many = made(4, texts=TEXTS), made(12, texts=TEXTS * 3)
+    frame = pd.DataFrame({"text": TEXTS * 3, "label": ["12", "34"] * 6})
+    evaluation = nbkit.evaluate(unsure(), frame, "{{text}}", answers="label", choices=["12", "34"])
+    mapper = Mapper(unsure(), pd.DataFrame({"text": [*TEXTS, None]}), "{{text}}", Settings({"choices": ["12", "34"]}))
+    mapper.run()
     return {
+        "map": MapView(mapper).ended("out"),
+        "evaluation": evaluation,
+        "calibration": evaluation.plot(),
+        "neighbours": many.nearest(2, k=5),
+        "models": listing_view(SimpleNamespace(names_of=lambda _: ["llm"], is_current=lambda _: True)),
         "answer": answer,
         "media": replace(answer, images=[PICTURE] * 2, audio=[Audio(np.zeros(1600, np.float32))]),
         **{form: generation_view(marked, form=form) for form in FORMATS},

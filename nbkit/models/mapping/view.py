@@ -14,7 +14,7 @@ from nbkit.models.mapping.mapper import Mapper
 from nbkit.models.mapping.prompts import ImageFile
 from nbkit.results.rows import Row
 from nbkit.results.views import markup
-from nbkit.results.views.cards import footer, footer_line
+from nbkit.results.views.cards import footer, footer_line, seed_fact
 from nbkit.results.views.live import LiveOutput
 from nbkit.results.views.markup import BLUE, RULE, SMALL, WASH, View, block, counted, escape, visible
 from nbkit.results.views.pictures import thumbnail
@@ -83,7 +83,7 @@ class MapView:
             (state, None),
         ]
         marked = "".join(
-            f"<span style='margin-left:16px'>{_dot(dot)}{escape(fact)}</span>" for fact, dot in facts if fact
+            f" <span style='margin-left:12px'>{_dot(dot)}{escape(fact)}</span>" for fact, dot in facts if fact
         )
         head = block(f"<b style='font-size:14px'>{count}</b>{marked}", SMALL)
         shares = [(mapper.resumed, _GREY), (mapper.done - mapper.resumed - failed, BLUE), (failed, _ORANGE)]
@@ -148,9 +148,9 @@ class MapView:
 
     def _footer(self) -> str:
         mapper = self._mapper
-        pace, seed = mapper.rows_per_s(), mapper.config.seed
+        pace = mapper.rows_per_s()
         facts = [
-            seed is not None and f"seed {seed}",
+            seed_fact(mapper.config),
             pace is not None
             and (f"{pace:,.{int(pace < 10)}f} rows/s" if pace >= 1 else f"{markup.seconds(1 / pace)} a row"),
             bool(mapper.tokens) and counted(mapper.tokens, "token"),
@@ -207,16 +207,6 @@ def _grid(rows: Sequence[Sequence[str]], *, wraps: bool) -> str:
         return ""
     head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", "confidence")]
 
-    def line(cells: Sequence[str], style: str) -> str:
-        spans = "".join(
-            f"<span style='display:table-cell;padding:3px 12px 3px 0;vertical-align:middle;width:{width};{style}'>"
-            f"{cell}</span>"
-            for cell, width in zip(cells, ("7%", "36%", "40%", "11%"), strict=True)
-        )
-        return f"<span style='display:table-row'>{spans}</span>"
-
     clip = "" if wraps else ";white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
-    body = line(head, "") + "".join(line(cells, f"border-top:1px solid {RULE}{clip}") for cells in rows)
-    return block(
-        f"<span style='display:table;table-layout:fixed;width:100%'>{body}</span>", f"{SMALL};margin-bottom:8px"
-    )
+    cell = f"padding:3px 8px 3px 0;border-bottom:1px solid {RULE}{clip}"
+    return markup.table([head, *rows], "margin-bottom:8px", cell=cell, widths=("26px", "34%", "36%", "84px"))

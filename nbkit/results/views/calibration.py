@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.results.views import markup
 from nbkit.results.views.figures import INK, quiet, swatch
+from nbkit.results.views.labels import NARROW_PX
 from nbkit.results.views.markup import BLUE, QUIET, RULE, block, counted
 from nbkit.results.views.timeline import PLOTLY
 
@@ -48,7 +49,7 @@ def columns(bins: pd.DataFrame) -> str:
     key = f"{swatch(_GREY)} mean confidence   {swatch(BLUE)} mean score   (0 to 100%, by bin of confidence)"
     plot = (
         f"<div style='max-width:520px'><div style='{frame}'>{strut}{pairs}</div>"
-        f"{block(labels, f'{QUIET};font-size:11px;line-height:1.3;margin-top:2px')}</div>"
+        f"{block(labels, f'{QUIET};font-size:10px;line-height:1.3;margin-top:2px')}</div>"
         f"{block(key, f'{QUIET};font-size:11px;margin-top:3px')}"
     )
     return markup.styled(plot) + markup.unstyled(_table(bins.dropna().to_dict("records")))
@@ -101,7 +102,7 @@ def _figure(filled: list[Any]) -> dict[str, Any]:
     }
     layout = {
         "template": {"layout": {}},
-        "width": 400,
+        "width": NARROW_PX,
         "height": 360,
         "margin": {"l": 60, "r": 20, "t": 36, "b": 48},
         "paper_bgcolor": "rgba(0,0,0,0)",

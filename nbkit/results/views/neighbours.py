@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from nbkit.results.views import labels, markup
-from nbkit.results.views.labels import plotted, shortened
+from nbkit.results.views.labels import shortened
 from nbkit.results.views.markup import BLUE, SMALL, attribute, block, escape
 from nbkit.results.views.timeline import PLOTLY
 
 if TYPE_CHECKING:
     from nbkit.results.embeddings import Neighbours
 
-_MOST_SHOWN, _LABEL, _INDEX, _ROW_PX, _BAR_PX = 50, 76, 24, 24, 220
+_MOST_SHOWN, _LABEL, _INDEX, _BAR_PX, _LINE_PX = 50, 76, 24, 120, labels.NARROW_PX - 50
 
 
 def neighbours_bundle(found: Neighbours, *, said: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -33,37 +33,35 @@ def neighbours_bundle(found: Neighbours, *, said: tuple[str, ...] = ()) -> dict[
     ]
     lines = [[f"{cosine:.3f}", row, shortened(text, _LABEL)] for row, text, cosine in rows]
     heading = block(f"<b>Nearest</b> to {escape(query)}", SMALL)
+    about = labels.wrapped(found.query, _LINE_PX, 1)[0]
+    title = f"<b>Nearest</b> by cosine{rest} to<br>“{about}”"
     return {
-        PLOTLY: _figure(rows, f"<b>Nearest</b> to {plotted(query)}", notes),
+        PLOTLY: _figure(rows, title, notes),
         "text/html": markup.card(heading, markup.table(cells, "margin:4px 0"), markup.notes(notes)),
         "text/plain": "\n".join([f"Nearest to {query}", markup.aligned(lines), *notes]),
     }
 
 
 def _figure(rows: list[tuple[str, str, float]], title: str, notes: tuple[str, ...]) -> dict[str, Any]:
+    """Each text stands over its bar, in lines that fit a narrow window."""
     places, cosines = list(range(len(rows))), [round(cosine, 4) for *_, cosine in rows]
-    bars = {"type": "bar", "orientation": "h", "y": places, "width": 0.45}
+    bars = {"type": "bar", "orientation": "h", "y": places, "width": 0.2}
     hover = {"hovertext": [labels.hovered(text, 512) for _, text, _ in rows], "hoverinfo": "text"}
-    below = 10 + 18 * len(notes)
-    layout = labels.layout(title, 820, 34 + _ROW_PX * max(1, len(rows)) + below, l=2, r=818 - _BAR_PX, t=34, b=below)
-    note = {"xref": "paper", "xanchor": "left", "showarrow": False, "borderpad": 0}
+    words = [labels.wrapped(f"{row}: {text}" if row else text, _LINE_PX, 2) for row, text, _ in rows]
+    remarks = [line for text in notes for line in labels.wrapped(text, labels.NARROW_PX, 9)]
+    row_px, below = 20 + 16 * max(map(len, words), default=1), 10 + 16 * len(remarks)
+    height = 48 + row_px * max(1, len(rows)) + below
+    layout = labels.layout(title, labels.NARROW_PX, height, l=48, r=2, t=48, b=below)
+    note = {"xref": "paper", "x": 0, "xanchor": "left", "showarrow": False, "borderpad": 0, "align": "left"}
+    figures = [{**note, "y": y, "xshift": -46, "text": f"<b>{cosine:.3f}</b>"} for y, (*_, cosine) in enumerate(rows)]
+    texts = [{**note, "y": y, "yanchor": "bottom", "yshift": 7, "text": "<br>".join(w)} for y, w in enumerate(words)]
+    under = {**note, "yref": "paper", "y": 0, "yanchor": "top", "xshift": -46, "text": "<br>".join(remarks)}
     layout |= {
         "barmode": "overlay",
         "hovermode": "y",
         "xaxis": {"range": [0, 1], "visible": False, "fixedrange": True},
-        "yaxis": {"range": [len(rows) - 0.5, -0.5], "visible": False, "fixedrange": True},
-        "annotations": [
-            {**note, "x": 1, "y": place, "xshift": shift, "text": words}
-            for place, (row, text, cosine) in enumerate(rows)
-            for shift, words in (
-                (10, f"<b>{cosine:.3f}</b>"),
-                (62, f"{plotted(row)}  {plotted(shortened(text, _LABEL))}"),
-            )
-        ]
-        + [
-            {**note, "x": 0, "yref": "paper", "y": 0, "yanchor": "top", "yshift": -6 - 18 * line, "text": plotted(text)}
-            for line, text in enumerate(notes)
-        ],
+        "yaxis": {"range": [len(rows) - 0.8, -0.8], "visible": False, "fixedrange": True},
+        "annotations": [*figures, *texts, *([under] if remarks else [])],
     }
     data = [
         {**bars, "x": [1] * len(rows), "marker": {"color": markup.WASH, "line": {"width": 0}}, "hoverinfo": "skip"},

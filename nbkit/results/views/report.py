@@ -64,7 +64,7 @@ def _table(rows: list[Any]) -> str:
     needs = [min(60, max(18, *(len(text(row)) for row in answered))) for text in texts]
     if any(row["pictures"] for row in rows):
         needs[0] = max(needs[0], 40)
-    widths = ["8%", *(f"{73 * need // sum(needs)}%" for need in needs), "19%"]
+    widths = ["8%", *(f"{71 * need // sum(needs)}%" for need in needs), "21%"]
 
     def table(lines: list[list[str]]) -> str:
         cell = f"vertical-align:top;padding:6px 8px 6px 0;line-height:1.45;border-top:1px solid {RULE}"
