@@ -182,6 +182,13 @@ def test_added_tokens_are_control_tokens_only_if_they_delimit_turns():
     ]
 
 
+def test_part_of_a_word_in_the_templates_own_system_prompt_is_no_control_token():
+    tokenizer = byte_tokenizer("आप सहायक हैं, भारी{{ messages[0].content }}")
+    tokenizer.add_tokens(["ारी"])  # vowel signs are not letters, and not brackets either
+    expected = tokenizer.apply_chat_template(asking("सरकारी"), return_dict=False)
+    assert encoder_for(tokenizer).encode("सरकारी", GenerationConfig()).ids == expected
+
+
 def test_a_look_alike_that_the_tokenizer_folds_is_refused():
     tokenizer = byte_tokenizer(CHATML)
     tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFKC()

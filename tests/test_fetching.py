@@ -254,6 +254,21 @@ def test_a_gap_shows_offline_without_a_listing(hub, models, offline, kind, name)
         nbkit.load("org/m")
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])
+def test_a_file_that_may_not_exist_is_not_missed_offline_if_the_whole_repository_was_fetched(
+    hub, folder, offline, name
+):
+    (folder / name).unlink()
+    hub.repos["org/whole"] = hub.repos["org/part"] = {**files_of(folder), ".gitattributes": b"*.bin binary"}
+    cache("org/whole", *hub.repos["org/whole"])  # with no listing, as older releases of snapshot_download left it
+    cache("org/part", *files_of(folder))
+    offline()
+    with nbkit.load("org/whole") as llm:
+        assert llm.generate("one", max_tokens=1).tokens
+    with pytest.raises(NbkitError, match=f"has no {name}"):
+        nbkit.load("org/part")
+
+
 def test_whisper_needs_its_features_and_its_generation_config(hub, offline):
     names = ["tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "generation_config.json"]
     config = transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).to_json_string().encode()

@@ -163,6 +163,7 @@ def test_a_wrapper_gives_the_schema_inside(wrapped):
         ({"type": "object", "city": {"type": "string"}}, "'city' at #"),
         ({"properties": {"city": "string"}}, "no schema at #/properties/city"),
         ({"properties": {"place": {"city": "string"}}}, "'city' at #/properties/place"),
+        ({"items": ["string"]}, "A JSON schema looks like"),
         ({"type": "object", "propertys": {}}, "Did you mean properties"),
         ({"type": "string", "max_length": 3}, "Did you mean maxLength"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems.*drop repeats"),

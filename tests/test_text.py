@@ -120,6 +120,14 @@ def test_the_template_frames_text_and_messages():
     assert llm.generate(messages).prompt == "[user]ab[assistant]c"
 
 
+def test_a_template_may_insist_on_a_system_message():
+    template = (
+        "{% if messages[0].role != 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    assert saying(chat_template=template).llm().generate("b", system="a", max_tokens=1).prompt == "ab"
+
+
 @pytest.mark.parametrize(
     "template",
     [

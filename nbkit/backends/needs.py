@@ -122,6 +122,8 @@ def lacking(folder: Path, names: Collection[str], repo_id: str, absent: Callable
 
 def doubtful(folder: Path, absent: Callable[[str], bool]) -> list[str]:
     """Files that transformers saves with most language models, and that this snapshot has not."""
+    if (folder / ".gitattributes").exists():  # no loader reads it, so the whole repository was fetched
+        return []
     settings = read_settings(folder / "config.json")
     saved_by = tuple(map(int, re.findall(r"\d+", str(settings.get("transformers_version")))[:2]))
     usual = ["generation_config.json"] * (saved_by >= (4, 26) and "quantization" not in settings)

@@ -41,8 +41,10 @@ class ChatFormat(ABC):
     def has_system_role(self) -> bool:
         """Templates without one either raise or drop the message."""
         user = {"role": "user", "content": "Hello"}
-        self.render([user], True, {})
-        return _END in self.trial([{"role": "system", "content": _END}, user], True, {})
+        if _END in self.trial([{"role": "system", "content": _END}, user], True, {}):
+            return True
+        self.render([user], True, {})  # one that fails anyway gives its own error
+        return False
 
     @cached_property
     def reasoning(self) -> Reasoning:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 import secrets
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -132,7 +133,8 @@ def as_reply(text: str, known: ReplyFormat) -> str:
 
 def is_bracketed(spelling: str) -> bool:
     """Tokenizers split letters from punctuation, so such a token is nearly always one that was added."""
-    return _BRACKETED.fullmatch(spelling) is not None
+    ends = spelling[:1] + spelling[-1:]  # to `re`, the vowel signs of Hindi and Thai are not parts of words
+    return bool(_BRACKETED.fullmatch(spelling)) and all(unicodedata.category(each)[0] in "PS" for each in ends)
 
 
 def usual_spellings(text: str) -> list[str]:

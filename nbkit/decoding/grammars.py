@@ -50,6 +50,7 @@ _CURES = {
     "uniqueItems": "Leave it out, and drop repeats from the value; a pydantic set does that.",
     "oneOf": "Use anyOf in its place.",
     "Unknown format": "Leave the format out, or give a pattern in its place; in a class, use str.",
+    "must be an object or boolean": schemas.EXAMPLE,
     "Unimplemented keys": "Leave that out, and check it in the value.",
 }
 
