@@ -226,6 +226,49 @@ def test_a_lost_option_does_not_hide_that_a_set_is_multiple_choice(row, template
         references(csv(f"question,A,B,C,answer\n{row}\n"), template)
 
 
+@pytest.mark.parametrize("store", [lambda frame: frame, pd.DataFrame.convert_dtypes, lambda f: f.astype("category")])
+def test_rows_with_fewer_options_run_after_the_one_cure_that_the_error_gives(store):
+    frame = store(csv("question,A,B,C,D,answer\nq,1,2,3,4,D\nr,5,6,7,,C\ns,8,9,,,A\n"))
+    with pytest.raises(NbkitError, match="Option D is missing in row 1") as raised:
+        references(frame)
+    prompts, result = prompts_read(eval(str(raised.value).rpartition(" pass ")[2].rstrip("."), {"frame": frame}))
+    assert (prompts[1:], result.errors) == (["r\nA. 5\nB. 6\nC. 7\nAnswer:", "s\nA. 8\nB. 9\nAnswer:"], 0)
+
+
+def test_an_option_that_was_lost_before_the_lists_were_made_is_not_dropped():
+    frame = csv("question,A,B,C,answer\nq,w,x,y,A\nr,w,x,None,B\n")
+    with pytest.raises(NbkitError, match="missing in row 1"):
+        references(frame.assign(choices=frame[list("ABC")].to_numpy().tolist()))
+
+
+@pytest.mark.parametrize(("names", "options"), [("AB", {}), ("ABCD", {"choices": ["A", "B", "tie"]})])
+def test_a_label_beside_the_letters_is_scored(names, options):
+    frame = pd.DataFrame({"say": ["A", "tie", "B", "B"], "answer": ["A", "tie", "B", "tie"]})
+    result = nbkit.evaluate(echo(), frame.assign(**dict.fromkeys(names, "x")), "{{say}}|{{A}} {{B}}|", **options)
+    assert list(result.to_frame().score) == [1, 1, 1, 0]
+
+
+def test_json_in_a_cell_may_be_the_answer_itself():
+    cells = ['["a", "b"]', '{"text": "hi", "lang": "en"}', '{"answer": 1}', '["a", "b"]']
+    assert scores([*cells[:2], '{"answer":1}', '["a", "c"]'], cells) == [1, 1, 1, 0]
+    assert scores(['["a"]', '["a", "b"]', "[1, 2]"], [cells[0], cells[0], "[1, 2]"], schema={"type": "array"}) == [
+        0,
+        1,
+        1,
+    ]
+
+
+def test_an_odd_cell_costs_at_most_its_row():
+    class Record(dict):
+        __getattr__ = dict.__getitem__
+
+    for cell, score in ((Record(a=1), 1), ("half \ud800", 0)):
+        frame = pd.DataFrame({"text": pd.Series(["a", cell], dtype=object), "answer": "ok"}).set_axis([0, 0])
+        result = nbkit.evaluate(echo(), frame, "ok|{{text}}|")
+        assert list(result.to_frame().score) == [1, score]
+        assert f"{(1 + score) / 2:.1%}".encode() in shown(result).encode()
+
+
 def test_columns_that_only_look_like_options_are_not():
     sums = pd.DataFrame({"a": [1, 2], "b": [1, 5], "sure": 0.9, "say": ["2", "7"], "answer": [2, 7]})
     for template in ("{{say}}||", "{{say}}|{{a}} + {{b}}|"):

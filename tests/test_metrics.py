@@ -151,6 +151,8 @@ def test_multiple_choice(prediction, references, score):
         ("Answer: a", "A"),
         ("Answer: A cat", None),
         ("The answer is A because B is too small.", "A"),
+        ("B, because A is too small.", "B"),
+        ("A since B is too small.", "A"),
         ("The answer is A. No, wait: the answer is (C).", "C"),
         ("A. is wrong.\nB. fits.\nThe correct option is B", "B"),
         ("B\n\nQuestion: And the next?\nAnswer: C", "B"),

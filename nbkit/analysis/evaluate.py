@@ -134,7 +134,7 @@ def _with_inputs(rows: pd.DataFrame, frame: pd.DataFrame, used: list[str]) -> pd
     for name in reversed(dict.fromkeys(used)):
         cells = frame.iloc[:, [str(each) for each in frame.columns].index(name)]
         if name not in rows and infer_dtype(cells) not in ("mixed", "bytes"):
-            rows.insert(0, name, cells.array.copy())
+            rows.insert(0, name, cells.copy().set_axis(rows.index))
     return rows
 
 

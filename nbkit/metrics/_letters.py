@@ -89,7 +89,7 @@ _PICKED = re.compile(
 _ENDS = re.compile(r"[.!]?(?:\n|\Z)|[.!] ")
 _LIST_GOES_ON = re.compile(r".*\n+[ (•-]*B[.):]")
 _LINE_START = re.compile(r"(?:\A|\n)[ #>•-]*\Z")
-_LABEL_END = re.compile(r"[.:](?:\s|\Z)| [—–-] ")
+_LABEL_END = re.compile(r"[.:](?:\s|\Z)| [—–-] |,? (?:because|since) ")
 
 
 class _Role(Enum):

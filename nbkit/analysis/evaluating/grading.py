@@ -24,10 +24,11 @@ Metric = Callable[[Any, Any], float]
 
 
 class Key(NamedTuple):
-    """A row's accepted answers, or why it cannot be scored."""
+    """A row's accepted answers, or why it cannot be scored. `written` is the text that they were unpacked from."""
 
     references: list[Any]
     error: str | None = None
+    written: str = ""
 
 
 def is_built_in(metric: Metric) -> bool:
@@ -45,7 +46,8 @@ def graded(
         score, error = math.nan, key.error or (failure if isinstance(failure, str) else None)
         if error is None:
             try:
-                score = _checked(metric(output, list(key.references)))
+                verbatim = key.written and "".join(output.split()) == "".join(key.written.split())
+                score = _checked(metric(output, [output] if verbatim else list(key.references)))
             except Exception as problem:
                 error, raised = f"The metric failed ({type(problem).__name__}: {problem})", raised or problem
         elif not key.error and error != NOT_DONE:

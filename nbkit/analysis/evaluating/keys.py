@@ -57,11 +57,15 @@ class KeyColumn:
         """Whether most keys name an option under one of these readings."""
         return 2 * sum(any(each[name] for name in readings) for each in self._read) > len(self._given)
 
+    def strays(self) -> dict[int, str]:
+        """The keys that name no option, by position."""
+        return {at: self._keys[at] for at in self._given if not any(self._read[at].values())}
+
     def reading(self, other: KeyColumn | None = None) -> str:
         """The one reading that fits every key. Where several do, the keys of an `other` table may settle it."""
         if not self.fitting:
             raise self._mixed()
-        strays = [at for at in self._given if not any(self._read[at].values())]
+        strays = list(self.strays())
         if 2 * len(strays) > len(self._given) > len(strays):
             raise InputError(
                 f"Most answers of the {self._owner} name none of their options, such as {self._example(strays[0])}. "

@@ -66,15 +66,20 @@ def read_options(frame: pd.DataFrame, names: Sequence[Any], owner: str) -> list[
 
 def refuse_lost_options(frame: pd.DataFrame, names: Sequence[Any], owner: str) -> None:
     """pandas reads an empty cell and the word None alike, so NaN may or may not have been an option."""
-    columns = [column(frame, name, "options", owner) for name in names]
-    for at, row in enumerate(zip(*columns, strict=True)):
-        lost = [name for name, cell in zip(names, row, strict=True) if _is_lost(cell)]
-        if lost and not all(map(is_blank, row)):
-            raise InputError(
-                f"Option {lost[0]} is missing in {row_name(frame, at)} of the {owner}. pandas reads None, NA and null "
-                "as missing: read the file with keep_default_na=False. If the row has fewer options, use "
-                f'{owner}.fillna({{{lost[0]!r}: ""}}).'
-            )
+    rows: list[Any] = list(zip(*(column(frame, name, "options", owner) for name in names), strict=True))
+    if len(names) == 1:  # lists may have been made from such columns
+        rows = [options if isinstance(options := _listed(cell)[0], list) else [] for (cell,) in rows]
+    places = [(at, place) for at, row in enumerate(rows) for place, cell in enumerate(row) if _is_lost(cell)]
+    if not (lost := [(at, place) for at, place in places if not all(map(is_blank, rows[at]))]):
+        return
+    option, cure = "An option", "leave NaN out of their lists"
+    if len(names) > 1:
+        blanks = {names[place]: "" for place in sorted({place for _, place in lost})}
+        option, cure = f"Option {names[lost[0][1]]}", f"pass {owner}.astype(object).fillna({blanks!r})"
+    raise InputError(
+        f"{option} is missing in {row_name(frame, lost[0][0])} of the {owner}. pandas reads None, NA and null as "
+        f"missing: read the file with keep_default_na=False. If some rows have fewer options, {cure}."
+    )
 
 
 def _is_lost(cell: object) -> bool:

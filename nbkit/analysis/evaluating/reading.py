@@ -13,6 +13,7 @@ from nbkit.analysis.evaluating.grading import Key, Metric, is_built_in
 from nbkit.analysis.evaluating.keys import KeyColumn
 from nbkit.analysis.evaluating.options import Question, read_options, refuse_lost_options
 from nbkit.core import checks, constraints
+from nbkit.core.config import GenerationConfig, build
 from nbkit.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -90,6 +91,8 @@ def read_table(
         metric = metric or (metrics.multiple_choice if asked else metrics.exact_match)
         lettered = metric is metrics.multiple_choice
         _check_reading(answers_as, _BY_PLACE if lettered else references.READINGS, "these answers")
+        if answers_as is None and not lettered and _asks_for_collection(settings):
+            answers_as = "text"  # JSON in a cell is the answer, and no list of answers
         reading = Reading(metric, *references.read_references(frame, cells, metric, answers_as))
     if all(key.error for key in reading.keys):
         cure = " If the rows are not multiple choice, pass options=[]." if column and options is None else ""
@@ -110,6 +113,8 @@ def _is_multiple_choice(
     if not generated:
         lettered = sum(isinstance(keys.mark(keys.key_text(cell)), str) for cell in cells)
         return not vague or column.mostly(*keys.READINGS) or 2 * lettered > len(cells)
+    if not asked and any(key in choices or (vague and key[1:].isalpha()) for key in column.strays().values()):
+        return False  # a further label, such as a tie between A and B
     if column.mostly("letters") or (asked and column.mostly(*keys.READINGS)):
         return True
     if vague or not column.mostly(*keys.READINGS):
@@ -122,6 +127,11 @@ def _is_multiple_choice(
             'metric="multiple_choice" if the template asks for a letter, or metric="exact_match" if for that number.'
         )
     return True
+
+
+def _asks_for_collection(settings: Mapping[str, Any]) -> bool:
+    schema = build(GenerationConfig, None, {"schema": settings.get("schema")}).schema
+    return schema is not None and schema.get("type") in ("object", "array")
 
 
 def _check_reading(given: object, allowed: Sequence[str], what: str) -> None:

@@ -40,15 +40,18 @@ def read_references(
 ) -> tuple[list[Key], str]:
     """Each row's references, and how the column was read, in words. Strings and numbers become text."""
     ways = []
+    written: dict[int, str] = {}
     if metric is metrics.multiple_choice:
         cells, way = _lettered(frame, cells, reading)
         ways.append(way)
     if reading != "text":
         values = _unwritten(frame, cells, metric, reading)
-        if any(isinstance(cell, str) and value is not cell for cell, value in zip(cells, values, strict=True)):
+        if written := {at: cell for at, cell in enumerate(cells) if isinstance(cell, str) and values[at] is not cell}:
             ways.append("lists of accepted answers")
         cells = values
     found = [_key(cell, metric, reading) for cell in cells]
+    if reading is None and metric is not metrics.multiple_choice:
+        found = [key._replace(written=written.get(at, "")) for at, key in enumerate(found)]
     if reading == "decimal_comma" or (reading != "text" and is_built_in(metric)):
         texts = {text: at for at, key in reversed(list(enumerate(found))) for text in key.references}
         spellings, way = _spellings(frame, texts, metric, reading)

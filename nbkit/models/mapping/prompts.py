@@ -240,7 +240,9 @@ def _first(cells: Any) -> object:
 
 def _listed(value: Any) -> list[Any]:
     """Parquet gives a list back as an array of objects."""
-    several = isinstance(value, (list, tuple)) or (getattr(value, "ndim", 0) == 1 and value.dtype == object)
+    several = isinstance(value, (list, tuple)) or (
+        hasattr(type(value), "ndim") and value.ndim == 1 and value.dtype == object  # a cell's __getattr__ may raise
+    )
     return list(value) if several else [value]
 
 
