@@ -251,11 +251,9 @@ def test_a_label_beside_the_letters_is_scored(names, options):
 def test_json_in_a_cell_may_be_the_answer_itself():
     cells = ['["a", "b"]', '{"text": "hi", "lang": "en"}', '{"answer": 1}', '["a", "b"]']
     assert scores([*cells[:2], '{"answer":1}', '["a", "c"]'], cells) == [1, 1, 1, 0]
-    assert scores(['["a"]', '["a", "b"]', "[1, 2]"], [cells[0], cells[0], "[1, 2]"], schema={"type": "array"}) == [
-        0,
-        1,
-        1,
-    ]
+    said, answers = ['["a"]', cells[0], "[1, 2]"], [cells[0], cells[0], "[1, 2]"]
+    assert scores(said, answers, schema={"type": "array"}) == [0, 1, 1]
+    assert scores(['"b"'], cells[:1], schema={"type": "string"}) == [1]
 
 
 def test_an_odd_cell_costs_at_most_its_row():
