@@ -127,6 +127,15 @@ def test_silence_and_noise_give_no_words(whisper, loudness):
     assert (heard.text, heard.stop_reason, heard.notes) == ("", "eos", ("The model hears no speech.",))
 
 
+@pytest.mark.parametrize(("before", "start_s", "loudness"), [([], 28.5, 0), ([SENTENCE], 58, 0.001)])
+def test_speech_after_a_long_pause_is_heard_once_at_a_window_s_end(whisper, before, start_s, loudness):
+    lead = np.random.default_rng(0).normal(0, loudness, int(start_s * RATE))
+    for said in map(spoken, before):
+        lead[: len(said)] = said
+    heard = whisper.transcribe(np.concatenate([lead, spoken(SENTENCE)]), rate=RATE, language="en")
+    assert words(heard.text) == words(" ".join([*before, SENTENCE]))
+
+
 def test_leaving_a_stream_keeps_the_text_so_far(whisper, story):
     stream = whisper.stream(story, language="en")
     for _ in stream:

@@ -1,4 +1,4 @@
-"""Greedy decoding with Whisper, window after window. Its tokens are those of transformers' own `generate`."""
+"""Greedy decoding with Whisper, window after window, by the rules of transformers' own `generate`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from nbkit.backends.peak import PeakMemory
 from nbkit.backends.sources import Source
 from nbkit.backends.speech.features import spectrogram
 from nbkit.backends.speech.job import SpeechJob, SpeechOptions
+from nbkit.backends.speech.pauses import until_late_pause
 from nbkit.backends.tokenizer import TokenizerVocabulary
 from nbkit.core.audio import RATE
 from nbkit.core.config import ModelConfig
@@ -86,9 +87,13 @@ class Whisper:
         started, audio, size = time.perf_counter(), job.audio[0], self._extractor.nb_max_frames
         features = torch.from_numpy(spectrogram(self._extractor, audio.samples, lambda: not job.done))
         job.timed = features.shape[1] > size
-        seek, end = 0, None
+        hop, seek, end = self._extractor.hop_length, 0, None
         while seek < features.shape[1] and not job.done:
-            window = features[None, :, seek : seek + size]
+            samples = audio.samples[seek * hop : (seek + size) * hop]
+            if seek + size < features.shape[1]:
+                samples = until_late_pause(samples)
+            length = len(samples) // hop if job.timed else size
+            window = features[None, :, seek : seek + length]
             padded = torch.nn.functional.pad(window, (0, size - window.shape[2]))
             model = self._network.model
             heard = model.get_encoder()(padded.to(self._network.device, model.dtype))
@@ -96,7 +101,7 @@ class Whisper:
                 job.prompt_ids = self._prompt(heard, job)
                 job.prompt = b"".join(map(self._vocabulary.piece, job.prompt_ids)).decode()
                 job.prompt_time_s = time.perf_counter() - started
-            ids, end = self._decode(heard, job, seek)
+            ids, end = self._decode(heard, job, seek, silent=np.abs(samples).max() < _SILENCE)
             job.peak_memory_bytes = peak.bytes
             resume = self._resume_at(ids) if job.timed else None
             if resume is None:
@@ -104,7 +109,7 @@ class Whisper:
             job.drop()
             if not job.done and end is None and resume is None:
                 job.notes.append(f"From {clock(seek * self._frame_s)} it wrote until its context was full.")
-            seek += resume or size
+            seek += min(resume or length, length)
             job.heard_s = min(seek * self._frame_s, audio.duration_s)
         if end is None:
             job.finish(StopReason.CONTEXT)
@@ -123,13 +128,11 @@ class Whisper:
             ]
         return ids if job.timed else [*ids, self._rules.no_timestamps_token_id]
 
-    def _decode(self, heard: Any, job: SpeechJob, seek: int) -> tuple[list[int], Step | None]:
+    def _decode(self, heard: Any, job: SpeechJob, seek: int, *, silent: bool) -> tuple[list[int], Step | None]:
         """One window's ids with their timestamps, and its end token."""
         prompt, device = job.prompt_ids or [], self._network.device
         filters = self._filters(len(prompt), job.timed)
         logits, cache = self._logits(heard, prompt, None)
-        start = seek * self._extractor.hop_length
-        silent = np.abs(job.audio[0].samples[start : start + self._extractor.n_samples]).max(initial=0) < _SILENCE
         no_speech = logits[0].softmax(0)[self._rules.no_timestamps_token_id - 1]  # that id is <|nospeech|>
         job.doubting = silent or bool(no_speech > _NO_SPEECH)
         ids: list[int] = []
