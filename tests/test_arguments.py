@@ -38,6 +38,8 @@ from nbkit.magics.words import split
         ("--occlusion 2", {"occlusion": (2, 2)}),
         ("--occlusion=3x5", {"occlusion": (3, 5)}),
         ("--system=-x --regex=a=b", {"system": "-x", "regex": "a=b"}),
+        ("--stop -x=1 -t=0", {"stop": ["-x=1"], "temperature": 0}),
+        ("--choices ( )", {"choices": ["(", ")"]}),
         ("--think=high --template-arg a=1 --template-arg b=x", {"think": "high", "template_args": {"a": 1, "b": "x"}}),
         ("--no-think --raw --top_k=3", {"think": False, "raw": True, "top_k": 3}),
     ],

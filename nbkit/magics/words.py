@@ -18,7 +18,7 @@ _ITEM = re.compile(
     rf"""(?P<gap>[\s,]*)(?:(?P<quote>["'])(?:(?P<quoted>.*?)(?P=quote)(?=[\s,]|$))?|(?:{_PLACEHOLDER}|[^\s,])+)""",
     re.DOTALL,
 )
-_BRACKETED = re.compile(r"\s*(\[[^\[\]]*\]|\([^()]*\)|\{[^{}]*\})(?=\s*$|\s+--?[A-Za-z])")
+_BRACKETED = re.compile(r"\s*(?!.\s+[\])}])(\[[^\[\]]*\]|\([^()]*\)|\{[^{}]*\})(?=\s*$|\s+--?[A-Za-z])")
 
 
 class Word(NamedTuple):
@@ -51,7 +51,7 @@ def split(line: str, lists: Collection[str] = (), flags: Collection[str] = ()) -
             words += [*([Word(quoted[1])] if quoted[1] else []), Word(quoted[3], quoted=True)]
             position = quoted.end()
         else:
-            attached = equals and _FLAG.match(flag)
+            attached = equals and begins_option(Word(flag), flags)
             words += [Word(flag + equals), Word(bare[0][len(flag) + 1 :])] if attached else [Word(bare[0])]
             position = bare.end()
     return words

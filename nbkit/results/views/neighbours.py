@@ -38,7 +38,7 @@ def neighbours_bundle(found: Neighbours, *, said: tuple[str, ...] = ()) -> dict[
     return {
         PLOTLY: _figure(rows, title, notes),
         "text/html": markup.card(heading, markup.table(cells, "margin:4px 0"), markup.notes(notes)),
-        "text/plain": "\n".join([f"Nearest to {query}", markup.aligned(lines), *notes]),
+        "text/plain": "\n".join([f"Nearest to {query}", markup.aligned(lines), *map(markup.visible, notes)]),
     }
 
 
