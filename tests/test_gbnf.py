@@ -30,6 +30,7 @@ def allows(grammar, text):
         ('root ::= ("a" | "abc") "bd" root?', "abdabcbd", "abc"),
         (r'root ::= "\u00e9a" "\[\x41\]" [\U0001F98A]', "éa[A]🦊", "éa"),
         ('root ::= . . "/#"', "\né/#", "a/#"),
+        ('root ::= "x" ("a" "b"?){2}+ "c"?+', "xaabaacc", "xaaba"),
         (r"root ::= [-+&&~~^/[\]]+ [^a-c]", "-&~^/[]d", "-a"),
         ('root ::= aB a-b a_b\naB ::= "1"\na-b ::= "2"\na_b ::= | "3" |', "12", "1"),
         ('root ::= (\n  "ab"{2} # twice\n  | ""\n) "c"{ 1, 2 }', "ababcc", "abc"),

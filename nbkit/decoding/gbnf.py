@@ -7,7 +7,6 @@ grammar without recursion becomes one terminal, and in any other, each terminal 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
 _PART = re.compile(
@@ -55,21 +54,24 @@ def _rules(gbnf: str) -> dict[str, list[re.Match[str]]]:
     return rules
 
 
-def _body(parts: list[re.Match[str]], names: dict[str, str]) -> Iterator[str]:
-    opened, previous = [], "|"
+def _body(parts: list[re.Match[str]], names: dict[str, str]) -> list[str]:
+    opened, previous, body, item = [], "|", list[str](), 0
     for part in parts:
-        empty, previous = previous in "(|", part[0]
-        if part[0] == "(":
-            opened.append(part)
-        elif (part[0] == ")" and not (opened and opened.pop())) or (part["repeat"] and empty):
+        empty, repeated, previous = previous in "(|", previous[0] in "*+?{", part[0]
+        if (part[0] == ")" and not opened) or (part["repeat"] and empty):
             raise _fault(part, "is out of place")
         if empty and part[0] in "|)":
-            yield '""'
-        yield _lark(part, names)
+            body.append('""')
+        if part[0] == "(":
+            opened.append((part, len(body)))
+        elif not part["repeat"]:
+            item = opened.pop()[1] if part[0] == ")" else len(body)
+        elif repeated:  # Lark takes one repeat an item
+            body[item:] = ["(", *body[item:], ")"]
+        body.append(_lark(part, names))
     if opened:
-        raise _fault(opened[-1], "is never closed")
-    if previous == "|":
-        yield '""'
+        raise _fault(opened[-1][0], "is never closed")
+    return [*body, '""'] if previous == "|" else body
 
 
 def _lark(part: re.Match[str], names: dict[str, str]) -> str:
