@@ -135,13 +135,16 @@ def test_a_copied_cell_gives_the_same_answer(lab):
 
 
 def test_a_real_answer_that_was_stopped_is_repeated_by_a_model_without_a_variable(lab):
-    load = f"%load_ext nbkit\nimport nbkit\n%model {SMOL} --backend llama_cpp --chat-template story.jinja"
-    (lab.folder / "story.jinja").write_text("{{ messages[-1].content }} Chapter 1. Once upon a time")
+    load = f"%load_ext nbkit\nimport nbkit\n%model {SMOL} --backend llama_cpp --chat-template count.jinja"
+    # The model goes on counting, so it cannot end before it is stopped.
+    (lab.folder / "count.jinja").write_text(
+        "{{ messages[-1].content }}{% for n in range(1, 41) %} {{ n }},{% endfor %}"
+    )
     with lab.notebook("real.ipynb", [load, "play = nbkit.playground()\nplay", SAME], height=1800) as notebook:
         notebook.run(0, 1)
         playground = notebook.output(1).locator(".nbkit-playground")
         playground.get_by_label("seed").fill("1")
-        send(playground, "A very long story about a lighthouse.")
+        send(playground, "The numbers up to 5000:")
         expect(playground).to_contain_text("tokens/s · generating")
         press(playground, "Stop")
         expect(playground).to_contain_text("interrupted (user)")

@@ -148,7 +148,7 @@ def test_a_saved_answer_keeps_its_images_and_can_be_branched(vlm, tmp_path):
 
 def test_bad_prompts_are_explained(vlm, small):
     with pytest.raises(NbkitError, match="has 2 of those for 1"):
-        vlm.generate("What is <image>?", images=RED)
+        vlm.generate("What is <image>?", images=RED, raw=True)
     with pytest.raises(NbkitError, match="takes no audio"):
         vlm.generate([nbkit.open_audio(np.zeros(1600), rate=16000), "What?"])
     with nbkit.load(small[0], n_ctx=64, max_image_pixels=250_000) as cramped:

@@ -78,7 +78,7 @@ def test_raw_logprobs_are_kept(server, options):
         (("other", "constraint"), {"temperature": 0, **SCHEMA}, "constraint"),
         (SGLANG, {"temperature": 0.5}, "use temperature=0"),
         (SGLANG, {"temperature": 0, **SCHEMA}, "without a constraint"),
-        (VLLM, {"temperature": 0, "choices": ["a", "b"]}, "constraint"),
+        (VLLM, {"temperature": 0, "regex": "a|b"}, "constraint"),
         (PROCESSED_VLLM, {}, "after temperature"),
         (PROCESSED_VLLM, {"temperature": 0, "min_tokens": 1}, "penalty or bias"),
         (("vllm", "no softmax"), {"temperature": 0}, "--logprobs-mode"),
