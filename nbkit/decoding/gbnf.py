@@ -55,7 +55,8 @@ def _rules(gbnf: str) -> dict[str, list[re.Match[str]]]:
 
 
 def _body(parts: list[re.Match[str]], names: dict[str, str]) -> list[str]:
-    opened, previous, body, item = [], "|", list[str](), 0
+    opened: list[tuple[re.Match[str], int]] = []
+    previous, body, item = "|", list[str](), 0
     for part in parts:
         empty, repeated, previous = previous in "(|", previous[0] in "*+?{", part[0]
         if (part[0] == ")" and not opened) or (part["repeat"] and empty):
