@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import secrets
 import shutil
@@ -14,7 +13,7 @@ import platformdirs
 import webencodings
 
 from nbkit.core import checks
-from nbkit.core.errors import InputError
+from nbkit.core.errors import InputError, is_disk_full
 
 
 def cache_dir() -> Path:
@@ -70,8 +69,7 @@ def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except (OSError, ValueError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        cure = "Free some space, or choose another disk" if full else "Choose another path"
+        cure = "Free some space, or choose another disk" if is_disk_full(error) else "Choose another path"
         raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. {cure}.") from None
 
 

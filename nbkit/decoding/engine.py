@@ -28,6 +28,12 @@ class Vocabulary(Protocol):
         """The token's bytes in the middle of a text, so with its leading space."""
 
 
+def special_around(plain: list[int], framed: list[int]) -> tuple[list[int], list[int]]:
+    """What a tokenizer puts before and after a text, from one text's ids without and with its special tokens."""
+    start = framed.index(plain[0]) if plain and plain[0] in framed else 0
+    return framed[:start], framed[start + len(plain) :]
+
+
 class Feed(NamedTuple):
     """Tokens to append to a numbered sequence. Logits are wanted after the last `rows` of them."""
 

@@ -17,7 +17,7 @@ from nbkit.core.messages import Message, Prompt, as_messages, is_continued, medi
 from nbkit.core.parts import text_of
 from nbkit.core.thinking import ReplyFormat, units
 from nbkit.decoding.control_tokens import MARK, ControlTokens, Marker, as_reply, refuse_forged, unmarked
-from nbkit.decoding.engine import Vocabulary
+from nbkit.decoding.engine import Vocabulary, special_around
 from nbkit.decoding.media import Attachments, Layouts, tile_at
 from nbkit.decoding.transcript import Step
 
@@ -82,8 +82,7 @@ class PromptEncoder:
         self.has_template = bool(self._template_source)
         # What the tokenizer puts around a text: special tokens, and SentencePiece's leading space.
         plain, framed = vocabulary.encode("a"), vocabulary.encode("a", add_special=True)
-        start = framed.index(plain[0]) if plain and plain[0] in framed else 0
-        self._opening, self._closing = framed[:start], framed[start + len(plain) :]
+        self._opening, self._closing = special_around(plain, framed)
         self._adds_space = b"".join(map(vocabulary.piece, plain)) == b" a"
         self._controls = ControlTokens(vocabulary.encode, self._spelling, self._is_special, self._is_between_turns)
 

@@ -88,7 +88,6 @@ class LetterScorer:
 
     def _scores(self, job: ScoringJob, tick: Callable[[], None]) -> Scores:
         while not job.wait(POLL_S):
-            interrupts.check()
             tick()
         self._jobs.discard(job)
         if job.stop_reason is not StopReason.COMPLETED:

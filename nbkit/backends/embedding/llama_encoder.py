@@ -19,6 +19,7 @@ from nbkit.backends.embedding.spacing import SCHEME, encode_unspaced
 from nbkit.backends.embedding.wordpiece import SETTINGS, WordPiece
 from nbkit.backends.llamacpp import native
 from nbkit.backends.llamacpp.inspection import GgufFacts
+from nbkit.backends.llamacpp.metadata import stated
 from nbkit.backends.llamacpp.vocabulary import LlamaVocabulary
 from nbkit.backends.settings import context_length
 from nbkit.backends.sources import Source
@@ -143,20 +144,14 @@ def _tokenizing(model: Any, vocabulary: LlamaVocabulary) -> Tokenize:
         return b"".join(map(vocabulary.piece, ids)).decode(errors="replace")
 
     kind = lib.llama_vocab_type(lib.llama_model_get_vocab(model))
-    if kind == lib.LLAMA_VOCAB_TYPE_SPM and _stated(model, SCHEME) != b"always":
+    if kind == lib.LLAMA_VOCAB_TYPE_SPM and stated(model, SCHEME) != "always":
         return lambda texts, special: [encode_unspaced(text, special, encode, decode) for text in texts]
     if kind != lib.LLAMA_VOCAB_TYPE_WPM:
         return lambda texts, special: [encode(text, special) for text in texts]
-    settings = {key: value == b"true" for key in SETTINGS if (value := _stated(model, key))}
+    settings = {key: value == "true" for key in SETTINGS if (value := stated(model, key))}
     pieces = [vocabulary.piece(token).decode(errors="replace") for token in range(vocabulary.size)]
     wordpiece = WordPiece(pieces, vocabulary.encode("", add_special=True), settings)
     return lambda texts, special: [wordpiece.encode(text, special) for text in texts]
-
-
-def _stated(model: Any, key: str) -> bytes:
-    value = ctypes.create_string_buffer(8)
-    lib.llama_model_meta_val_str(model, key.encode(), value, len(value))
-    return value.value
 
 
 def _params(config: ModelConfig, room: int, converted: bool) -> Any:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
+from nbkit.decoding.engine import special_around
+
 SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 """In a GGUF file, "always" marks a model in legacy mode."""
 _LIKE_A_TOKEN = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]")
@@ -29,6 +31,5 @@ def encode_unspaced(
     lead, ids = len(encode("\n", False)), encode(text[: ends[0]], False)
     for start, end in zip(ends, [*ends[1:], len(text)], strict=True):
         ids += encode("\n" + text[start:end], False)[lead:]
-    framed, bare = encode("a", special), encode("a", False)
-    start = framed.index(bare[0])
-    return [*framed[:start], *ids, *framed[start + len(bare) :]]
+    opening, closing = special_around(encode("a", False), encode("a", special))
+    return opening + ids + closing

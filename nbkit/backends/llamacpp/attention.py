@@ -9,6 +9,7 @@ from typing import Any
 
 import llama_cpp as lib
 
+from nbkit.backends.llamacpp.metadata import stated
 from nbkit.core.errors import LoadError
 
 _LONG_ROPE = ("phi3", "phimoe")
@@ -68,15 +69,8 @@ def _untruncating() -> Any:
 
 
 def _family(model: Any) -> str:
-    return _stated(model, "general.architecture")
+    return stated(model, "general.architecture")
 
 
 def _setting(model: Any, name: str) -> str:
-    return _stated(model, f"{_family(model)}.{name}")
-
-
-def _stated(model: Any, key: str) -> str:
-    """What the file says, whatever overrides it."""
-    value = ctypes.create_string_buffer(64)
-    lib.llama_model_meta_val_str(model, key.encode(), value, len(value))
-    return value.value.decode(errors="replace")
+    return stated(model, f"{_family(model)}.{name}")

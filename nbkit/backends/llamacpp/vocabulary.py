@@ -12,8 +12,10 @@ from typing import Any
 
 import llama_cpp as lib
 
+from nbkit.backends.llamacpp.metadata import stated
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.decoding.blocks import encode_in_blocks
+from nbkit.decoding.engine import special_around
 
 _SAMPLING = {
     "temp": "temperature",
@@ -52,9 +54,8 @@ class LlamaVocabulary:
         ids = encode_in_blocks(text, _BLOCK_CHARS, self._encode_block)
         if not add_special:
             return ids
-        around = self._encode("", True)
-        opening = len(around) - self._encode("a", True)[::-1].index(self._encode("a", False)[-1])
-        return around[:opening] + ids + around[opening:]
+        opening, closing = special_around(self._encode("a", False), self._encode("a", True))
+        return opening + ids + closing
 
     def _encode_block(self, text: str, add_special: bool = False) -> list[int]:
         # Some of llama.cpp's tokenizers recurse once for each character of a word, and overflow the stack.
@@ -117,8 +118,6 @@ def _declared(model: Any, vocab: Any) -> dict[str, Any]:
     suppressed = lib.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
     declared: dict[str, Any] = {"suppress_tokens": suppressed[: count.value] if count.value else []}
     for key, name in _SAMPLING.items():
-        buffer = ctypes.create_string_buffer(64)
-        lib.llama_model_meta_val_str(model, f"general.sampling.{key}".encode(), buffer, len(buffer))
         with suppress(ValueError):
-            declared[name] = json.loads(buffer.value)
+            declared[name] = json.loads(stated(model, f"general.sampling.{key}"))
     return declared
