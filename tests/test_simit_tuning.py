@@ -119,3 +119,10 @@ def test_bad_input_is_refused_before_the_model_runs(frame, options, complaint):
     with pytest.raises(NbkitError, match=complaint):
         simit.tune(frame, **options)
     assert not model.calls
+
+
+def test_an_answer_that_repeats_a_written_list_is_right():
+    simit, _ = scripted(
+        {"first": lambda _: ('["a", "b"]', 0.99)}, skills=["shapes"], enabled=False, k_max=1, attempts=1
+    )
+    assert simit.tune(FRAME[:4].assign(answer='["a", "b"]'), trials=2).plain_score == 1

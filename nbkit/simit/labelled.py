@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nbkit.analysis.evaluating.grading import Metric
+from nbkit.analysis.evaluating.grading import Key, Metric
 from nbkit.analysis.evaluating.references import READINGS, read_references
 from nbkit.core import checks
 from nbkit.core.errors import InputError, did_you_mean
@@ -14,7 +14,7 @@ from nbkit.core.errors import InputError, did_you_mean
 class Row(NamedTuple):
     label: Any
     parts: list[Any]
-    references: list[str]
+    key: Key
 
 
 def labelled_rows(
@@ -39,7 +39,7 @@ def labelled_rows(
         try:
             if key.error:
                 raise InputError(key.error)
-            rows.append(Row(label, parts(image, question), key.references))
+            rows.append(Row(label, parts(image, question), key))
         except InputError as error:
             raise InputError(f"Row {label!r} cannot be used. {error}") from None
     return rows

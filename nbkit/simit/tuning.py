@@ -51,7 +51,7 @@ class Search(Validated):
         self._check("seed", checks.whole, 0, 2**32 - 1)
 
     def score(self, answer: str, row: Row) -> float:
-        score = self.metric(answer, list(row.references))
+        score = self.metric(answer, row.key.accepted(answer))
         return checks.real("A metric's score", score * 1.0 if hasattr(score, "real") else score, 0, 1)
 
 
@@ -75,7 +75,7 @@ def tune(simit: SIMIT, frame: Any, columns: Sequence[str], search: Search, optio
         raise InputError("With use_examples=False no example changes an answer. Switch it on to tune.")
     rows = labelled_rows(frame, columns, simit._parts, search.metric, search.answers_as)
     for row in rows:  # so that a metric that cannot score these rows fails now
-        search.score(row.references[0], row)
+        search.score(row.key.references[0], row)
     count = min(max(1, round(search.holdout * len(rows))), len(rows) - 1)
     held = set(Random(search.seed).sample(range(len(rows)), count))
     tuning_rows, held_rows = ([row for at, row in enumerate(rows) if (at in held) == side] for side in (False, True))

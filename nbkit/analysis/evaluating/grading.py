@@ -30,6 +30,11 @@ class Key(NamedTuple):
     error: str | None = None
     written: str = ""
 
+    def accepted(self, output: str) -> list[Any]:
+        """The references, or the output itself if it repeats what was written."""
+        verbatim = self.written and "".join(output.split()) == "".join(self.written.split())
+        return [output] if verbatim else list(self.references)
+
 
 def is_built_in(metric: Metric) -> bool:
     return getattr(metric, "__module__", None) == metrics.__name__
@@ -46,8 +51,7 @@ def graded(
         score, error = math.nan, key.error or (failure if isinstance(failure, str) else None)
         if error is None:
             try:
-                verbatim = key.written and "".join(output.split()) == "".join(key.written.split())
-                score = _checked(metric(output, [output] if verbatim else list(key.references)))
+                score = _checked(metric(output, key.accepted(output)))
             except Exception as problem:
                 error, raised = f"The metric failed ({type(problem).__name__}: {problem})", raised or problem
         elif not key.error and error != NOT_DONE:
