@@ -8,11 +8,20 @@ FAST_MLX := $(if $(filter Linux,$(shell uname -s)),.venv/.fast-mlx)
 CREATE := CONDA_OVERRIDE_CUDA= $(CONDA) create --quiet --yes --override-channels --channel conda-forge --prefix
 TWO_AT_A_TIME := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 ELSEWHERE := colab oldest newest
-FRONT_END := $(patsubst %,tests/test_%.py,magics browser terminal widgets playground seeing_cells simit_cell embedding_views infer_magic \
-	bench_magic map_cell views results arguments late_and_long_media)
+FRONT_END := $(addprefix tests/,widgets results/test_results.py simit/test_cell.py engines/test_late_and_long_media.py \
+	$(patsubst %,magics/test_%.py,arguments bench browser images infer magics map) \
+	$(patsubst %,views/test_%.py,embedding_views terminal views))
+# The files whose tests are mostly on scripted or tiny models, and brief.
+QUICK := $(addprefix tests/,media metrics processes results test_interface.py test_layout.py \
+	$(patsubst %,core/test_%.py,files messages_and_text options schemas) \
+	$(patsubst %,decoding/test_%.py,contexts sampling scheduler thinking) \
+	$(patsubst %,engines/%.py,test_conformance_fails test_registry servers/test_fields transformers/test_loader) \
+	$(patsubst %,models/%.py,test_window mapping/test_cells mapping/test_map mapping/test_parts) \
+	$(patsubst %,simit/test_%.py,parts simit tuning) $(patsubst %,magics/test_%.py,arguments flags) \
+	analysis/test_evaluate.py views/test_views.py)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab setup lint test test-all test-vllm $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
+.PHONY: lab setup lint quick docs test test-all test-vllm $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_ARGS) notebooks/01-first-tokens.ipynb
@@ -24,6 +33,13 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The model cache is empty and offline, so a test that needs a download fails here.
+quick: lint
+	HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/.venv/no-models $(BIN)/pytest $(TWO_AT_A_TIME) -m 'not heavy' $(QUICK)
+
+docs: setup
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: lint browser servers .venv/plain/.done .venv/timm/.done .venv/mistral/.done $(FAST_MLX)
 	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from benchmarks import decode, footprint, growth, interrupting, mapping, reuse
-from nbkit.analysis.benching.environment import hardware, versions
+from nbkit.analysis.bench.environment import hardware, versions
 
 MEASURES = {
     measure.__name__: measure

@@ -9,7 +9,7 @@ from functools import partial
 
 import nbkit
 from benchmarks.harness import Row, ratio
-from nbkit.core.chat_template import ChatTemplate
+from nbkit.core.templates.chat_template import ChatTemplate
 from tests.support import capped, floods
 from tests.support.http_stand_ins import chunk
 from tests.support.reference import SMOL

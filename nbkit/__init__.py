@@ -5,27 +5,28 @@ The names in `__all__` are the public interface. The subpackages are private.
 
 from typing import Any
 
-from nbkit import metrics, simit
-from nbkit.analysis.bench import bench
+from nbkit import metrics, simit, views  # noqa: F401  (importing views fills the table in results/display.py)
+from nbkit.analysis.bench.api import bench
 from nbkit.analysis.compare import compare
-from nbkit.analysis.evaluate import evaluate
+from nbkit.analysis.evaluate.api import evaluate
 from nbkit.analysis.perplexity import perplexity
-from nbkit.backends.base import Capabilities
-from nbkit.core.audio import Audio, open_audio
+from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig, ModelConfig, SamplerConfig
 from nbkit.core.embedding import EmbeddingConfig
 from nbkit.core.errors import NbkitError
 from nbkit.core.identity import ModelInfo
-from nbkit.core.images import open_image
 from nbkit.core.tokens import Alternative, StopReason, Token
-from nbkit.core.video import open_video
+from nbkit.engines.backend import Capabilities
+from nbkit.media.audio import open_audio
+from nbkit.media.images import open_image
+from nbkit.media.video import open_video
 from nbkit.models.chat import Chat
 from nbkit.models.cv import CVModel
 from nbkit.models.embedder import Embedder
 from nbkit.models.llm import LLM
 from nbkit.models.loading import convert, load
 from nbkit.models.run import Run
-from nbkit.models.traffic import Stats
+from nbkit.models.stats import Stats
 from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import VLM
 from nbkit.results.benchmark import Benchmark

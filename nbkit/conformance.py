@@ -4,7 +4,7 @@
         def load(self):
             return nbkit.load("my-model", backend="mine")
 
-The model must answer `prompt` with at least 24 tokens.
+The model must answer `prompt` with at least 24 tokens. One that declares `raw` or `system` needs a chat template.
 """
 
 from __future__ import annotations
@@ -18,20 +18,17 @@ from typing import Any
 import pytest
 
 from nbkit import LLM, Generation, NbkitError, StopReason
-from nbkit.backends.base import OPTIONS
-from nbkit.core.constraints import CONSTRAINTS
+from nbkit.core.config import CONSTRAINTS, GenerationConfig
+from nbkit.core.options import options_of
+from nbkit.engines.backend import LEFT_OUT, OPTIONS
 
-# A value of each option that is not its default.
+# A value of each option that is not its default. `_value` finds one for any other number.
 _VALUES: dict[str, Any] = {
     "temperature": 0.5,
-    "top_k": 3,
-    "top_p": 0.5,
-    "min_p": 0.5,
     "repetition_penalty": 1.5,
     "presence_penalty": 1.0,
     "frequency_penalty": 1.0,
     "seed": 1,
-    "min_tokens": 2,
     "system": "Be brief.",
     "raw": True,
     "think": True,
@@ -43,12 +40,15 @@ _VALUES: dict[str, Any] = {
     "schema": {"enum": ["red", "green"]},
     "grammar": 'root ::= "red" | "green"',
 }
+_ABOUT_LENGTH = r"(?i)context|\blong|length|\blarge|exceed|tokens|words|characters"
 
 
 class Suite:
     prompt = "Why is the sky blue?"
     unicode_prompt = "🦊 狐 🦊 狐 🦊 狐 🦊 狐 🦊 狐"
     """Sent raw where that is possible. The greedy answer must have a character that is not ASCII."""
+    short_prompt = "What is 2 + 2? Answer with one word."
+    """If the greedy answer ends within 24 tokens, `min_tokens` must make it longer."""
     tolerance = 0.01
     """How far apart two logprobs of the same token may be."""
 
@@ -103,38 +103,41 @@ class Suite:
 
     @pytest.mark.parametrize("name", sorted(OPTIONS))
     def test_an_option_is_recorded_or_refused(self, llm: LLM, answer: Generation, name: str) -> None:
-        options = {**_greedy(llm), name: _VALUES[name], "max_tokens": 2}
+        options = {**_greedy(llm), name: _value(name), "max_tokens": 2}
         if name not in llm.capabilities.options:
-            with pytest.raises(NbkitError, match=name):
+            with pytest.raises(NbkitError, match=rf"\b{name}\b"):
                 llm.generate(self.prompt, **options)
-            assert not getattr(answer.config, name) or name == "repetition_penalty"
+            assert getattr(answer.config, name) == LEFT_OUT[name]
         elif name not in ("think", "template_args", "accept"):  # two depend on the template, and one is not kept
-            assert getattr(llm.generate(self.prompt, **options).config, name) == _VALUES[name]
+            recorded = llm.generate(self.prompt, **options)
+            assert getattr(recorded.config, name) == _value(name)
+            # nbkit records the option and the prompt itself, so only a different answer shows that the model read them.
+            if name in ("raw", "system"):
+                assert self.prompt == recorded.prompt if name == "raw" else _value(name) in recorded.prompt
+                assert not _alike(self.greedy(llm, max_tokens=12, **{name: _value(name)}), answer, self.tolerance)
 
     def test_declared_options_take_effect(self, llm: LLM, answer: Generation) -> None:
         options, start = llm.capabilities.options, "".join(token.text for token in answer.tokens[:6])
-        hot: dict[str, Any] = {"temperature": 2, "max_tokens": 6} | ({"seed": 1} if "seed" in options else {})
-        if "temperature" in options:
-            assert llm.generate(self.prompt, **hot).text != start
-            for name, value in {"top_k": 1, "top_p": 0.001, "min_p": 1}.items():
-                if name in options:
-                    narrow: dict[str, Any] = {**hot, name: value}
-                    narrowed = llm.generate(self.prompt, **narrow)
-                    assert narrowed.text == start, name
-                    # Logprobs are those of the raw distribution, whatever the sampler does.
-                    if narrowed.tokens[0].logprob is not None:
-                        assert _logprobs(narrowed) == pytest.approx(_logprobs(answer)[:6], abs=self.tolerance), name
+        hot = {"temperature": 2, "top_k": 40, "seed": 1}
+        wide: dict[str, Any] = {name: value for name, value in hot.items() if name in options}
+        if wide.keys() - {"seed"}:
+            assert llm.generate(self.prompt, **wide, max_tokens=6).text != start
+        for name, value in {"top_k": 1, "top_p": 0.001, "min_p": 1}.items():
+            if name in options:
+                narrowed = llm.generate(self.prompt, **{**wide, name: value}, max_tokens=6)
+                assert narrowed.text == start, name
+                # Logprobs are those of the raw distribution, whatever the sampler does.
+                if narrowed.tokens[0].logprob is not None:
+                    assert _logprobs(narrowed) == pytest.approx(_logprobs(answer)[:6], abs=self.tolerance), name
         if "top_logprobs" in options and llm.capabilities.logprobs:
             assert len(self.greedy(llm, top_logprobs=2, max_tokens=1).tokens[0].top) == 2
-        if "raw" in options:
-            assert self.greedy(llm, raw=True, max_tokens=1).prompt == self.prompt
-        if "system" in options:
-            assert "Be brief." in self.greedy(llm, system="Be brief.", max_tokens=1).prompt
         if "accept" in options:
             first = answer.tokens[0].id
             assert self.greedy(llm, accept=lambda token: token != first, max_tokens=1).text != answer.tokens[0].text
         if "min_tokens" in options:
             assert len(self.greedy(llm, stop=answer.tokens[1].text, min_tokens=4, max_tokens=4).tokens) == 4
+            more = len(self.greedy(llm, self.short_prompt, max_tokens=24).tokens) + 1
+            assert len(self.greedy(llm, self.short_prompt, min_tokens=more, max_tokens=more).tokens) == more
 
     @pytest.mark.parametrize("name", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
     def test_a_declared_penalty_takes_effect(self, llm: LLM, longer: Generation, name: str) -> None:
@@ -232,7 +235,7 @@ class Suite:
 
     def test_a_prompt_past_the_context_is_refused(self, llm: LLM, answer: Generation) -> None:
         words = llm.info.n_ctx or 500_000
-        with pytest.raises(NbkitError, match=str(llm.info.n_ctx or ".")):
+        with pytest.raises(NbkitError, match=rf"\b{llm.info.n_ctx}\b" if llm.info.n_ctx else _ABOUT_LENGTH):
             self.greedy(llm, "a b " * words, max_tokens=1)
         assert self.greedy(llm, max_tokens=12).text == answer.text
 
@@ -249,6 +252,19 @@ class Suite:
 
 def _greedy(llm: LLM) -> dict[str, Any]:
     return {"temperature": 0} if "temperature" in llm.capabilities.options else {}
+
+
+def _value(name: str) -> Any:
+    """For a number that is not listed: the middle of its bounds, or 2 if it has only a lower one."""
+    if name in _VALUES:
+        return _VALUES[name]
+    declared = options_of(GenerationConfig)[name]
+    return (declared.kind or float)(sum(declared.bounds) / 2) if len(declared.bounds) == 2 else 2
+
+
+def _alike(one: Generation, other: Generation, tolerance: float) -> bool:
+    same_prompt = one.profile.prompt_tokens == other.profile.prompt_tokens
+    return same_prompt and one.text == other.text and _logprobs(one) == pytest.approx(_logprobs(other), abs=tolerance)
 
 
 def _logprobs(answer: Generation) -> list[float | None]:

@@ -16,6 +16,15 @@ hypothesis.settings.register_profile("seeded", derandomize=True, database=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+HEAVY_FIXTURES = {"browser", "llama_server", "ollama", "reference", "tiny_gguf", "tokenizer"}
+
+
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if HEAVY_FIXTURES & set(getattr(item, "fixturenames", ())) - parameters.keys():
+        item.add_marker("heavy")
+
+
 def pytest_collection_finish():
     gc.freeze()  # closing a model collects garbage, which is slow with all of torch to look through
 

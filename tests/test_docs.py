@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from nbkit.backends.capabilities import capability_table
-from nbkit.backends.registry import backends
+from nbkit.engines.capability_table import capability_table
+from nbkit.engines.registry import backends
 from tests.support.kernel import ROOT, Kernel
 
 _EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)

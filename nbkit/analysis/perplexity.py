@@ -9,19 +9,19 @@ from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nbkit.analysis.partial import keeping_partial
-from nbkit.backends.windows import scorer_for
 from nbkit.core import checks, files, progress
 from nbkit.core.errors import InputError
 from nbkit.core.machine import size_text
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.corpus import tokenized
 from nbkit.decoding.jobs import ScoringJob
-from nbkit.decoding.worker import POLL_S
+from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
+from nbkit.models.partial import keeping
+from nbkit.models.window import job_window, require_completed
 from nbkit.results.perplexity import Perplexity
 from nbkit.results.profile import ProfilingData
-from nbkit.results.views.live import passing_progress
+from nbkit.views.live import passing_progress
 
 _MAX_FILE_BYTES = 4 * checks.MAX_TEXT_CHARS + 4
 _QUIET_S = 0.5
@@ -30,27 +30,45 @@ _QUIET_S = 0.5
 def perplexity(
     llm: LLM, text: str | os.PathLike[str], *, window: int | None = None, stride: int | None = None
 ) -> Perplexity:
-    """Score a text, or the file at a `Path`, in windows of `window` tokens that start every `stride` tokens.
+    """Measure a model's perplexity on a text of any length, in sliding windows.
 
-    By default the window is the context length, and the stride is the window. Each token is scored at most once.
-    After an interrupt or an error, `Perplexity.last` holds what was scored.
+    Each token is scored at most once, and the first never. It needs an in-process engine, vLLM or llama-server. After
+    an interrupt or an error, `Perplexity.last` holds what was scored.
+
+    Args:
+        llm: The model.
+        text: The text itself, or the `Path` of a text file. A string is never taken for a file's name.
+        window: The tokens read at a time. By default, the model's context length.
+        stride: The tokens from the start of one window to that of the next. By default the window; a smaller one gives
+            each token more context, and takes longer.
+
+    Returns:
+        The perplexity, with each token's logprob.
+
+    Examples:
+        >>> usual = nbkit.perplexity(llm, "The cat sat on the mat.")
+        >>> shuffled = nbkit.perplexity(llm, "The mat the on sat cat.")
+        >>> usual.perplexity < shuffled.perplexity
+        True
     """
     if not isinstance(llm, LLM):
         checks.refuse("llm", "a language model from nbkit.load", llm)
-    scorer = scorer_for(llm._open_runner())
-    window = scorer.longest if window is None else checks.whole("window", window, 2)
-    if window > scorer.longest:
+    runner = client_of(llm).runner()
+    longest = runner.max_scored_tokens()
+    window = longest if window is None else checks.whole("window", window, 2)
+    if window > longest:
         raise InputError(
-            f"window is {window:,}, and this model scores {scorer.longest:,} tokens at a time. "
+            f"window is {window:,}, and this model scores {longest:,} tokens at a time. "
             "Lower it, or load the model with a larger n_ctx."
         )
     stride = window if stride is None else checks.whole("stride", stride, 1, window)
     content, started = _content(text), time.perf_counter()
+    assert runner.encoder is not None
     with passing_progress():
-        corpus = tokenized(content, scorer.encoder)
+        corpus = tokenized(content, runner.encoder)
     if (total := len(corpus.ids)) < 2:
         raise InputError("The text has fewer than two tokens, and the first is never scored. Give a longer one.")
-    reading = _Reading(total)
+    tally = _Tally(total)
 
     def result(reason: StopReason) -> Perplexity:
         notes = [
@@ -63,23 +81,22 @@ def perplexity(
             window=window,
             stride=stride,
             model=llm.info,
-            profile=reading.profile(time.perf_counter() - started, reason),
+            profile=tally.profile(time.perf_counter() - started, reason),
             notes=tuple(note for note in notes if isinstance(note, str)),
             _ids=corpus.ids,
             _offsets=corpus.offsets,
             _sizes=corpus.sizes,
-            _logprobs=reading.logprobs,
+            _logprobs=tally.logprobs,
         )
 
-    with keeping_partial(Perplexity, result), passing_progress():
+    with keeping(result, lambda last: setattr(Perplexity, "last", last), show=True) as kept, passing_progress():
         for start, first, end in _windows(total, window, stride):
-            reading.take(scorer.start(corpus.ids[start:end].tolist(), first - start), first)
-    Perplexity.last = whole = result(StopReason.COMPLETED)
-    return whole
+            tally.wait_for(runner.start_scoring_ids(corpus.ids[start:end].tolist(), first - start), first)
+    return kept.result
 
 
-class _Reading:
-    """The numbers of the windows so far. Only one window's tokens are ever held as objects."""
+class _Tally:
+    """The logprobs and timings so far. Only one window's tokens are ever held as objects."""
 
     def __init__(self, total: int) -> None:
         self.logprobs = array("d", [math.nan]) * total
@@ -87,23 +104,19 @@ class _Reading:
         self._started = time.perf_counter()
         self._loss, self._count = 0.0, 0
 
-    def take(self, job: ScoringJob, first: int) -> None:
-        """Wait for a window whose first scored token is at `first`. However it ends, its numbers are kept."""
-        try:
-            while not job.wait(POLL_S):
-                self._report(first + len(job.tokens))
-        finally:
-            job.cancel()
+    def wait_for(self, job: ScoringJob, first: int) -> None:
+        """Wait for a window whose first scored token is at `first`. However it ends, its logprobs are kept."""
+
+        def keep(_: ScoringJob) -> None:
             for position, token in enumerate(job.tokens, first):
                 if token.logprob is not None:
                     self.logprobs[position] = token.logprob
                     self._loss, self._count = self._loss - token.logprob, self._count + 1
             self._profiles = [_summed([*self._profiles, job.result().profile])]
-        if job.error is not None:
-            raise job.error
-        if job.stop_reason is not StopReason.COMPLETED:
-            raise InputError("The model was closed while it was scoring. Load it again.")
-        self._report(first + len(job.tokens))
+
+        with job_window(tick=lambda: self._report(first + len(job.tokens))) as jobs:
+            jobs.add(job, keep)
+        require_completed(job)
 
     def profile(self, total_time_s: float, reason: StopReason) -> ProfilingData:
         sums = vars(self._profiles[0]) if self._profiles else {}

@@ -1,44 +1,49 @@
-"""The one loader of sound: whatever is given becomes mono floats at 16 kHz."""
+"""A sound, as models are given it."""
 
 from __future__ import annotations
 
 import io
 import wave
-from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbkit.core import checks, media, truncation
-from nbkit.core.errors import InputError
-from nbkit.core.mixing import mono
-
 RATE = 16_000
-MAX_SECONDS = 7_200
-_LOWEST_RATE, _HIGHEST_RATE = 1_000, 768_000
-_MAX_CHANNELS = 8
-_BLOCK = 1 << 16
-_MP3_PADDING_S = 0.3  # the header's own frame and the encoder's delay, at the lowest rate
-# Lossy decoders and filters overshoot 1. Far above it, the floats are on an integer's scale.
-_LOUDEST = 8.0
-# Not playlists, which make FFmpeg open other files and addresses.
-_CONTAINERS = "mov,mp4,m4a,aac,matroska,webm,ogg,mp3,wav,flac,asf,amr,avi,caf,ac3"
 
 
 @dataclass(frozen=True, eq=False)
 class Audio:
-    """A sound as models are given it. `samples` are mono float32 at 16 kHz. `open_audio` makes one."""
+    """A sound as models are given it. `open_audio` makes one.
+
+    Attributes:
+        samples: Mono float32 at 16 kHz, from about -1 to 1, of shape (samples,).
+
+    Examples:
+        >>> nbkit.open_audio(np.zeros(48_000), rate=48_000)
+        <Audio of 1.0 s>
+    """
 
     samples: NDArray[np.float32]
 
     @property
     def duration_s(self) -> float:
+        """The length in seconds.
+
+        Examples:
+            >>> nbkit.open_audio(np.zeros(4_000), rate=8_000).duration_s
+            0.5
+        """
         return len(self.samples) / RATE
 
     def wav(self) -> bytes:
-        """A 16-bit WAV file."""
+        """The bytes of a 16-bit WAV file.
+
+        Examples:
+            >>> data = nbkit.open_audio(np.zeros(8_000), rate=16_000).wav()
+            >>> data[:4], nbkit.open_audio(data).duration_s
+            (b'RIFF', 0.5)
+        """
         file = io.BytesIO()
         with wave.open(file, "wb") as writer:
             writer.setparams((1, 2, RATE, len(self.samples), "NONE", ""))
@@ -53,152 +58,3 @@ class Audio:
 
     def __repr__(self) -> str:
         return f"<Audio of {self.duration_s:.1f} s>"
-
-
-def open_audio(source: Any, *, rate: int | None = None) -> Audio:
-    """Mono sound at 16 kHz, exactly as models are given it.
-
-    `source` is a path, a URL, bytes, an open file, an array with `rate` (its samples a second), an `(array, rate)`
-    pair, or a cell of a Hugging Face dataset's audio column.
-    """
-    source, own_rate = _unwrapped(source)
-    if rate is not None and (own_rate is not None or isinstance(source, Audio) or media.is_encoded(source)):
-        raise InputError("rate is for a bare array, and this audio states its own. Leave rate out.")
-    if isinstance(source, Audio):
-        return source
-    if media.is_encoded(source):
-        return _from_file(media.read_media(source, "audio"), media.name_of(source, "audio"))
-    if not hasattr(source, "__array__") and not isinstance(source, list):
-        checks.refuse("Audio", "a path, a URL, bytes, an array with its rate, or an (array, rate) pair", source)
-    if rate is None and own_rate is None:
-        raise InputError("An array does not say how many samples make a second. Pass its rate, such as rate=16000.")
-    return _from_array(source, _checked_rate(own_rate if rate is None else rate))
-
-
-def _unwrapped(source: Any) -> tuple[Any, Any]:
-    """The sound inside a pair or a dataset's cell, and its rate if that is stated beside it."""
-    if isinstance(source, tuple) and len(source) == 2:
-        return (source[1], source[0]) if isinstance(source[0], int) else source  # SciPy puts the rate first
-    if hasattr(source, "get_all_samples"):  # torchcodec's decoder
-        decoded = source.get_all_samples()
-        return decoded.data, decoded.sample_rate
-    if isinstance(source, Mapping):
-        for key in ("array", "raw", "bytes", "path"):
-            if source.get(key) is not None:
-                return source[key], source.get("sampling_rate") if key in ("array", "raw") else None
-    return source, None
-
-
-def _checked_rate(rate: object) -> int:
-    rate = int(rate) if isinstance(rate, float) and rate.is_integer() else rate
-    return checks.whole("The audio's rate", rate, _LOWEST_RATE, _HIGHEST_RATE)
-
-
-def _from_array(source: Any, rate: int) -> Audio:
-    if hasattr(source, "detach"):  # a tensor, perhaps on a GPU or in bfloat16
-        source = source.detach().cpu()
-        source = source.float() if source.is_floating_point() else source
-    try:
-        array = np.asarray(source)
-    except ValueError:
-        raise InputError("The audio's channels differ in length. Pass one array.") from None
-    if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > _MAX_CHANNELS):
-        raise InputError(f"An array of shape {array.shape} is not one sound. Pass (samples,) or (samples, channels).")
-    if array.dtype.kind != "f" and array.dtype.name not in ("uint8", "int16", "int32"):
-        raise InputError(f"How loud {array.dtype} samples are is unclear. Pass floats from -1 to 1, or int16.")
-    frames = array[:, None] if array.ndim == 1 else array if len(array) >= array.shape[1] else array.T
-    _check_length(len(frames) / rate, "the array")
-    blocks = (_floats(frames[start : start + _BLOCK]) for start in range(0, len(frames) if frames.size else 0, _BLOCK))
-    return _joined(blocks, rate, "the array")
-
-
-def _floats(block: Any) -> Any:
-    if block.dtype.kind == "f":
-        return block
-    return (block.astype(np.float32) - (128 if block.dtype.kind == "u" else 0)) / 2 ** (8 * block.itemsize - 1)
-
-
-def _from_file(data: bytes, name: str) -> Audio:
-    import soundfile
-
-    truncation.require_whole(data, name)
-    try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            if _reads_all(file, data):
-                _check_length(file.frames / file.samplerate, name)
-                return _joined(_blocks(file, name), _checked_rate(file.samplerate), name)
-            need = f"{name} does not state its whole length. To read it"
-    except soundfile.LibsndfileError as error:
-        if error.code != 1 and not data.startswith((b"caff", b"OggS")):  # a format or a codec that it does not know
-            raise InputError(f"Cannot decode {name}. It is damaged or cut short: save it again.") from None
-        need = f"Cannot read {name} as WAV, FLAC, MP3 or Ogg. For M4A, WebM or a video's sound"
-    return _through_ffmpeg(data, name, need)
-
-
-def _reads_all(file: Any, data: bytes) -> bool:
-    """libsndfile stops at the length that it found first: a guess, or that of the first of several parts."""
-    if file.format == "MP3":
-        return bool(truncation.mp3_seconds(data) - _MP3_PADDING_S <= file.frames / file.samplerate < 2**32)
-    return file.frames < 2**62 and (file.format != "OGG" or truncation.ogg_streams(data) == 1)
-
-
-def _blocks(file: Any, name: str) -> Iterator[Any]:
-    count = 0
-    while len(block := file.read(_BLOCK, dtype="float32", always_2d=True)):
-        count += len(block)
-        yield block
-    if count < file.frames and file.format != "MP3":
-        raise truncation.cut_short(name)
-
-
-def _through_ffmpeg(data: bytes, name: str, need: str) -> Audio:
-    try:
-        import av
-    except ImportError:
-        raise InputError(f"{need}, run: %pip install av") from None
-    try:
-        with av.open(io.BytesIO(data), mode="r", options={"format_whitelist": _CONTAINERS}) as container:
-            if not container.streams.audio:
-                raise InputError(f"There is no sound in {name}. Pass an audio file.")
-            stream = container.streams.audio[0]
-            _check_length((container.duration or 0) / av.time_base, name)
-            rate = _checked_rate(stream.rate)
-            planar = av.AudioResampler(format="fltp", rate=rate)
-            frames = (part for frame in container.decode(stream) for part in planar.resample(frame))
-            return _joined((frame.to_ndarray().T for frame in frames), rate, name)
-    except InputError:
-        raise
-    except (av.FFmpegError, OSError, ValueError):
-        raise InputError(f"Cannot decode {name} as audio. Pass a whole WAV, FLAC, MP3, Ogg or M4A file.") from None
-
-
-def _joined(blocks: Iterable[Any], rate: int, name: str) -> Audio:
-    """Mix and resample (samples, channels) blocks one by one, so that only the result is ever held whole."""
-    import soxr
-
-    resampler = None if rate == RATE else soxr.ResampleStream(rate, RATE, 1, dtype="float32")
-    parts = [np.zeros(0, np.float32)]
-    for mixed in mono(_checked(blocks, rate, name), rate):
-        parts.append(resampler.resample_chunk(mixed) if resampler else mixed)
-    if resampler:
-        parts.append(resampler.resample_chunk(parts[0], last=True))
-    samples = np.concatenate(parts)
-    if not len(samples):
-        raise InputError(f"There are no samples in {name}. Check how it was made.")
-    samples.flags.writeable = False
-    return Audio(samples)
-
-
-def _checked(blocks: Iterable[Any], rate: int, name: str) -> Iterator[Any]:
-    count = 0
-    for block in blocks:
-        count += len(block)
-        _check_length(count / rate, name)
-        if not (peak := np.abs(block).max(initial=0)) <= _LOUDEST:
-            raise InputError(f"A sample of {name} is {peak:g} in size. Scale the sound to run from -1 to 1.")
-        yield block
-
-
-def _check_length(seconds: float, name: str) -> None:
-    if seconds > MAX_SECONDS:
-        raise InputError(f"The limit for audio is {MAX_SECONDS // 3600} hours, and {name} is longer. Split it.")

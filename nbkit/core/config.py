@@ -1,228 +1,34 @@
-"""Frozen, validated settings for sampling, generating and loading."""
+"""The options of sampling, generating and loading. Each is declared here and nowhere else: see `core.options`."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from nbkit.core import checks, constraints
-from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.errors import InputError
+from nbkit.core.options import Options, derive, option, options_of, tagged
 
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1000
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-TEMPLATE_OPTIONS = ("system", "think", "template_args")
 DETAILS = ("low", "high", "auto")
-
-# A choice is picked whole, so what acts on single tokens has no part in it.
-_NOT_WITH_CHOICES = {"accept", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+FLOAT_QUANTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
     **dict.fromkeys(("float16", "fp16", "f16"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
 }
-FLOAT_QUANTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+# Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
+_GREEDY_BELOW = 1e-6
 
 
 class _Usual(float):
-    """A default that can be told from the same number when a caller passes it."""
-
-
-class Validated:
-    def _check(self, name: str, check: Callable[..., object], *limits: float) -> None:
-        object.__setattr__(self, name, check(name, getattr(self, name), *limits))
-
-    def _check_if_set(self, name: str, check: Callable[..., object], *limits: float) -> None:
-        if getattr(self, name) is not None:
-            self._check(name, check, *limits)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplerConfig(Validated):
-    """How the next token is picked: penalties, then temperature, top-k, top-p and min-p. `None` is off.
-
-    Unless a temperature is passed, `choices`, `evaluate` and a schema in `map` give the likeliest answer.
-    """
-
-    temperature: float | None = _Usual(0.8)
-    top_k: int | None = 40
-    top_p: float | None = 0.95
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        if passes_temperature(self):
-            self._check_if_set("temperature", checks.real, 0, 1000)
-        self._check_if_set("top_k", checks.whole, 0)
-        self._check_if_set("top_p", checks.real, 0, 1)
-        self._check("min_p", checks.real, 0, 1)
-        self._check("repetition_penalty", checks.real, 0.01, 100)
-        self._check("presence_penalty", checks.real, -100, 100)
-        self._check("frequency_penalty", checks.real, -100, 100)
-        self._check_if_set("seed", checks.whole, 0, 2**64 - 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerationConfig(SamplerConfig):
-    """Everything `LLM.generate` takes besides the prompt. `schema` is kept as a dict, and `grammar` as text."""
-
-    max_tokens: int = 1024
-    min_tokens: int = 0
-    stop: str | int | Sequence[str | int] | None = None
-    system: str | None = None
-    raw: bool = False
-    think: bool | str | None = None
-    template_args: Mapping[str, Any] | None = field(default=None, hash=False)
-    top_logprobs: int = 5
-    accept: Callable[[int], bool] | None = None
-    choices: Sequence[str] | None = None
-    regex: str | None = None
-    schema: Any = field(default=None, hash=False)
-    grammar: str | os.PathLike[str] | None = None
-    detail: str = "auto"
-    draft: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check("max_tokens", checks.whole, 1)
-        self._check("min_tokens", checks.whole, 0)
-        self._check_if_set("stop", _stops)
-        self._check_if_set("system", checks.text)
-        self._check("raw", checks.flag)
-        self._check("draft", checks.flag)
-        self._check_if_set("think", _think)
-        self._check_if_set("template_args", _template_args)
-        self._check("top_logprobs", checks.whole, 0, MAX_TOP_LOGPROBS)
-        if self.accept is not None and not callable(self.accept):
-            checks.refuse("accept", "a function from a token id to True or False", self.accept)
-        self._check_if_set("choices", constraints.choices)
-        self._check_if_set("regex", constraints.pattern)
-        self._check_if_set("schema", constraints.schema)
-        self._check_if_set("grammar", constraints.grammar)
-        if not isinstance(self.detail, str) or self.detail not in DETAILS:
-            checks.refuse("detail", "low, high or auto", self.detail)
-        limits = [name for name in constraints.CONSTRAINTS if getattr(self, name) is not None]
-        if self.choices:
-            limits += changed_options(self) & _NOT_WITH_CHOICES
-        if len(limits) > 1:
-            raise InputError(f"{limits[0]} and {limits[1]} do not go together. Pass only one of them.")
-        if self.min_tokens > self.max_tokens:
-            raise InputError(
-                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens."
-            )
-
-    @property
-    def constraint(self) -> str | None:
-        """Which of `choices`, `regex`, `schema` and `grammar` is set."""
-        return next((name for name in constraints.CONSTRAINTS if getattr(self, name) is not None), None)
-
-    @property
-    def stop_strings(self) -> tuple[str, ...]:
-        return tuple(stop for stop in _listed(self.stop) if isinstance(stop, str))
-
-    @property
-    def stop_ids(self) -> tuple[int, ...]:
-        return tuple(stop for stop in _listed(self.stop) if isinstance(stop, int))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig(Validated):
-    """Everything `nbkit.load` takes besides the source. `None` lets nbkit choose."""
-
-    backend: str | None = None
-    task: str | None = None
-    quant: str | None = None
-    dtype: str | None = None
-    device: str | None = None
-    n_ctx: int | None = None
-    n_threads: int | None = None
-    n_threads_batch: int | None = None
-    n_batch: int | None = None
-    n_ubatch: int | None = None
-    n_seq_max: int | None = None
-    n_gpu_layers: int | None = None
-    chat_template: str | os.PathLike[str] | None = None
-    max_image_pixels: int | None = None
-    projector: str | os.PathLike[str] | None = None
-    det_model: str | os.PathLike[str] | None = None
-    rec_model: str | os.PathLike[str] | None = None
-    dictionary: str | os.PathLike[str] | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    check_memory: bool = True
-    model: str | None = None
-    api_key_env: str | None = None
-    timeout: float | None = None
-    cert: str | os.PathLike[str] | None = None
-    cert_key: str | os.PathLike[str] | None = None
-    ca_cert: str | os.PathLike[str] | None = None
-    tensor_parallel_size: int | None = None
-    gpu_memory_utilization: float | None = None
-    engine_args: Mapping[str, Any] | None = field(default=None, hash=False)
-
-    def __post_init__(self) -> None:
-        self._check_if_set("backend", _backend)
-        self._check_if_set("task", checks.text)
-        self._check_if_set("quant", _quant)
-        self._check_if_set("dtype", _dtype)
-        self._check_if_set("device", lambda _, device: str(device).lower())
-        self._check_if_set("n_ctx", checks.whole, 2, 2**24)
-        self._check_if_set("n_threads", checks.whole, 1, 512)
-        self._check_if_set("n_threads_batch", checks.whole, 1, 512)
-        self._check_if_set("n_batch", checks.whole, 1, 8192)
-        self._check_if_set("n_ubatch", checks.whole, 1, 8192)
-        self._check_if_set("n_seq_max", checks.whole, 1, 64)
-        self._check_if_set("n_gpu_layers", checks.whole, -1, 10_000)
-        if not isinstance(self.chat_template, os.PathLike):
-            self._check_if_set("chat_template", checks.text)
-        self._check_if_set("max_image_pixels", checks.whole, 1)
-        self._check_if_set("revision", _revision)
-        self._check("trust_remote_code", checks.flag)
-        self._check("check_memory", checks.flag)
-        self._check_if_set("model", checks.text)
-        self._check_if_set("api_key_env", checks.text)
-        self._check_if_set("timeout", checks.real, 0.001, 86_400)
-        self._check_if_set("tensor_parallel_size", checks.whole, 1, 1024)
-        self._check_if_set("gpu_memory_utilization", checks.real, 0.001, 1)
-        self._check_if_set("engine_args", _arguments)
-
-
-Config = TypeVar("Config", bound=Validated)
-
-
-def build(kind: type[Config], base: object, options: Mapping[str, Any]) -> Config:
-    """A config from `base` (a config or `None`), with `options` laid over it."""
-    names = [each.name for each in fields(kind)]  # type: ignore[arg-type]
-    for name in options:
-        if name not in names:
-            hint = did_you_mean(name, names) or f" The options are {', '.join(names)}."
-            raise InputError(f"There is no option called {name}.{hint}")
-    if base is not None and not (isinstance(base, Validated) and issubclass(kind, type(base))):
-        checks.refuse("config", f"a {kind.__name__}", base)
-    return kind(**{**(vars(base) if base else {}), **options})
-
-
-def changed_options(config: SamplerConfig) -> set[str]:
-    changed = {each.name for each in fields(config) if getattr(config, each.name) != each.default}
-    return changed | {"temperature"} if passes_temperature(config) else changed
-
-
-def passes_temperature(config: SamplerConfig) -> bool:
-    return not isinstance(config.temperature, _Usual)
-
-
-def with_temperature(config: GenerationConfig, *, greedy: bool = False) -> GenerationConfig:
-    """Settles a temperature that the caller did not pass: 0 under `choices` or `greedy`, or else the usual one."""
-    if not isinstance(config.temperature, _Usual):
-        return config
-    return replace(config, temperature=0 if greedy or config.choices else float(config.temperature))
+    """A default that can be told from the same number when a caller passes it. Its name is in pickles."""
 
 
 def _listed(stop: object) -> tuple[object, ...]:
@@ -283,3 +89,261 @@ def _dtype(name: str, value: object) -> str:
     if dtype is None:
         checks.refuse(name, "float32, bfloat16 or float16", value)
     return dtype
+
+
+def _function(name: str, value: object) -> object:
+    if not callable(value):
+        checks.refuse(name, "a function from a token id to True or False", value)
+    return value
+
+
+def _text_or_path(name: str, value: object) -> object:
+    return value if isinstance(value, os.PathLike) else checks.text(name, value)
+
+
+# An option's tags select it for the tuples that follow GenerationConfig. "%config" gives it a default that %config
+# sets, as every option of SamplerConfig has. A new "draw" option also needs its filter in decoding/sampler.py.
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class SamplerConfig(Options):
+    """How the next token is picked: penalties, then temperature, then each filter in the order below.
+
+    An option that is `None` is off. Pass the config as `config=` wherever text is generated; keywords override it.
+
+    Examples:
+        >>> careful = nbkit.SamplerConfig(temperature=0.2, top_k=10)
+        >>> gen = llm.generate("Name a colour.", config=careful, top_k=5, max_tokens=2)
+        >>> gen.config.temperature, gen.config.top_k
+        (0.2, 5)
+    """
+
+    temperature: float | None = option(
+        _Usual(0.8),
+        "Higher is more random; 0 is greedy. If not given, it is 0 for `choices`, and for a `schema` run over a table.",
+        bounds=(0, 1000), off=1, slider=(2, 0.05), tags=["draw"], short="-t", metavar="T",
+    )
+    top_k: int | None = option(
+        40, "Sample from this many of the likeliest tokens; 0 is off.",
+        bounds=(0,), off=0, slider=(100, 1), tags=["draw"], metavar="K",
+    )
+    top_p: float | None = option(
+        0.95, "Sample from the fewest tokens that hold this share of the probability; 1 is off.",
+        bounds=(0, 1), off=1, slider=(1, 0.01), tags=["draw"], metavar="P",
+    )
+    min_p: float = option(
+        0.0, "Drop tokens below this share of the likeliest token's probability.",
+        bounds=(0, 1), slider=(1, 0.01), tags=["draw"], metavar="P",
+    )
+    repetition_penalty: float = option(
+        1.0, "Above 1, discourages tokens that are in the prompt or the answer.", bounds=(0.01, 100), tags=["per token"]
+    )
+    presence_penalty: float = option(
+        0.0, "Subtracted from the logit of each token already generated.", bounds=(-100, 100), tags=["per token"]
+    )
+    frequency_penalty: float = option(
+        0.0, "Subtracted from a token's logit for each time it was generated.", bounds=(-100, 100), tags=["per token"]
+    )
+    seed: int | None = option(None, "The same seed repeats a run. If unset, one is drawn.", bounds=(0, 2**64 - 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig(SamplerConfig):
+    """Everything `LLM.generate` takes besides the prompt.
+
+    At most one of `choices`, `regex`, `schema` and `grammar` may be set. `schema` is kept as a dict, and `grammar` as
+    text, so a file is read only once.
+
+    Examples:
+        >>> brief = nbkit.GenerationConfig(temperature=0, max_tokens=3)
+        >>> len(llm.generate("Count to ten.", config=brief).tokens)
+        3
+    """
+
+    max_tokens: int = option(1024, "The most tokens to generate.", bounds=(1,), tags=["%config"], short="-n")
+    min_tokens: int = option(0, "Nothing stops the answer before this many tokens.", bounds=(0,), tags=["per token"])
+    stop: str | int | Sequence[str | int] | None = option(
+        None, "Stop at this text or token id, or at any of several.", check=_stops
+    )
+    system: str | None = option(None, "A system message.", tags=["template", "%config"])
+    raw: bool = option(False, "Use no chat template. A model without one always runs raw.", tags=["prompt"])
+    think: bool | str | None = option(
+        None, "Whether to think first, even before a constraint: `True`, `False` or an effort such as `\"low\"`.",
+        check=_think, tags=["template"],
+    )
+    template_args: Mapping[str, Any] | None = option(
+        None, "Variables for the chat template.", check=_template_args, tags=["template"], hash=False
+    )
+    top_logprobs: int = option(
+        5, "Alternatives kept for each token.", bounds=(0, MAX_TOP_LOGPROBS), off=0, tags=["score", "%config"]
+    )
+    accept: Callable[[int], bool] | None = option(
+        None,
+        "A function from a token id to whether it may be picked, end tokens included. "
+        "It runs on the model's thread, and is not kept in the result.",
+        check=_function, tags=["per token"], flag=False,
+    )
+    choices: Sequence[str] | None = option(
+        None, "Answer with one of these, by default the likeliest, and give the probability of each.",
+        check=constraints.choices, tags=["constraint"],
+    )
+    regex: str | None = option(
+        None, "Match this regular expression.", check=constraints.pattern, tags=["constraint"], metavar="PATTERN"
+    )
+    schema: Any = option(
+        None, "Answer in JSON that fits this schema: a dict, its text, a file or a pydantic class.",
+        check=constraints.schema, tags=["constraint"], metavar="SCHEMA", hash=False,
+    )
+    grammar: str | os.PathLike[str] | None = option(
+        None, "Answer in this GBNF or Lark grammar: its text, or a file.",
+        check=constraints.grammar, tags=["constraint"], metavar="GRAMMAR",
+    )
+    detail: str = option(
+        "auto", "`low` reads an image whole, and `high` in tiles; `auto` is low on a CPU.",
+        one_of=DETAILS, tags=["prompt"], metavar="LEVEL",
+    )
+    draft: bool = option(
+        False, "Speculative decoding from earlier text: faster when the answer repeats the prompt.", tags=["%config"]
+    )
+
+    def _check_together(self) -> None:
+        limits = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if self.choices:
+            limits += sorted(changed_options(self).intersection(PER_TOKEN_OPTIONS))
+        if len(limits) > 1:
+            raise InputError(f"{limits[0]} and {limits[1]} do not go together. Pass only one of them.")
+        if self.min_tokens > self.max_tokens:
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens."
+            )
+
+    @property
+    def constraint(self) -> str | None:
+        """Which of `choices`, `regex`, `schema` and `grammar` is set, or `None`.
+
+        Examples:
+            >>> nbkit.GenerationConfig(regex="yes|no").constraint
+            'regex'
+        """
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """The texts in `stop`.
+
+        Examples:
+            >>> nbkit.GenerationConfig(stop=["END", 2]).stop_strings
+            ('END',)
+        """
+        return tuple(stop for stop in _listed(self.stop) if isinstance(stop, str))
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The token ids in `stop`.
+
+        Examples:
+            >>> nbkit.GenerationConfig(stop=["END", 2]).stop_ids
+            (2,)
+        """
+        return tuple(stop for stop in _listed(self.stop) if isinstance(stop, int))
+
+
+DRAW_OPTIONS = tagged(GenerationConfig, "draw")
+"""They turn logits into the distribution that is drawn from, for a token or for a whole choice."""
+PER_TOKEN_OPTIONS = tagged(GenerationConfig, "per token")
+"""They act on single tokens, so they do not go with `choices`, which are picked whole."""
+TEMPLATE_OPTIONS = tagged(GenerationConfig, "template")
+"""The chat template reads them."""
+PROMPT_OPTIONS = tagged(GenerationConfig, "template", "prompt")
+"""They decide which tokens a prompt becomes."""
+SCORE_OPTIONS = tagged(GenerationConfig, "template", "prompt", "score")
+"""They apply to scoring as well as to generating."""
+CONSTRAINTS = tagged(GenerationConfig, "constraint")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Options):
+    """Everything `nbkit.load` takes besides the source.
+
+    `None` lets nbkit choose. An option that the engine cannot honour is an error.
+
+    Examples:
+        >>> small = nbkit.ModelConfig(n_ctx=512, dtype="fp32")  # for nbkit.load(source, config=small)
+        >>> small.dtype
+        'float32'
+    """
+
+    backend: str | None = option(
+        None, "The engine. By default it follows from the source.", check=_backend, metavar="NAME"
+    )
+    task: str | None = option(
+        None,
+        "What the model is for: `generate`, `vlm`, `embed`, `transcribe`, `classify`, `detect`, `segment`, `ocr`, "
+        "`embed-image` or `custom`. With no source, it loads that task's default model.",
+        metavar="TASK",
+    )
+    quant: str | None = option(
+        None, "A quantization, such as `q8_0` or `q4_k_m`. It is made once and cached.", check=_quant, metavar="QUANT"
+    )
+    dtype: str | None = option(None, "`float32`, `bfloat16` or `float16`.", check=_dtype, metavar="DTYPE")
+    device: str | None = option(
+        None, "Such as `cpu`, `cuda`, `cuda:1` or `mps`. By default, a GPU if there is one.",
+        check=lambda _, device: str(device).lower(), metavar="DEVICE",
+    )
+    n_ctx: int | None = option(
+        None, "Tokens of context for each sequence. By default the model's, up to 8,192.", bounds=(2, 2**24)
+    )
+    n_threads: int | None = option(None, "CPU threads. By default, the cores this process may use.", bounds=(1, 512))
+    n_threads_batch: int | None = option(None, "CPU threads for prefill alone.", bounds=(1, 512))
+    n_batch: int | None = option(
+        None, "Tokens in one prefill chunk. By default 64 on a CPU, and 512 on a GPU.", bounds=(1, 8192)
+    )
+    n_ubatch: int | None = option(None, "Tokens that llama.cpp computes at once.", bounds=(1, 8192))
+    n_seq_max: int | None = option(
+        None, "Requests that run at once, each with a whole context. If unset, 16 share a context; a server gets 8.",
+        bounds=(1, 64),
+    )
+    n_gpu_layers: int | None = option(None, "Layers that llama.cpp puts on the GPU; -1 is all.", bounds=(-1, 10_000))
+    chat_template: str | os.PathLike[str] | None = option(
+        None, "A Jinja template, or a file that holds one.", check=_text_or_path, metavar="TEMPLATE"
+    )
+    max_image_pixels: int | None = option(None, "The largest image that is taken; 100 million if unset.", bounds=(1,))
+    projector: str | os.PathLike[str] | None = option(None, "The mmproj file that lets a GGUF model see.")
+    det_model: str | os.PathLike[str] | None = option(None, "For OCR, your own ONNX model that finds text.")
+    rec_model: str | os.PathLike[str] | None = option(None, "For OCR, your own ONNX model that reads text.")
+    dictionary: str | os.PathLike[str] | None = option(None, "For OCR, that model's characters, one a line.")
+    revision: str | None = option(None, "A branch, tag or commit on the hub.", check=_revision, metavar="REV")
+    trust_remote_code: bool = option(False, "Let the model run Python code of its own.")
+    check_memory: bool = option(True, "Refuse a model that seems not to fit in memory.")
+    model: str | None = option(None, "Which of a server's models.", metavar="NAME")
+    api_key_env: str | None = option(None, "The environment variable that holds a server's key.", metavar="NAME")
+    timeout: float | None = option(
+        None, "Seconds to wait for a server's next token; 300 if unset.", bounds=(0.001, 86_400), metavar="S"
+    )
+    cert: str | os.PathLike[str] | None = option(None, "A client certificate, for a server that asks for one.")
+    cert_key: str | os.PathLike[str] | None = option(None, "The client certificate's private key.")
+    ca_cert: str | os.PathLike[str] | None = option(None, "The authority that signed the server's certificate.")
+    tensor_parallel_size: int | None = option(None, "GPUs that vLLM splits the model over.", bounds=(1, 1024))
+    gpu_memory_utilization: float | None = option(None, "vLLM's share of each GPU's memory.", bounds=(0.001, 1))
+    engine_args: Mapping[str, Any] | None = option(
+        None, "Arguments that are passed on to the engine.", check=_arguments, hash=False
+    )
+# fmt: on
+
+
+def changed_options(config: SamplerConfig) -> set[str]:
+    """The options that differ from their defaults, and the temperature if it was passed at all."""
+    changed = {name for name, each in options_of(type(config)).items() if getattr(config, name) != each.default}
+    return changed if isinstance(config.temperature, _Usual) else changed | {"temperature"}
+
+
+def is_greedy(config: SamplerConfig) -> bool:
+    """Whether the likeliest token is always picked, so that the seed does not matter."""
+    cold = config.temperature is not None and config.temperature < _GREEDY_BELOW
+    return cold or config.top_k == 1 or config.top_p == 0
+
+
+def with_temperature(config: GenerationConfig, *, greedy: bool = False) -> GenerationConfig:
+    """Fix a temperature that the caller did not pass: 0 under `choices` or `greedy`, or else the default."""
+    if not isinstance(config.temperature, _Usual):
+        return config
+    return derive(config, temperature=0.0 if greedy or config.choices else float(config.temperature))

@@ -10,11 +10,11 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from nbkit.core import checks, schemas
+from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.files import read_text
+from nbkit.core.schemas import reading
 
-CONSTRAINTS = ("choices", "regex", "schema", "grammar")
 MAX_CHOICES = 1000
 MAX_RULES = 1000
 MAX_CHARS = 1_000_000
@@ -52,7 +52,9 @@ def choices(name: str, value: object) -> tuple[str, ...]:
 
 
 def pattern(name: str, value: object) -> str:
-    return _sized(name, checks.text(name, value.pattern if _is_plain_pattern(value) else value))  # type: ignore[attr-defined]
+    if isinstance(value, re.Pattern) and value.flags == re.compile(value.pattern).flags:
+        value = value.pattern
+    return _sized(name, checks.text(name, value))
 
 
 def schema(name: str, value: Any) -> Schema:
@@ -65,8 +67,8 @@ def schema(name: str, value: Any) -> Schema:
     if isinstance(value, (str, os.PathLike)):
         inline = isinstance(value, str) and value.lstrip().startswith("{")
         value = _parsed(name, str(value) if inline else read_text(value, name))
-    inner = Schema(schemas.unwrapped(_plain(name, value)))
-    schemas.check_keywords(name, inner)
+    inner = Schema(reading.unwrapped(_plain(name, value)))
+    reading.check_keywords(name, inner)
     return inner
 
 
@@ -89,10 +91,6 @@ def _has_rules(text: str) -> bool:
     return bool(_GBNF_RULE.search(text) or _LARK_START.search(text))
 
 
-def _is_plain_pattern(value: object) -> bool:
-    return isinstance(value, re.Pattern) and value.flags == re.compile(value.pattern).flags
-
-
 def _sized(name: str, text: str) -> str:
     if len(text) > MAX_CHARS:
         raise InputError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARS:,}. Make it smaller.")
@@ -110,7 +108,7 @@ def _parsed(name: str, text: str) -> object:
 
 def _of_class(name: str, model: Any) -> object:
     try:
-        from nbkit.core.pydantic_schemas import schema_of
+        from nbkit.core.schemas.pydantic_classes import schema_of
 
         return schema_of(model)
     except Exception as error:
@@ -125,5 +123,5 @@ def _plain(name: str, value: object) -> Schema:
     try:
         text = json.dumps(dict(value), allow_nan=False)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} is not JSON ({error}). {schemas.EXAMPLE}") from None
+        raise InputError(f"{name} is not JSON ({error}). {reading.EXAMPLE}") from None
     return Schema(json.loads(_sized(name, text)))

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbkit.core import checks
-from nbkit.core.config import Validated
 from nbkit.core.errors import InputError
+from nbkit.core.options import Options, option
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,19 +25,19 @@ _NOT_LISTS = (bytes, bytearray, Mapping, Set)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingConfig(Validated):
-    """Everything `Embedder.embed` takes besides the texts. With `prefix=None`, the model's default one is used."""
+class EmbeddingConfig(Options):
+    """Everything `Embedder.embed` takes besides the texts.
 
-    batch_size: int = 32
-    normalize: bool = True
-    truncate: bool = False
-    prefix: str | None = None
+    Examples:
+        >>> config = nbkit.EmbeddingConfig(batch_size=8, truncate=True)
+        >>> len(embedder.embed(["a cat", "a dog"], config=config))
+        2
+    """
 
-    def __post_init__(self) -> None:
-        self._check("batch_size", checks.whole, 1, 8192)
-        self._check("normalize", checks.flag)
-        self._check("truncate", checks.flag)
-        self._check_if_set("prefix", checks.text)
+    batch_size: int = option(32, "Texts at a time.", bounds=(1, 8192))
+    normalize: bool = option(True, "Scale each vector to length 1.")
+    truncate: bool = option(False, "Cut a long text at the model's limit, in place of averaging its windows.")
+    prefix: str | None = option(None, 'Put this before each text, such as `"passage: "`. By default, the model\'s own.')
 
 
 def checked_items(given: object) -> list[Item]:

@@ -10,7 +10,15 @@ from collections.abc import Iterable
 
 
 class NbkitError(Exception):
-    """Base of every error nbkit raises on purpose."""
+    """The base of every error that nbkit raises on purpose. Its message names the cause and the cure.
+
+    Examples:
+        >>> try:
+        ...     nbkit.open_image("missing.png")
+        ... except nbkit.NbkitError as error:
+        ...     print(error)
+        Cannot read the image file missing.png: No such file or directory. Check the path.
+    """
 
 
 class InputError(NbkitError, ValueError):
@@ -42,7 +50,7 @@ def detached(error: BaseException, kind: type[NbkitError], doing: str, cure: str
 
 
 def is_disk_full(error: object) -> bool:
-    """Libraries wrap the system's error, and native ones and child processes pass on only its words."""
+    """Libraries wrap the system's error, and native ones and child processes pass on only its message."""
     causes = [error, getattr(error, "__cause__", None), getattr(error, "__context__", None)]
     if any(getattr(each, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for each in causes):
         return True

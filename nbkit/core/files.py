@@ -1,4 +1,4 @@
-"""Reading users' text files, writing files whole, and where the cache is."""
+"""Reading users' text files, writing files atomically, and where the cache is."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import secrets
 import shutil
 import stat
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -34,7 +35,7 @@ def read_bytes(path: str | os.PathLike[str], what: str) -> bytes:
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """A text file's content: UTF-8, or UTF-16 with its byte-order mark, with any line endings."""
+    """A UTF-8 file, or a UTF-16 one with a byte-order mark, as text with Unix line endings."""
     try:
         text: str = webencodings.decode(read_bytes(path, what), "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
@@ -49,25 +50,25 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 
 def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
-    """Write a file whole or not at all, so that a failure leaves an older file as it was.
+    """Write a file atomically, so that a failure leaves an existing file as it was.
 
-    An older file keeps its permissions, and a symbolic link stays one.
+    An existing file keeps its permissions, and a symbolic link stays one.
     """
     given = user_path(path)
     try:
-        older, target = _replaceable(given), Path(os.path.realpath(given))
-        draft = target.parent / f".nbkit-{secrets.token_hex(6)}.part"
+        existing, target = _replaceable(given), Path(os.path.realpath(given))
+        temp = target.parent / f".nbkit-{secrets.token_hex(6)}.part"
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if older else 0o666)) as file:
-                if older:
-                    _copy_permissions(target, older, draft)
+            with open(temp, "xb", opener=partial(os.open, mode=0o600 if existing else 0o666)) as file:
+                if existing:
+                    _copy_permissions(target, existing, temp)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(target)
+            temp.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temp.unlink(missing_ok=True)
     except (OSError, ValueError) as error:
         cure = "Free some space, or choose another disk" if is_disk_full(error) else "Choose another path"
         raise InputError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. {cure}.") from None
@@ -80,7 +81,7 @@ def _not_text(path: object, what: str, reason: str) -> InputError:
 
 
 def _replaceable(path: Path) -> os.stat_result | None:
-    """The status of the file that is there, if any. Renaming over it would heed neither its kind nor its mode."""
+    """The status of the existing file, if any. A rename would replace it even if it is a pipe, or read-only."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -91,17 +92,17 @@ def _replaceable(path: Path) -> os.stat_result | None:
     return status
 
 
-def _copy_permissions(target: Path, older: os.stat_result, draft: Path) -> None:
+def _copy_permissions(target: Path, existing: os.stat_result, temp: Path) -> None:
     if hasattr(os, "removexattr"):
         with suppress(OSError):
-            os.removexattr(draft, "system.posix_acl_access")  # what the folder gives to new files
+            os.removexattr(temp, "system.posix_acl_access")  # what the folder gives to new files
     if hasattr(os, "chown"):
         with suppress(OSError):
-            os.chown(draft, -1, older.st_gid)
-            os.chown(draft, older.st_uid, -1)
-    with suppress(OSError):  # some file systems have no modes, and otherwise the draft stays private
-        if draft.stat().st_gid == older.st_gid:
-            shutil.copystat(target, draft)
-        else:  # its group is another, so all but the owner get only what both the group and the others had
-            shared = older.st_mode & older.st_mode >> 3 & 0o007
-            draft.chmod(older.st_mode & 0o700 | shared << 3 | shared)
+            os.chown(temp, -1, existing.st_gid)
+            os.chown(temp, existing.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes, and otherwise the file stays private
+        if temp.stat().st_gid == existing.st_gid:
+            shutil.copystat(target, temp)
+        else:  # the group changed, so group and others get only the permissions that both had
+            shared = existing.st_mode & existing.st_mode >> 3 & 0o007
+            temp.chmod(existing.st_mode & 0o700 | shared << 3 | shared)

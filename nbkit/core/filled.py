@@ -1,4 +1,4 @@
-"""Text that remembers which of its stretches are data, so that a raw prompt can keep those as plain text."""
+"""A string that knows which spans were filled in from variables, so that they never become control tokens."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def with_spans(text: str, spans: Iterable[Span]) -> str:
 
 
 def as_data(text: str) -> str:
+    """Mark the whole text as filled in."""
     return with_spans(text, [(0, len(text))] if text else [])
 
 
@@ -31,6 +32,7 @@ def spans_of(text: str) -> tuple[Span, ...]:
 
 
 def joined(texts: Iterable[str]) -> str:
+    """Concatenate, and keep the spans."""
     listed, spans, at = list(texts), [], 0
     for text in listed:
         spans += [(at + start, at + end) for start, end in spans_of(text)]

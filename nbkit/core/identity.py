@@ -8,7 +8,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """A model's identity. `precision` is its dtype or quantization, and `revision` its hub commit."""
+    """What a loaded model is. Every result carries one.
+
+    Attributes:
+        source: The hub id, path or URL that it was loaded from.
+        backend: The engine or server that runs it.
+        precision: Its dtype or quantization.
+        device: Where it runs, such as `cpu`.
+        n_ctx: Its context length, in tokens.
+        revision: Its hub commit.
+
+    Examples:
+        >>> llm.info.source, llm.info.backend
+        ('HuggingFaceTB/SmolLM2-135M-Instruct', 'transformers')
+    """
 
     source: str
     backend: str
@@ -19,12 +32,22 @@ class ModelInfo:
 
     @property
     def name(self) -> str:
-        """The source without its owner or folder."""
+        """The source without its owner or folder.
+
+        Examples:
+            >>> llm.info.name
+            'SmolLM2-135M-Instruct'
+        """
         return re.split(r"[/\\]", self.source.rstrip("/\\"))[-1]
 
     @property
     def engine(self) -> str:
-        """The backend with its precision and device, for display."""
+        """The backend with its precision and device, for display.
+
+        Examples:
+            >>> nbkit.ModelInfo(source="model.gguf", backend="llama_cpp", precision="q4_0", device="cpu").engine
+            'llama_cpp q4_0 cpu'
+        """
         return " ".join(part for part in (self.backend, self.precision, self.device) if part)
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ where it is.
 
 from __future__ import annotations
 
-import _thread
+import _thread  # noqa: PLC2701, RUF100
 import signal
 import sys
 import threading
@@ -17,28 +17,28 @@ from collections.abc import Callable
 from contextlib import ContextDecorator, suppress
 from types import FrameType
 
-_PATIENCE_S = 0.3  # longer than any one wait between two checks
+_RESEND_S = 0.3  # longer than any one wait between two checks
 _CLEAN_UP_S = 3.0  # after this, one more interrupt also stops the clean-up
 _FINALIZER_S = 0.02
 
 
-class _Watch:
+class _Handler:
     """The signal's handler, from the start of the outermost block to its end."""
 
     def __init__(self, previous: Callable[[int, FrameType | None], object]) -> None:
         self.previous = previous
         self.holding: list[bool] = []
-        """For each open block, whether it holds an interrupt back."""
+        """For each open block, whether it defers an interrupt."""
         self.interrupt: BaseException | None = None
         self._since = 0.0
-        self._insisting = False
+        self._resent = False
         self._lock = threading.Lock()
         self._open = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        insisting, self._insisting = self._insisting, False
-        if insisting:
-            if not _entering_or_leaving(frame):
+        resent, self._resent = self._resent, False
+        if resent:
+            if not _in_enter_or_exit(frame):
                 check()
             return
         try:
@@ -48,10 +48,10 @@ class _Watch:
             if first or time.monotonic() - self._since > _CLEAN_UP_S:
                 self.interrupt, self._since = raised.with_traceback(None), time.monotonic()
             if first:
-                _start(self._insist)
+                _start(self._resend)
 
     def raise_if_due(self) -> None:
-        """It is raised again and again until it gets out, but not into its own clean-up."""
+        """Raise the pending interrupt, in case it was swallowed, unless its own clean-up is running."""
         if self.interrupt is not None:
             handled = sys.exc_info()[1]
             while handled is not None and handled is not self.interrupt:
@@ -66,16 +66,17 @@ class _Watch:
         if signal.getsignal(signal.SIGINT) is self:  # a debugger may have put its own there
             signal.signal(signal.SIGINT, previous)
 
-    def _insist(self) -> None:
+    def _resend(self) -> None:
+        """Repeat the signal until the blocks end, for code that reaches no `check`."""
         while self._open:
-            time.sleep(_PATIENCE_S)
+            time.sleep(_RESEND_S)
             with self._lock:
                 if self._open:
-                    self._insisting = True
+                    self._resent = True
                     _send()
 
 
-_watch: _Watch | None = None
+_handler: _Handler | None = None
 
 
 class _Block(ContextDecorator):
@@ -85,41 +86,41 @@ class _Block(ContextDecorator):
         self._holds = holds
 
     def __enter__(self) -> None:
-        global _watch
+        global _handler
         if not _on_main_thread():
             return
-        if _watch is None and callable(previous := signal.getsignal(signal.SIGINT)):
-            signal.signal(signal.SIGINT, watch := _Watch(previous))
-            _watch = watch
-        if _watch:
-            _watch.holding.append(self._holds)
+        if _handler is None and callable(previous := signal.getsignal(signal.SIGINT)):
+            signal.signal(signal.SIGINT, handler := _Handler(previous))
+            _handler = handler
+        if _handler:
+            _handler.holding.append(self._holds)
 
     def __exit__(self, *_: object) -> None:
-        global _watch
-        if (watch := _watch) is None or not _on_main_thread():
+        global _handler
+        if (handler := _handler) is None or not _on_main_thread():
             return
-        watch.holding.pop()
-        if not watch.holding:
-            _watch = None
-            watch.close()
-        if not (self._holds and watch.holding):
-            watch.raise_if_due()
+        handler.holding.pop()
+        if not handler.holding:
+            _handler = None
+            handler.close()
+        if not (self._holds and handler.holding):
+            handler.raise_if_due()
 
 
 def watched() -> _Block:
-    """A block, or a decorator, for a long call. An interrupt leaves it, and a second one spares its clean-up."""
+    """A block, or a decorator, for a long call. An interrupt ends it, and a second one does not break its clean-up."""
     return _Block(holds=False)
 
 
 def held() -> _Block:
-    """A block that an interrupt waits for, except in the `watched` blocks within it. It must not hang."""
+    """A block that defers an interrupt to its end, except inside a nested `watched` block. It must not hang."""
     return _Block(holds=True)
 
 
 def check() -> None:
-    """Raise an interrupt that has come."""
-    if (watch := _watch) and watch.interrupt and _on_main_thread() and watch.holding[-1:] == [False]:
-        watch.raise_if_due()
+    """Raise a pending interrupt."""
+    if (handler := _handler) and handler.interrupt and _on_main_thread() and handler.holding[-1:] == [False]:
+        handler.raise_if_due()
 
 
 def finalize(action: Callable[[], None]) -> None:
@@ -132,7 +133,7 @@ def finalize(action: Callable[[], None]) -> None:
     try:
         action()
     except KeyboardInterrupt:
-        if _watch is None:
+        if _handler is None:
             _start(send_again)
 
 
@@ -140,7 +141,7 @@ def _on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def _entering_or_leaving(frame: FrameType | None) -> bool:
+def _in_enter_or_exit(frame: FrameType | None) -> bool:
     """An exception there would leave a block open."""
     if frame and frame.f_globals.get("__name__") == "contextlib":
         return True
@@ -150,7 +151,7 @@ def _entering_or_leaving(frame: FrameType | None) -> bool:
 
 
 def _start(function: Callable[[], None]) -> None:
-    """Without `threading`, whose locks the interrupted code may hold."""
+    """Start a thread without `threading`, whose locks the interrupted code may hold."""
     with suppress(RuntimeError):  # Python is shutting down
         _thread.start_new_thread(function, ())
 
@@ -160,3 +161,13 @@ def _send() -> None:
         _thread.interrupt_main()
     else:  # a real signal also ends a system call that is waiting
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+POLL_S = 0.1
+"""Callers wait in slices of this, because an endless wait cannot be interrupted on Windows."""
+
+
+@watched()
+def wait_until(event: threading.Event) -> None:
+    while not event.wait(POLL_S):
+        check()

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import numbers
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from nbkit.core import checks
-from nbkit.core.audio import Audio
 from nbkit.core.errors import InputError
-from nbkit.core.images import is_image
-from nbkit.core.parts import PartReader, as_parts, is_part
+from nbkit.core.filled import joined
+
+_SMALLEST_ARRAY_SIDE = 8
+
+Part: TypeAlias = dict[str, Any]
+"""`{"type": kind, kind: value}`, where the kind is "text", "image" (a PIL image) or "audio" (an `Audio`)."""
+Content: TypeAlias = str | list[Part]
 
 Message: TypeAlias = dict[str, Any]
 PromptLike: TypeAlias = str | Sequence[Any]
@@ -21,23 +27,6 @@ A turn that only calls tools has `None`, and a tool's result may be a dict.
 """
 
 
-def checked_prompt(prompt: object, images: object = None, reader: PartReader | None = None) -> Prompt:
-    """`images` go before the text of the last user message."""
-    reader = reader or PartReader()
-    pictures = [] if images is None else reader.images(images)
-    checked = [{"role": "user", "content": []}] if pictures and _is_blank(prompt) else _checked(prompt, reader)
-    if not pictures:
-        return checked
-    if isinstance(checked, tuple):
-        raise InputError("Token ids have no place for images. Pass the prompt as text.")
-    messages = as_messages(checked, None)
-    asking = next((message for message in messages[::-1] if message["role"] == "user"), None)
-    if asking is None:
-        raise InputError("images go into the last user message, and there is none. Add one.")
-    asking["content"] = [*pictures, *as_parts(asking["content"])]
-    return messages
-
-
 def media_in(prompt: Prompt | None, kind: str) -> list[Any]:
     """A checked prompt's images, or its sounds, in order."""
     messages = prompt if isinstance(prompt, list) else []
@@ -45,13 +34,13 @@ def media_in(prompt: Prompt | None, kind: str) -> list[Any]:
 
 
 def is_continued(prompt: Prompt | None) -> bool:
-    """Whether it ends in the assistant's own turn, which the model is to carry on. A call ends a turn."""
+    """Whether it ends in the assistant's own turn, which the model continues. A tool call ends a turn."""
     last = prompt[-1] if isinstance(prompt, list) and len(prompt) > 1 else {}
     return last.get("role") == "assistant" and not last.get("tool_calls")
 
 
 def thought_of(message: Message) -> str | None:
-    """Under any of the names that templates and servers give it."""
+    """A message's thought, under any of the keys that templates and servers use."""
     thoughts = (message.get(name) for name in ("reasoning_content", "thinking", "reasoning"))
     return next((thought for thought in thoughts if isinstance(thought, str)), None)
 
@@ -61,31 +50,6 @@ def has_images(messages: Iterable[Message]) -> bool:
     listed = (content for message in messages if isinstance(content := message.get("content"), (list, tuple)))
     parts = (part for content in listed for part in content)
     return any(is_image(part) or (isinstance(part, Mapping) and "image" in str(part.get("type"))) for part in parts)
-
-
-def _is_blank(prompt: object) -> bool:
-    return prompt is None or (isinstance(prompt, (str, list, tuple)) and not prompt)
-
-
-def _checked(prompt: Any, reader: PartReader) -> Prompt:
-    if is_image(prompt) or isinstance(prompt, Audio):
-        prompt = [prompt]
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list):
-            prompt = prompt[0]  # a tokenizer's batch of one
-    if prompt is not None and _is_blank(prompt):
-        raise InputError("The prompt is empty. Give the model some text.")
-    if isinstance(prompt, str):
-        return checks.text("The prompt", prompt)
-    if not isinstance(prompt, (list, tuple)):
-        checks.refuse("The prompt", "text, a list of chat messages or a list of token ids", prompt)
-    if isinstance(prompt[0], numbers.Number):
-        return token_ids(prompt)
-    if isinstance(prompt[0], Mapping) and "type" not in prompt[0]:
-        return [_message(number, message, reader) for number, message in enumerate(prompt, 1)]
-    content = reader.content("The prompt", prompt)
-    return content if isinstance(content, str) else [{"role": "user", "content": content}]
 
 
 def token_ids(ids: object) -> tuple[int, ...]:
@@ -108,16 +72,26 @@ def as_messages(prompt: str | list[Message], system: str | None) -> list[Message
     return [{"role": "system", "content": system}, *messages]
 
 
-def _message(number: int, message: object, reader: PartReader) -> Message:
-    name = f"Message {number}"
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        checks.refuse(name, "a dict with a 'role' and a 'content'", message)
-    content = message.get("content")
-    checks.json_size(name, {key: value for key, value in message.items() if key != "content"}, checks.MAX_TEXT_CHARS)
-    if message["role"] == "tool" and isinstance(content, Mapping) and not is_part(content):
-        return {**message, "content": checks.json_object(f"{name}'s content", content)}
-    if content is None and message["role"] == "assistant" and (message.get("tool_calls") or thought_of(dict(message))):
-        return {**message, "content": None if message.get("tool_calls") else ""}
-    if "content" not in message:
-        checks.refuse(name, "a dict with a 'role' and a 'content'", message)
-    return {**message, "content": reader.content(name, content if isinstance(content, (list, tuple)) else [content])}
+def as_parts(content: Content | Mapping[str, Any] | None) -> list[Part]:
+    if isinstance(content, Mapping):
+        content = json.dumps(content, ensure_ascii=False)
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def text_of(content: Content, markers: Mapping[str, str] | None = None) -> str:
+    """The content as one string, with the marker of each kind of media in its place, or nothing."""
+    marks = markers or {}
+    return joined(part["text"] if part["type"] == "text" else marks.get(part["type"], "") for part in as_parts(content))
+
+
+def is_image(value: object) -> bool:
+    """Whether a value can only be meant as a picture. A string or a small array may be meant as text."""
+    if isinstance(value, np.ndarray):
+        in_colour = value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (3, 4)
+        return in_colour and min(value.shape[:2]) >= _SMALLEST_ARRAY_SIDE
+    return is_from(value, "PIL", "Image") or is_from(value, "matplotlib", "Figure", "Axes")
+
+
+def is_from(value: object, library: str, *classes: str) -> bool:
+    """An `isinstance` that imports nothing."""
+    return any(kind.__name__ in classes and kind.__module__.startswith(f"{library}.") for kind in type(value).__mro__)

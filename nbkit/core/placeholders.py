@@ -12,7 +12,7 @@ import numpy as np
 
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.filled import as_data, joined
-from nbkit.core.images import is_image
+from nbkit.core.messages import is_image
 
 _NAME = r"[^\W\d]\w*"
 _STEP = re.compile(rf"""\.({_NAME})|\["([^"\n]*)"\]|\['([^'\n]*)'\]|\[(-?\d{{1,18}})\]""")
@@ -76,6 +76,12 @@ def split(template: str, names: Iterable[str] = ()) -> list[str | Placeholder]:
     return [piece for piece in [*pieces, template[end:]] if piece]
 
 
+def whole(text: str) -> Placeholder | None:
+    """The placeholder that `text` is, if it is one and nothing more."""
+    match = _PLACEHOLDER.fullmatch(text)
+    return Placeholder(text, match["name"], match["steps"]) if match else None
+
+
 def fill(template: str, variables: Mapping[str, Any]) -> str:
     """Replace each placeholder once; what a value contains is left alone."""
     return "".join(piece if isinstance(piece, str) else _text_for(piece, variables) for piece in split(template))
@@ -110,7 +116,7 @@ def images_in(value: object) -> list[Any]:
 
 
 def hint(template: str, variables: Mapping[str, Any]) -> str | None:
-    """A remark on the first braces that look meant for a variable, but stay as typed."""
+    """A hint about the first braces that look meant for a variable, but are not filled."""
     for match in _SINGLE_BRACES.finditer(template):
         if match[1] in variables:
             return f"{match[0]} was sent as typed. To fill in the variable, write {{{match[0]}}}."

@@ -12,9 +12,9 @@ _UNIT = re.compile(rf"{TAG.pattern}|\w+|\s|.")
 _THOUGHT_NAME = re.compile("think|thought|reasoning", re.IGNORECASE)
 _BARE_THINK = re.compile(r"[<◁](?:\w{1,20}:)?think[>▷]|\[THINK\]")
 _UNFINISHED_TAG = re.compile(r"(?:[<\[◁][\w:]{0,26})?")
-_MOST_BLANKS = 8  # before a thought's opening
-_ATTRIBUTES = 40  # characters that may follow a channel's name, as in `final <|constrain|>json`
-_TAIL = 400
+_MAX_LEADING_SPACES = 8  # before a thought's opening
+_ATTRIBUTE_CHARS = 40  # characters that may follow a channel's name, as in `final <|constrain|>json`
+TAIL_CHARS = 400  # characters at the end of a text that are searched for a marker
 
 
 class Split(NamedTuple):
@@ -27,9 +27,25 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyFormat:
-    """A reply is `opening`, a thought, `closing` and `gap`, or else just `lead`; then the answer, and `ending`.
+    """The markers that divide a model's reply into a thought and an answer.
 
-    With no `closing`, nothing is known of the model, and only the usual ways to open a thought are recognised.
+    A reply is `opening`, a thought, `closing` and `gap`, or else just `lead`; then the answer, and `ending`.
+    With no `closing`, nothing is known of the model, and only the usual markers, such as `<think>`, are recognised.
+
+    Attributes:
+        opening: The text before the thought.
+        closing: The text that ends the thought.
+        gap: The text between `closing` and the answer.
+        lead: The text before the answer, in a reply that has no thought.
+        ending: The text after the answer.
+        begins: Where the reply begins, if the prompt has decided that: in the `"thought"`, in the `"gap"` after it,
+            or at the `"answer"`.
+
+    Examples:
+        >>> ideas = nbkit.plugin.ReplyFormat(opening="<idea>", closing="</idea>")
+        >>> reply = "<idea>Two and two.</idea> Four."
+        >>> reply[ideas.split(reply).answer]
+        'Four.'
     """
 
     opening: str = ""
@@ -38,33 +54,28 @@ class ReplyFormat:
     lead: str = ""
     ending: str = ""
     begins: str | None = None
-    """Where the prompt ends, if it has decided that: in the "thought", in the "gap" after it, or at the "answer"."""
 
     def __post_init__(self) -> None:
         markers = (self.opening, self.closing, self.gap, self.lead, self.ending)
         if self.begins not in (None, "thought", "gap", "answer") or not all(isinstance(each, str) for each in markers):
             raise ValueError("a reply's format is not one that nbkit writes")
 
-    def after(self, prompt: str) -> ReplyFormat:
-        """The format of what follows `prompt`, which may have opened or closed a thought."""
-        if any(marker.strip() and ends_with(prompt, marker) for marker in (self.closing, self.lead)):
-            return replace(self, begins="gap")
-        if self.closing and ends_with(prompt, self.opening):
-            return replace(self, begins="thought")
-        tag = "".join(units(prompt.rstrip()[-_TAIL:])[-1:])
-        other = tagged(tag) if self.closing or _BARE_THINK.fullmatch(tag) else None
-        return replace(other, begins="thought") if other else self
-
-    def of(self, text: str) -> ReplyFormat:
-        """The format that a reply is in: this one, unless it opens a thought in another of the usual ways."""
-        if self.begins == "thought" or _match(self.opening, text) or _match(self.lead, text):
-            return self
-        if found := _BARE_THINK.match(text.lstrip()):
-            return tagged(found[0]) or self
-        return _CHANNELS if _match(_CHANNELS.opening, text) or _match(_CHANNELS.lead, text) else self
-
     def split(self, text: str) -> Split:
-        if (other := self.of(text)) is not self:
+        """Find the thought and the answer in a reply, which may be unfinished.
+
+        Args:
+            text: The reply so far.
+
+        Returns:
+            `thought` and `answer`, each a slice of `text` or `None`, and `settled`, which is false while more text
+                could still move the start of the answer.
+
+        Examples:
+            >>> ideas = nbkit.plugin.ReplyFormat(opening="<idea>", closing="</idea>")
+            >>> ideas.split("<idea>Two and")
+            Split(thought=slice(6, 13, None), answer=None, settled=False)
+        """
+        if (other := detect_format(self, text)) is not self:
             return other.split(text)
         if opened := _match(self.opening, text):
             return self._from_thought(text, opened.end())
@@ -81,24 +92,7 @@ class ReplyFormat:
         if self.begins == "gap":
             split = self._after_marker(text, None, 0, self.gap)
             return split._replace(settled=split.settled and not open_ended)
-        return Split(None, self._answer(text, 0), not open_ended or len(text) - len(start) > _MOST_BLANKS)
-
-    def holds_thought(self, text: str) -> bool:
-        """Whether a text is a whole reply, with its own markers, and not just an answer."""
-        answer = self.split(text).answer
-        return self.begins != "thought" if answer is None else answer.start > 0
-
-    def left_for_another_channel(self, thought: str) -> bool:
-        """Whether a thought that never came to an answer went on to another message, such as a tool call."""
-        first, *more = TAG.findall(self.closing) or [""]
-        return bool(more) and first in thought
-
-    def closes_in(self, tail: str) -> re.Match[str] | None:
-        return pattern(self.closing).search(tail) if self.closing else None
-
-    def names_closing(self, stop: str) -> bool:
-        """Whether a stop is meant to end the reply where the thought does."""
-        return any(tag in stop for tag in TAG.findall(self.closing or THINK_TAGS.closing))
+        return Split(None, self._answer(text, 0), not open_ended or len(text) - len(start) > _MAX_LEADING_SPACES)
 
     def _other_channel(self, text: str) -> re.Match[str] | None:
         """Where a thought and an answer begin with the same tag, any channel but the answer's counts as thought."""
@@ -119,10 +113,10 @@ class ReplyFormat:
         return Split(thought, self._answer(text, len(text) - len(rest)), settled)
 
     def _answer(self, text: str, start: int) -> slice:
-        """The last of `ending` is the end token, so a reply holds only some of it."""
+        """`ending` finishes with the end token, which is not in the text, so any prefix of it is cut off."""
         parts = units(self.ending.strip())
         for marker in ("".join(parts[:count]) for count in range(len(parts), 0, -1)):
-            if found := _at_end(marker).search(text, max(start, len(text) - _TAIL)):
+            if found := _at_end(marker).search(text, max(start, len(text) - TAIL_CHARS)):
                 return slice(start, found.start())
         return slice(start, len(text))
 
@@ -133,6 +127,48 @@ _CHANNELS = ReplyFormat(
     closing="<|end|><|start|>assistant<|channel|>final<|message|>",
     lead="<|channel|>final<|message|>",
 )
+
+
+def format_after(known: ReplyFormat, prompt: str) -> ReplyFormat:
+    """The format of the reply to `prompt`, which may have opened or closed a thought."""
+    if any(marker.strip() and ends_with(prompt, marker) for marker in (known.closing, known.lead)):
+        return replace(known, begins="gap")
+    if known.closing and ends_with(prompt, known.opening):
+        return replace(known, begins="thought")
+    tag = "".join(units(prompt.rstrip()[-TAIL_CHARS:])[-1:])
+    other = tagged(tag) if known.closing or _BARE_THINK.fullmatch(tag) else None
+    return replace(other, begins="thought") if other else known
+
+
+def detect_format(known: ReplyFormat, reply: str) -> ReplyFormat:
+    """The format that a reply is in: `known`, unless it opens a thought with another of the usual markers."""
+    if known.begins == "thought" or _match(known.opening, reply) or _match(known.lead, reply):
+        return known
+    if found := _BARE_THINK.match(reply.lstrip()):
+        return tagged(found[0]) or known
+    return _CHANNELS if _match(_CHANNELS.opening, reply) or _match(_CHANNELS.lead, reply) else known
+
+
+def holds_thought(known: ReplyFormat, text: str) -> bool:
+    """Whether a text is a whole reply, with its own markers, and not just an answer."""
+    answer = known.split(text).answer
+    return known.begins != "thought" if answer is None else answer.start > 0
+
+
+def left_for_another_channel(known: ReplyFormat, thought: str) -> bool:
+    """Whether a thought that never came to an answer went on to another message, such as a tool call."""
+    first, *more = TAG.findall(known.closing) or [""]
+    return bool(more) and first in thought
+
+
+def find_closing(known: ReplyFormat, text: str) -> re.Match[str] | None:
+    """The first marker in `text` that ends a thought."""
+    return pattern(known.closing).search(text) if known.closing else None
+
+
+def has_closing_tag(known: ReplyFormat, text: str) -> bool:
+    """Whether a text, such as a stop sequence, has one of the tags that end a thought."""
+    return any(tag in text for tag in TAG.findall(known.closing or THINK_TAGS.closing))
 
 
 def tagged(tag: str) -> ReplyFormat | None:
@@ -155,17 +191,21 @@ def units(text: str) -> list[str]:
 
 
 def ends_with(text: str, marker: str) -> bool:
-    return _at_end(marker).search(text.rstrip()[-_TAIL:]) is not None
+    return _at_end(marker).search(text.rstrip()[-TAIL_CHARS:]) is not None
 
 
 @lru_cache(maxsize=256)
 def pattern(marker: str) -> re.Pattern[str]:
-    """Finds a marker however it is spaced."""
-    parts = [unit for unit in units(marker) if not unit.isspace()]
+    """A regex that finds a marker with any white space between its units."""
+    parts = _visible_units(marker)
     escaped = list(map(re.escape, parts))
     if _names_channel(parts):
-        escaped[-2] += rf"[^\n]{{0,{_ATTRIBUTES}}}?"
+        escaped[-2] += rf"[^\n]{{0,{_ATTRIBUTE_CHARS}}}?"
     return re.compile(r"\s*".join(escaped))
+
+
+def _visible_units(marker: str) -> list[str]:
+    return [unit for unit in units(marker) if not unit.isspace()]
 
 
 def _names_channel(parts: list[str]) -> bool:
@@ -173,7 +213,7 @@ def _names_channel(parts: list[str]) -> bool:
 
 
 def _at_end(marker: str) -> re.Pattern[str]:
-    return re.compile(r"\s*".join(["", *(re.escape(unit) for unit in units(marker) if not unit.isspace()), "$"]))
+    return re.compile(r"\s*".join(["", *map(re.escape, _visible_units(marker)), "$"]))
 
 
 def _match(marker: str, text: str, start: int = 0) -> re.Match[str] | None:
@@ -181,7 +221,8 @@ def _match(marker: str, text: str, start: int = 0) -> re.Match[str] | None:
 
 
 def _may_become(marker: str, text: str) -> bool:
-    parts, seen = [unit for unit in units(marker) if not unit.isspace()], "".join(text[:_TAIL].split())
-    head = "".join(parts[:-1])
-    in_attributes = _names_channel(parts) and seen.startswith(head) and len(seen) < len(head + parts[-1]) + _ATTRIBUTES
-    return in_attributes or "".join(parts).startswith(seen)
+    """Whether `text` is the start of `marker`."""
+    parts, seen = _visible_units(marker), "".join(text[:TAIL_CHARS].split())
+    head, whole = "".join(parts[:-1]), "".join(parts)
+    in_attributes = _names_channel(parts) and seen.startswith(head) and len(seen) < len(whole) + _ATTRIBUTE_CHARS
+    return in_attributes or whole.startswith(seen)

@@ -8,7 +8,22 @@ from itertools import zip_longest
 
 
 class StopReason(str, Enum):
-    """Why a run ended. `COMPLETED` is for work that generates nothing."""
+    """Why a run ended. Each member equals its name in lower case.
+
+    Attributes:
+        EOS: The model ended its reply.
+        LENGTH: It reached `max_tokens`.
+        STOP_SEQUENCE: It wrote one of `stop`.
+        CONTEXT: The context is full.
+        USER: It was interrupted or cancelled.
+        ERROR: The engine failed.
+        COMPLETED: Work that generates nothing, such as scoring, ran to its end.
+
+    Examples:
+        >>> reason = llm.generate("Tell me a story.", max_tokens=2, temperature=0).stop_reason
+        >>> reason is nbkit.StopReason.LENGTH, reason == "length"
+        (True, True)
+    """
 
     EOS = "eos"
     LENGTH = "length"
@@ -24,7 +39,18 @@ class StopReason(str, Enum):
 
 @dataclass(frozen=True, slots=True)
 class Alternative:
-    """One of the likeliest tokens at a position. Bytes that are not whole characters read as `\\xNN`."""
+    """One of the likeliest tokens at a position.
+
+    Attributes:
+        id: Its id in the vocabulary, if the backend gives one.
+        text: Its text. Bytes that are not whole characters read as `\\xNN`.
+        logprob: Its log-probability in the model's raw distribution, in nats.
+
+    Examples:
+        >>> token = llm.generate("The capital of France is", raw=True, max_tokens=1, temperature=0).tokens[0]
+        >>> token.top[0].text, token.top[0].logprob >= token.top[1].logprob
+        (' Paris', True)
+    """
 
     id: int | None
     text: str
@@ -33,11 +59,25 @@ class Alternative:
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """One token. Its numbers describe the model's raw distribution, in nats; unknown is `None`.
+    """One generated or scored token. Its numbers describe the model's raw distribution; an unknown one is `None`.
 
-    `offset` indexes the result's text, and `time_s` counts from the request. `straddles` marks a scored
-    token that begins in the prompt and ends in the text, and `forced` one that a constraint or a branch imposed.
-    Under a regex, schema or grammar, `constrained_logprob` is renormalised over the tokens that were allowed.
+    Attributes:
+        id: Its id in the vocabulary.
+        text: The text that it adds.
+        offset: Where that begins in the result's text, in characters.
+        logprob: Its log-probability, in nats.
+        entropy: The entropy of the distribution at its position, in nats.
+        rank: Its place in that distribution. The likeliest token has 1.
+        top: The likeliest tokens there, the likeliest first.
+        time_s: Seconds from the request until it came.
+        straddles: Whether it is a scored token that begins in the prompt and ends in the text.
+        forced: Whether a constraint or a branch imposed it.
+        constrained_logprob: Under a regex, schema or grammar, its log-probability among the allowed tokens.
+
+    Examples:
+        >>> token = llm.generate("The capital of France is", raw=True, max_tokens=1, temperature=0).tokens[0]
+        >>> token.text, token.offset, token.rank
+        (' Paris', 0, 1)
     """
 
     id: int | None

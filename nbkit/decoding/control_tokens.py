@@ -16,9 +16,8 @@ from typing import Any
 
 from nbkit.core.errors import InputError
 from nbkit.core.filled import Span, as_data, spans_of, with_spans
-from nbkit.core.messages import Message, Prompt
-from nbkit.core.parts import text_of
-from nbkit.core.thinking import ReplyFormat
+from nbkit.core.messages import Message, Prompt, text_of
+from nbkit.core.thinking import ReplyFormat, find_closing
 
 # Digits pass unchanged through whatever a template does to a text, such as tojson or upper.
 MARK = str(10**17 + secrets.randbelow(9 * 10**17))
@@ -34,7 +33,7 @@ _LAST_WORD = re.compile(r".*[^\W_](?=.)", re.DOTALL)
 
 
 class ControlTokens:
-    """One tokenizer's. `in_turns` says whether the chat template writes a text between turns."""
+    """One tokenizer's control tokens. `in_turns` says whether the chat template writes a text between turns."""
 
     def __init__(
         self,
@@ -81,7 +80,7 @@ class ControlTokens:
         return self._known[token]
 
 
-class Marker:
+class DataMarker:
     """Puts a `MARK` wherever one of the `spellings` may begin in data, to find the place again after the template."""
 
     def __init__(self, spellings: Collection[str], known: ReplyFormat) -> None:
@@ -126,7 +125,7 @@ def as_reply(text: str, known: ReplyFormat) -> str:
     thought, answer, _ = known.split(text)
     if thought is None and not (answer and answer.start):
         # Where the template opens a thought, a reply only closes it.
-        closed = known.closes_in(text) if not known.begins else None
+        closed = find_closing(known, text) if not known.begins else None
         return with_spans(text, [(0, closed.start()), (closed.end(), len(text))]) if closed else as_data(text)
     return with_spans(text, [(part.start, part.stop) for part in (thought, answer) if part] or [(0, 0)])
 

@@ -8,8 +8,7 @@ from array import array
 from dataclasses import dataclass
 
 from nbkit.core import progress
-from nbkit.decoding.blocks import blocks
-from nbkit.decoding.prompts import PromptEncoder
+from nbkit.decoding.text import TextEncoder
 
 _BLOCK_CHARS = 32_000
 
@@ -26,25 +25,16 @@ class Corpus:
     """How many special tokens the tokenizer put in front."""
 
 
-def tokenized(text: str, encoder: PromptEncoder) -> Corpus:
+def tokenized(text: str, encoder: TextEncoder) -> Corpus:
     """The ids of the whole text, with the tokenizer's own special tokens."""
     ids, offsets, sizes, parts = array("i"), array("i", [0]), array("i"), []
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def add(new: list[int], pieces: list[bytes]) -> None:
+    for start, new, pieces in encoder.tokenize_in_blocks(text, _BLOCK_CHARS):
+        if 0 < start < len(text):
+            progress.report(progress.Progress("Tokenizing", start, len(text)))
         texts = [decoder.decode(piece) for piece in pieces]
         ids.extend(new)
         sizes.extend(map(len, pieces))
         offsets.extend(itertools.accumulate(map(len, texts), initial=offsets.pop()))
         parts.append("".join(texts))
-
-    for start, block, known in blocks(text, _BLOCK_CHARS, encoder.vocabulary.encode):
-        if start:
-            progress.report(progress.Progress("Tokenizing", start, len(text)))
-            new = encoder._tokenize(block, opening=False)
-            add(new[known:], encoder._pieces(new)[known:])
-        else:
-            new = encoder._tokenize(block)
-            add(new, encoder._shown(new, block))
-    add(encoder._closing, [b""] * len(encoder._closing))
-    return Corpus("".join(parts), ids, offsets, sizes, len(encoder._opening))
+    return Corpus("".join(parts), ids, offsets, sizes, len(encoder.opening))

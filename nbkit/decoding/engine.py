@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from nbkit.core.filled import joined
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps
-from nbkit.decoding.media import Senses
+from nbkit.decoding.context import Capture, Context
+from nbkit.decoding.multimodal import MediaProcessor
 
 
 class Vocabulary(Protocol):
@@ -34,12 +36,22 @@ def special_around(plain: list[int], framed: list[int]) -> tuple[list[int], list
     return framed[:start], framed[start + len(plain) :]
 
 
+def encode_continuation(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    """The ids of `text` as the middle of a longer one, for a tokenizer that puts a space before a text."""
+    lead, ids = encode("\n"), encode(joined(["\n", text]))
+    return ids[len(lead) :] if ids[: len(lead)] == lead else encode(text)
+
+
 class Feed(NamedTuple):
     """Tokens to append to a numbered sequence. Logits are wanted after the last `rows` of them."""
 
     sequence: int
     tokens: Sequence[int]
     rows: int
+    context: Context = ()
+    """Empty, unless the engine `AppliesContexts`."""
+    capture: Capture | None = None
+    """Wanted at the same positions as the logits, if the engine `Captures`."""
 
 
 class Engine(Protocol):
@@ -53,8 +65,8 @@ class Engine(Protocol):
     weight_bytes: int
     n_sequences: int
     pool: int
-    """Tokens that all sequences together may hold; at least `n_ctx`."""
-    senses: Senses | None
+    """Tokens that the KV caches of all sequences together may hold; at least `n_ctx`."""
+    media_processor: MediaProcessor | None
     chunk: int
     """Tokens in one prefill call."""
 
@@ -81,7 +93,29 @@ class RunsAhead(Protocol):
     """An engine with lazy arrays, which can start on a token before the host has read it."""
 
     def queue(self, sequence: int, token: Array) -> None:
-        """The next feed to this sequence will be this one token, unless a rewind comes first."""
+        """The next feed to this sequence will be this one token, in the context of the last, or else a rewind."""
+
+
+@runtime_checkable
+class AppliesContexts(Protocol):
+    """An engine that honours `Feed.context`. A sequence changes its context only while it is empty."""
+
+    mixes_contexts: bool
+    """Whether the feeds of one call may have different contexts."""
+
+    def prepare(self, context: Context) -> None:
+        """Load what the context needs. Raise an `InputError` if it does not fit this model."""
+
+
+@runtime_checkable
+class Captures(Protocol):
+    """An engine that honours `Feed.capture`. Either all the feeds of a sequence have one, or none has."""
+
+    def check_capture(self, capture: Capture) -> None:
+        """Raise an `InputError` if this model cannot give it."""
+
+    def captured(self, feed: Feed) -> Iterator[Array]:
+        """For the feed that has just run, each layer's array in turn. One is valid until the next is taken."""
 
 
 @runtime_checkable

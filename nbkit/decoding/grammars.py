@@ -7,7 +7,6 @@ import math
 import re
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -16,20 +15,20 @@ import llguidance
 import numpy as np
 from llguidance import LLMatcher
 
-from nbkit.core import schemas
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import is_gbnf
 from nbkit.core.errors import EngineError, InputError
-from nbkit.core.narrowing import for_grammar
+from nbkit.core.schemas import reading
+from nbkit.core.schemas.narrowing import for_grammar
 from nbkit.decoding.arrays import Array
-from nbkit.decoding.engine import Vocabulary
+from nbkit.decoding.canonical_tokens import CanonicalTokens, Starts
 from nbkit.decoding.gbnf import as_lark
-from nbkit.decoding.splits import Splits, Starts
+from nbkit.decoding.prompts import PromptEncoder
 
 MAX_PROPERTIES = 500
 # JSON on one line with fixed spacing, so that a model cannot pad for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# To force tokens, llguidance would call back into Python, where it swallows an interrupt. `Splits` does that job.
+# To force tokens, llguidance would call back into Python, where it swallows an interrupt. `CanonicalTokens` does it.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=100_000, step_max_items=2_000_000, verbose_errors=False)
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
@@ -50,7 +49,7 @@ _CURES = {
     "uniqueItems": "Leave it out, and drop repeats from the value; a pydantic set does that.",
     "oneOf": "Use anyOf in its place.",
     "Unknown format": "Leave the format out, or give a pattern in its place; in a class, use str.",
-    "must be an object or boolean": schemas.EXAMPLE,
+    "must be an object or boolean": reading.EXAMPLE,
     "Unimplemented keys": "Leave that out, and check it in the value.",
 }
 
@@ -62,15 +61,15 @@ def compiled(config: GenerationConfig) -> str:
     name, schema = config.constraint, config.schema and for_grammar(config.schema)
     try:
         if schema is not None:
-            source = _schema_grammar(_narrow_enough(schema))
+            source = _schema_grammar(_check_width(schema))
         elif config.regex is not None:
-            source = json.loads(LLMatcher.grammar_from_regex(_shallow(config.regex)))["grammars"][0]["lark_grammar"]
+            source = json.loads(LLMatcher.grammar_from_regex(_check_depth(config.regex)))["grammars"][0]["lark_grammar"]
         else:
-            text = _shallow(str(config.grammar))
+            text = _check_depth(str(config.grammar))
             source = as_lark(text) if is_gbnf(text) else text
     except ValueError as error:
         raise InputError(f"{name} cannot be used: {str(error)[:600]}") from None
-    if len(source) > _SURELY_SAFE_CHARS and not _survives(source):
+    if len(source) > _SURELY_SAFE_CHARS and not _fits_the_stack(source):
         raise InputError(f"{name} has rules or references that nest too deeply: the limit is about 200. Simplify it.")
     reason = LLMatcher.validate_grammar(source).strip()
     if _OUT_OF_ROOM.search(reason.partition("\n")[0]):
@@ -86,9 +85,9 @@ def compiled(config: GenerationConfig) -> str:
 class Constraint:
     """One answer's progress through its grammar."""
 
-    def __init__(self, tokenizer: llguidance.LLTokenizer, splits: Splits, source: str) -> None:
+    def __init__(self, tokenizer: llguidance.LLTokenizer, canonical: CanonicalTokens, source: str) -> None:
         self._ends = tokenizer.eos_tokens
-        self._splits = splits
+        self._canonical = canonical
         self._matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
         self._allowed: Array | None = None
         self._starts: Starts = {}
@@ -108,20 +107,20 @@ class Constraint:
         if special := _FORCED_SPECIAL.match(self._matcher.compute_ff_bytes()):  # which no mask would have
             allowed, self._starts = np.arange(self._size) == int(special[1]), {}
         else:
-            allowed = self._splits.allowed(self._matcher)
-            self._starts = self._splits.narrow(self._matcher, allowed, self._declined)
+            allowed = self._canonical.allowed(self._matcher)
+            self._starts = self._canonical.narrow(self._matcher, allowed, self._declined)
         if _OUT_OF_ROOM.search(self._error()):
             raise InputError(_TOO_LARGE)
         if self._matcher.is_error():
             raise EngineError(f"The constraint cannot go on ({self._error()}). Make it simpler.")
         self._allowed = allowed
         count, shared = np.count_nonzero(allowed), set.intersection(*self._starts.values() or [set()])
-        no_say = count == 1 or count == np.count_nonzero(allowed[self._ends])
-        self._forced = np.flatnonzero(allowed).tolist() if no_say else list(shared)
+        no_choice = count == 1 or count == np.count_nonzero(allowed[self._ends])
+        self._forced = np.flatnonzero(allowed).tolist() if no_choice else list(shared)
         return np.where(allowed, np.float32(0), np.float32(-math.inf))
 
     def forces(self, token: int) -> bool:
-        """Whether, at the last `bias`, the grammar left the model no say in this text."""
+        """Whether, at the last `bias`, the grammar allowed no other text."""
         return token in self._forced
 
     def finished(self) -> bool:
@@ -133,7 +132,7 @@ class Constraint:
             return self._matcher.is_accepting()
         if self._allowed is None:  # a token that was given
             self.bias()
-        allowed, self._allowed, self._declined = self._allowed, None, self._splits.declined(self._starts, token)
+        allowed, self._allowed, self._declined = self._allowed, None, self._canonical.declined(self._starts, token)
         taken = self._matcher.try_consume_tokens([token]) == 1
         if not taken and allowed is not None and allowed[token]:  # its lexer has run out of states
             raise InputError(_TOO_LARGE)
@@ -144,23 +143,22 @@ class Constraint:
 
 
 class Grammars:
-    """Makes constraints for one vocabulary. `encode` tokenizes text as the middle of a longer one."""
+    """Makes constraints for one model. Its tokens are indexed when the first is made."""
 
-    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]], end_ids: frozenset[int]) -> None:
-        self._vocabulary = vocabulary
-        self._end_ids = end_ids
-        self._encode = encode
+    def __init__(self, encoder: PromptEncoder) -> None:
+        self._encoder = encoder
 
     def constraint(self, config: GenerationConfig) -> Constraint:
         source = compiled(config)
         return Constraint(*self._tokens, source)
 
     @cached_property
-    def _tokens(self) -> tuple[llguidance.LLTokenizer, Splits]:
-        if not (ends := sorted(self._end_ids)):
+    def _tokens(self) -> tuple[llguidance.LLTokenizer, CanonicalTokens]:
+        vocabulary = self._encoder.vocabulary
+        if not (ends := sorted(self._encoder.answer_end_ids)):
             raise InputError("This model has no end token, so a constrained answer could never end.")
-        special = self._vocabulary.special_ids() | self._end_ids
-        pieces = [self._vocabulary.piece(token) for token in range(self._vocabulary.size)]
+        special = vocabulary.special_ids().union(ends)
+        pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
         pieces = [b"" if piece.startswith(_SPECIAL) else piece for piece in pieces]
         # What a TokenizerWrapper has, without its call of the tokenizer under a bare `except`.
         described: Any = SimpleNamespace(
@@ -171,10 +169,10 @@ class Grammars:
             special_token_ids=list(special),
         )
         texts = [b"" if token in special else piece for token, piece in enumerate(pieces)]
-        return llguidance.LLTokenizer(described, eos_token=ends), Splits(texts, self._encode)
+        return llguidance.LLTokenizer(described, eos_token=ends), CanonicalTokens(texts, self._encoder.data_ids)
 
 
-def _schema_grammar(schema: schemas.Node) -> str:
+def _schema_grammar(schema: reading.Node) -> str:
     options = schema.get("x-guidance")
     laid_out = {**schema, "x-guidance": {**(options if isinstance(options, dict) else {}), **_JSON_LAYOUT}}
     return json.dumps(
@@ -182,8 +180,8 @@ def _schema_grammar(schema: schemas.Node) -> str:
     )
 
 
-def _narrow_enough(schema: schemas.Node) -> schemas.Node:
-    for path, node in schemas.nodes(schema):
+def _check_width(schema: reading.Node) -> reading.Node:
+    for path, node in reading.nodes(schema):
         if isinstance(named := node.get("properties"), dict) and len(named) > MAX_PROPERTIES:
             raise ValueError(
                 f"the object at {path} has {len(named):,} properties, and the limit is {MAX_PROPERTIES:,}. "
@@ -193,14 +191,14 @@ def _narrow_enough(schema: schemas.Node) -> schemas.Node:
 
 
 @lru_cache(maxsize=32)
-def _survives(source: str) -> bool:
+def _fits_the_stack(source: str) -> bool:
     """A long chain of references overflows llguidance's stack, so a child with a small stack tries it first."""
     command = [sys.executable, "-c", _PROBE]  # in its own session, so that an interrupt is not taken for a crash
     child = subprocess.run(command, input=source.encode(), capture_output=True, check=False, start_new_session=True)
     return child.returncode == 0
 
 
-def _shallow(text: str) -> str:
+def _check_depth(text: str) -> str:
     """llguidance's parsers recurse, and a stack overflow would take the kernel."""
     depth = 0
     for bracket in re.findall(r"\\.|[()]", text):
@@ -212,7 +210,7 @@ def _shallow(text: str) -> str:
 
 def _place(schema: Any, message: str, path: str = "#") -> str:
     """The innermost part of a schema that fails in the same way by itself."""
-    for step, part in schemas.parts(schema):
+    for step, part in reading.parts(schema):
         reason = LLMatcher.validate_grammar(_schema_grammar(part)).partition("\n")[0]
         if reason and reason == message.partition("\n")[0]:
             return _place(part, message, f"{path}/{step}")

@@ -6,25 +6,28 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from nbkit.core import interrupts
 from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
+from nbkit.core.options import derive
 from nbkit.core.progress import Progress
-from nbkit.core.thinking import ReplyFormat
+from nbkit.core.thinking import ReplyFormat, has_closing_tag
 from nbkit.core.tokens import StopReason, Token
-from nbkit.decoding.transcript import Step, Transcript
+from nbkit.decoding.detokenizer import Detokenizer, Step
 from nbkit.results.generation import Generation, unanswered
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scores import Scores
+
+AnyJob = TypeVar("AnyJob", bound="Job")
 
 
 class Job:
     """What generating and scoring share: timing, progress, and ending exactly once."""
 
-    def __init__(self, model: ModelInfo, transcript: Transcript) -> None:
+    def __init__(self, model: ModelInfo, detokenizer: Detokenizer) -> None:
         self.model = model
         self.notes: list[str] = []
         self.stop_reason: StopReason | None = None
@@ -40,8 +43,8 @@ class Job:
         self.drafted = 0
         """Tokens whose logits came with those of an earlier one."""
         self.rows: list[Any] = []
-        """Whole rows of logits, for the few jobs that ask for them."""
-        self._transcript = transcript
+        """For the few jobs that ask for them: whole rows of logits, or what was kept of each captured chunk."""
+        self._detokenizer = detokenizer
         self._started = time.perf_counter()
         self._total_time_s: float | None = None
         # Two conditions, so that a caller who waits for the end is not woken by every token.
@@ -53,7 +56,7 @@ class Job:
     @property
     def tokens(self) -> Sequence[Token]:
         """The tokens so far. The list only grows."""
-        return self._transcript.tokens
+        return self._detokenizer.tokens
 
     @property
     def done(self) -> bool:
@@ -80,7 +83,7 @@ class Job:
         """End the job, from any thread. The first call wins."""
         with self._lock:
             if not self.done:
-                if self._transcript.close() and reason not in (StopReason.USER, StopReason.ERROR):
+                if self._detokenizer.close() and reason not in (StopReason.USER, StopReason.ERROR):
                     reason = StopReason.STOP_SEQUENCE
                 self._total_time_s = self.elapsed()
                 self.error = error
@@ -117,7 +120,7 @@ class Job:
 
 class GenerationJob(Job):
     def __init__(self, model: ModelInfo, config: GenerationConfig) -> None:
-        super().__init__(model, Transcript(config.stop_strings, config.min_tokens))
+        super().__init__(model, Detokenizer(config.stop_strings, config.min_tokens))
         self.config = config
         self.reply_format = ReplyFormat()
         self.prompt = ""
@@ -138,15 +141,15 @@ class GenerationJob(Job):
     @property
     def count(self) -> int:
         """Tokens generated, including those that are held back."""
-        return self._transcript.count
+        return self._detokenizer.count
 
     @property
     def reply_format(self) -> ReplyFormat:
-        return self._transcript.format
+        return self._detokenizer.format
 
     @reply_format.setter
     def reply_format(self, known: ReplyFormat) -> None:
-        self._transcript.format = known
+        self._detokenizer.format = known
 
     def stops_at(self, step: Step) -> bool:
         """Whether this token is a stop id. As with stop strings, one in a thought counts only if it closes that."""
@@ -154,8 +157,8 @@ class GenerationJob(Job):
             return False
         piece = step.piece.decode(errors="replace")
         with self._lock:
-            _, settled = self._transcript.answer_so_far(piece)
-        return settled or self.reply_format.names_closing(piece) or not self.reply_format.closing
+            _, settled = self._detokenizer.answer_so_far(piece)
+        return settled or has_closing_tag(self.reply_format, piece) or not self.reply_format.closing
 
     def progress(self) -> Progress:
         progress = super().progress()
@@ -167,7 +170,7 @@ class GenerationJob(Job):
         with self._lock:
             if self.done:
                 return
-            if self._transcript.add(step, self._tick(), last=then is not None):
+            if self._detokenizer.add(step, self._tick(), last=then is not None):
                 self.finish(StopReason.STOP_SEQUENCE)
             elif then is not None:
                 self.finish(then)
@@ -176,7 +179,7 @@ class GenerationJob(Job):
     def keep(self, step: Step) -> None:
         """Take a token that an earlier answer made. It has no time, and is not counted as generated."""
         self.kept += 1
-        if self._transcript.add(step):
+        if self._detokenizer.add(step):
             self.finish(StopReason.STOP_SEQUENCE)
 
     def end_with(self, step: Step, reason: StopReason) -> None:
@@ -186,7 +189,7 @@ class GenerationJob(Job):
                 time_s = self._tick()
                 self.finish(reason)
                 if self.stop_reason == reason:
-                    self._end_token = step.token(step.piece.decode(errors="replace"), self._transcript.length, time_s)
+                    self._end_token = step.token(step.piece.decode(errors="replace"), self._detokenizer.length, time_s)
 
     def result(self) -> Generation:
         with self._lock:
@@ -207,7 +210,7 @@ class GenerationJob(Job):
                 ),
                 prompt=self.prompt,
                 prompt_ids=self.prompt_ids,
-                config=replace(self.config, accept=None),
+                config=derive(self.config, accept=None),
                 model=self.model,
                 images=list(self.images),
                 audio=list(self.audio),
@@ -216,9 +219,7 @@ class GenerationJob(Job):
                 choice_probs=self.choice_probs,
                 notes=(*self.notes, *([f"Drafting spared {self.drafted:,} steps."] if self.drafted > 1 else [])),
             )
-            return (
-                answer if answer.answered or not tokens else replace(answer, notes=(*answer.notes, unanswered(answer)))
-            )
+        return answer if answer.answered or not tokens else replace(answer, notes=(*answer.notes, unanswered(answer)))
 
     def _tick(self) -> float:
         now = self.elapsed()
@@ -229,14 +230,14 @@ class GenerationJob(Job):
 
 class ScoringJob(Job):
     def __init__(self, model: ModelInfo, top_logprobs: int) -> None:
-        super().__init__(model, Transcript())
+        super().__init__(model, Detokenizer())
         self.top_logprobs = top_logprobs
         self.prompt: str | None = None
 
     def add(self, step: Step) -> None:
         with self._lock:
             if not self.done:
-                self._transcript.add(step)
+                self._detokenizer.add(step)
 
     def result(self) -> Scores:
         with self._lock:

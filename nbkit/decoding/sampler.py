@@ -1,4 +1,4 @@
-"""Picking the next token: penalties and masks, then temperature, top-k, top-p and min-p."""
+"""Picking the next token: penalties and masks, then temperature and top-k, then the filters."""
 
 from __future__ import annotations
 
@@ -8,30 +8,48 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
-from nbkit.core.config import GenerationConfig
+from nbkit.core.config import PER_TOKEN_OPTIONS, GenerationConfig, changed_options, is_greedy
 from nbkit.core.errors import InputError
+from nbkit.core.options import options_of
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps, Top
 
-# Below this, dividing float32 logits by the temperature overflows, and the result is greedy anyway.
-_GREEDY_BELOW = 1e-6
 _FEW_BANNED = 8
 _FEW_LOGITS = 128
 NO_TOKEN_LEFT = "No token is left to pick: accept, min_tokens and the constraint rule out all of them. Allow more."
 
 
+def _top_p(ops: ArrayOps, weights: Array, share: float) -> Array:
+    bounds = ops.cumsum(weights)
+    return bounds - weights < share * bounds[-1]
+
+
+def _min_p(ops: ArrayOps, weights: Array, share: float) -> Array:
+    return weights >= share
+
+
+_FILTERS: dict[str, Callable[[ArrayOps, Array, float], Array]] = {"top_p": _top_p, "min_p": _min_p}
+"""By option, in the order they apply. Each gets the weights, falling from 1, and says which tokens stay."""
+
+
 class Sampler:
     """The sampling state of one request. It has its own random numbers and touches no global ones."""
 
-    def __init__(self, config: GenerationConfig, ops: ArrayOps, prompt_ids: Iterable[int]) -> None:
+    def __init__(self, config: GenerationConfig, ops: ArrayOps, prompt_ids: Iterable[int] = ()) -> None:
         self._config = config
         self._ops = ops
         self._random = random.Random(config.seed)
         self._seen = set(prompt_ids)
         self._generated: Counter[int] = Counter()
-        self._greedy = (config.temperature is not None and config.temperature < _GREEDY_BELOW) or config.top_p == 0
-        self._temperature = 1.0 if self._greedy or config.temperature is None else config.temperature
-        penalises = config.repetition_penalty != 1 or config.presence_penalty or config.frequency_penalty
-        self._width = None if penalises or config.accept else 1 if self._greedy else config.top_k
+        greedy, declared = is_greedy(config), options_of(GenerationConfig)
+        self._temperature = 1.0 if greedy or config.temperature is None else config.temperature
+        self._top_k = 1 if greedy else config.top_k
+        on = [name for name in _FILTERS if not greedy and getattr(config, name) not in (None, declared[name].off)]
+        self._filters = [(_FILTERS[name], getattr(config, name)) for name in on]
+        # The short cuts. Each is taken only with the options that it is known to be right for.
+        self._needs_order = not set(on) <= {"min_p"}
+        self._on_lists = isinstance(ops, NumpyOps) and set(on) <= {"top_p", "min_p"}
+        reorders = changed_options(config).intersection(PER_TOKEN_OPTIONS) - {"min_tokens"}
+        self._width = None if reorders else self._top_k
 
     def draw(self, logits: Array, banned: Collection[int], bias: Array | None) -> tuple[Array, Top | None]:
         """The next token. Where only the largest raw logits can be drawn, those are found once, and returned too."""
@@ -39,7 +57,7 @@ class Sampler:
             return self.pick(self.adjusted(logits, banned, bias)), None
         width = min(max(self._width + len(banned), self._config.top_logprobs), len(logits))
         values, ids = top = self._ops.top(logits, width)
-        if isinstance(self._ops, NumpyOps) and width <= _FEW_LOGITS:
+        if self._on_lists and width <= _FEW_LOGITS:
             return self._pick_ranked(values.tolist(), ids.tolist(), banned), top
         for token in banned:
             values = self._ops.where(ids == token, -math.inf, values)
@@ -72,24 +90,19 @@ class Sampler:
 
     def candidates(self, logits: Array) -> tuple[Array | None, Array]:
         """The ids in the draw (`None` for all, in order) and their unnormalised weights."""
-        config, ops = self._config, self._ops
-        k = 1 if self._greedy else min(config.top_k or len(logits), len(logits))
-        nucleus = config.top_p is not None and 0 < config.top_p < 1
-        ids = None
-        if config.accept is not None:
-            logits, ids = self._top_accepted(logits, k, config.accept)
-        elif k < len(logits) or nucleus:
+        ops, ids = self._ops, None
+        k = min(self._top_k or len(logits), len(logits))
+        if (accept := self._config.accept) is not None:
+            logits, ids = self._top_accepted(logits, k, accept)
+        elif k < len(logits) or self._needs_order:
             logits, ids = ops.top(logits, k)
         weights = ops.exp((logits - logits.max()) / self._temperature)
-        if nucleus:
-            bounds = ops.cumsum(weights)
-            weights = weights * (bounds - weights < config.top_p * bounds[-1])
-        if config.min_p:
-            weights = weights * (weights >= config.min_p)
+        for stays, value in self._filters:
+            weights = weights * stays(ops, weights, value)
         return ids, weights
 
     def _pick_ranked(self, values: list[float], ids: list[int], banned: Collection[int]) -> int:
-        """`pick`, for a few logits in falling order. With the caches that a model leaves cold, lists beat numpy."""
+        """`pick`, for a few logits in falling order. A model step leaves the CPU's caches cold, so lists beat numpy."""
         config = self._config
         allowed = [at for at, token in enumerate(ids) if token not in banned][: self._width] or [0]
         peak, bounds = values[allowed[0]], [0.0]

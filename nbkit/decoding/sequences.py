@@ -1,32 +1,51 @@
-"""What the loop does with the logits of one request: sample from them, or score known tokens."""
+"""One request as the scheduler sees it, and what it does with its logits: sample, score, or capture."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from itertools import takewhile
+from typing import NamedTuple, TypeAlias
 
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array, ArrayOps
-from nbkit.decoding.distribution import Measurement, logprob_among
+from nbkit.decoding.context import Capture, Context
+from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.drafting import Drafter
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
-from nbkit.decoding.media import tile_at
-from nbkit.decoding.prompts import ScoringPlan
+from nbkit.decoding.logprobs import Measurement, logprob_among
 from nbkit.decoding.rules import Rules
 from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
-from nbkit.decoding.transcript import Step
+from nbkit.decoding.scoring import ScoringPlan
 
 Queue: TypeAlias = Callable[[Array], None]
+Reduce: TypeAlias = Callable[[int, Sequence[Array], Iterator[Array]], object]
+"""Takes a chunk's first position, its logits and each layer's array, on the engine's thread. Returns what to keep."""
 
 
-class TokenSequence(ABC):
-    """`ids` are fed in order. The first `n_prefill` go in chunks, and logits matter from `first_row` on."""
+class ModelFacts(NamedTuple):
+    """What a sequence needs of its engine. It never holds the engine itself, which would keep the weights alive."""
+
+    ops: ArrayOps
+    vocabulary: Vocabulary
+    n_ctx: int
+
+    def measure(self, logits: Array, token: int, top_logprobs: int) -> Step:
+        return Measurement(self.ops, logits, token, top_logprobs).step(self.vocabulary)
+
+
+class TokenSequence:
+    """`ids` are fed in order. The first `n_prefill` go in chunks, and logits are wanted from `first_row` on."""
+
+    context: Context = ()
+    capture: Capture | None = None
+    drafter: Drafter | None = None
+    resumes = False
+    """It carries on from whatever the KV cache holds, not only from whole prefill chunks."""
 
     def __init__(self, job: Job, ids: Sequence[int], first_row: int) -> None:
         self.job = job
@@ -34,67 +53,56 @@ class TokenSequence(ABC):
         self.n_prefill = len(ids)
         self.first_row = first_row
         self.fed = 0
-        self.resumes = False
-        """It carries on from whatever the engine holds, not only from whole prefill chunks."""
-        self.wanted_rewind: int | None = None
-        self.drafter: Drafter | None = None
+        self.rewind_to: int | None = None
+        self._prefill_s = 0.0
 
-    def go_back(self, keep: int, then: Sequence[int]) -> None:
-        """Forget all but `keep` ids, and read these next, with logits after each."""
+    def replace_from(self, keep: int, then: Sequence[int]) -> None:
+        """Forget all but `keep` ids, and prefill these next, with logits after each."""
         self.ids[keep:] = then
-        self.n_prefill, self.first_row, self.wanted_rewind = len(self.ids), keep, keep
+        self.n_prefill, self.first_row, self.rewind_to = len(self.ids), keep, keep
 
-    def chunk_end(self, start: int, chunk: int) -> int:
-        """Where the prefill call that begins at `start` ends: after a tile, before the next, or after a chunk."""
-        if tile := tile_at(self.ids, start):
-            return start + tile.length
-        end = min(self.n_prefill, start + chunk)
-        return next((index for index in range(start, end) if tile_at(self.ids, index)), end)
+    def note_prefill(self, seconds: float) -> None:
+        """A chunk has been fed. Only the first prefill counts as the prompt's."""
+        if self.job.prompt_time_s is None:
+            self._prefill_s, self.job.prefilled = self._prefill_s + seconds, self.fed
+            if self.fed == self.n_prefill:
+                self.job.prompt_time_s = self._prefill_s
 
-    def start_over(self) -> None:
-        """The engine has dropped this sequence. It will be read again, without the logits that it has had."""
+    def preempt(self) -> None:
+        """Its KV cache has been dropped. It will be prefilled again, without the logits that it has had."""
         self.n_prefill, self.first_row = max(self.n_prefill, self.fed + 1), max(self.first_row, self.fed)
         self.fed, self.job.admitted = 0, False
 
-    @abstractmethod
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
         """Use the logits that follow `ids[position]`. `queue` starts the engine on a token that is still unread."""
 
 
-class Generating(TokenSequence):
-    """For a branch, `kept` are tokens of the answer that stand already, and `forced` come next."""
+class GenerationSequence(TokenSequence):
+    """Samples an answer. For a branch, `kept` are tokens of the answer that stand already, and `forced` come next."""
+
+    job: GenerationJob
 
     def __init__(
-        self,
-        job: GenerationJob,
-        ids: Sequence[int],
-        ops: ArrayOps,
-        vocabulary: Vocabulary,
-        n_ctx: int,
-        rules: Rules,
-        kept: Sequence[Step] = (),
-        forced: Sequence[int] = (),
+        self, job: GenerationJob, ids: list[int], model: ModelFacts, rules: Rules, kept: list[Step], forced: list[int]
     ) -> None:
         kept_ids = [step.id or 0 for step in kept]
         super().__init__(job, [*ids, *kept_ids], len(ids) + len(kept) - 1)
-        self._job = job
-        self._ops = ops
-        self._vocabulary = vocabulary
-        self._n_ctx = n_ctx
+        self._model = model
+        self._ops, self._vocabulary, self._n_ctx = model
         self._rules = rules
         self._thought = rules.thought
         self._forced = deque(forced)
         self.drafter = Drafter() if job.config.draft else None
-        self._sampler = Sampler(job.config, ops, (int(token) for token in ids if token < vocabulary.size))
+        self._sampler = Sampler(job.config, model.ops, (int(token) for token in ids if token < model.vocabulary.size))
         for step, token in zip(kept, kept_ids, strict=True):
             self._sampler.pass_over()
             self._record(token)
             job.keep(step)
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        job, config, thought = self._job, self._job.config, self._thought
+        job, config, thought = self.job, self.job.config, self._thought
         constraint, banned = None if thought else self._rules.constraint, self._banned()
-        given = self._forced.popleft() if self._forced else thought and thought.due()
+        given = self._forced.popleft() if self._forced else thought and thought.forced_token()
         bias = self._bias() if given is None else None
         if given is None:
             choice, top = self._sampler.draw(logits, banned, bias)
@@ -129,7 +137,7 @@ class Generating(TokenSequence):
             job.add(step, StopReason.EOS if last and constraint and constraint.finished() else last)
 
     def _banned(self) -> Collection[int]:
-        job = self._job
+        job = self.job
         banned = self._rules.suppression.after(self.ids, job.count)
         if job.count >= job.config.min_tokens:
             return banned
@@ -149,11 +157,11 @@ class Generating(TokenSequence):
             if not given:
                 raise InputError(NO_TOKEN_LEFT)
             text = self._vocabulary.piece(token).decode(errors="backslashreplace")
-            name = self._job.config.constraint
+            name = self.job.config.constraint
             raise InputError(f"The {name} does not allow {text!r} there. Branch on something else.")
 
 
-class Peeking(Generating):
+class NextLogitsSequence(GenerationSequence):
     """Stops before the first draw, and keeps the whole row: raw, and after penalties and masks."""
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
@@ -162,34 +170,40 @@ class Peeking(Generating):
         self.job.finish(StopReason.COMPLETED)
 
 
-class Scoring(TokenSequence):
-    def __init__(self, job: ScoringJob, plan: ScoringPlan, ops: ArrayOps, vocabulary: Vocabulary) -> None:
+class ScoringSequence(TokenSequence):
+    """Scores known tokens. With `keep_logits` it keeps their whole rows too, and does not feed the last id."""
+
+    job: ScoringJob
+
+    def __init__(
+        self, job: ScoringJob, plan: ScoringPlan, model: ModelFacts, *, keep_logits: bool = False, resumes: bool = False
+    ) -> None:
         super().__init__(job, plan.ids, max(plan.first - 1, 0))
-        self._job = job
-        self._plan = plan
-        self._ops = ops
-        self._vocabulary = vocabulary
+        self._plan, self._model, self._keep_logits, self.resumes = plan, model, keep_logits, resumes
+        self.n_prefill -= keep_logits  # so that the next stretch of the text can resume from this one's cache
         if plan.first == 0:
             job.add(plan.place(Step(piece=b""), 0))
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        scored = position + 1
-        if scored == len(self.ids):
-            self._job.finish(StopReason.COMPLETED)
-            return
-        measurement = Measurement(self._ops, logits, self.ids[scored], self._job.top_logprobs)
-        self._job.add(self._plan.place(measurement.step(self._vocabulary), scored))
+        if self._keep_logits:
+            self.job.rows.append(self._model.ops.to_numpy(logits))
+        if (scored := position + 1) < len(self.ids):
+            self.job.add(self._plan.place(self._model.measure(logits, self.ids[scored], self.job.top_logprobs), scored))
+        if scored == self.n_prefill:
+            self.job.finish(StopReason.COMPLETED)
 
 
-class Reading(Scoring):
-    """Scores a stretch of a text and keeps its whole rows. The last id is not fed, so the next stretch follows on."""
+class CaptureSequence(TokenSequence):
+    """Reads activations from position `first` on. They are reduced chunk by chunk, so the whole is never held."""
 
-    def __init__(self, job: ScoringJob, plan: ScoringPlan, ops: ArrayOps, vocabulary: Vocabulary) -> None:
-        super().__init__(job, plan, ops, vocabulary)
-        self.n_prefill -= 1
+    def __init__(self, job: Job, ids: Sequence[int], first: int, capture: Capture, reduce: Reduce) -> None:
+        super().__init__(job, ids, first)
+        self.capture, self._reduce = capture, reduce
 
-    def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        self.job.rows.append(self._ops.to_numpy(logits))
-        super().take(logits, position, queue)
-        if position + 1 == self.n_prefill:
+    def take_chunk(self, logits: Sequence[Array], layers: Iterator[Array]) -> None:
+        until_cancelled = takewhile(lambda _: not self.job.done, layers)
+        kept = self._reduce(self.fed - len(logits), logits, until_cancelled)
+        if not self.job.done:
+            self.job.rows.append(kept)
+        if self.fed == self.n_prefill:
             self.job.finish(StopReason.COMPLETED)

@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -22,50 +23,66 @@ class Bare(str):
 
 
 class Stray(str):
-    """A positional argument that looks like a part of an option. If it names no model, `mistake` is the cause."""
+    """A positional argument that may belong to a flag. If it names no model, `mistake` is the error to give."""
 
     mistake: str
 
 
 @dataclass(frozen=True)
-class Option:
-    """`flags` ends with the long form. Without a `metavar` it sets `value`, unless its own value follows.
+class Flag:
+    """One flag of a magic.
 
-    That is one of `choices`, or a word that matches `optional`.
+    Attributes:
+        form: As its help shows it: the spellings, the long one last, and any metavar. Such as `-o --output NAME`.
+        help: What it does.
+        parse: Converts one typed value.
+        choices: The values that it takes. If it has no metavar, one of them may follow it.
+        key: Its name among the parsed options, if that is not its long spelling.
+        value: What it sets when no value follows.
+        repeats: It may be given again, and gives a list.
+        pairs: It may be given again, and `parse` gives a key and a value for a dict.
+        many: It takes a list, up to the next flag.
+        optional: If it has no metavar, the pattern of a value that may follow it.
+        variable: A value without quotes is a `Bare`.
     """
 
-    flags: tuple[str, ...]
+    form: str
     help: str
-    metavar: str | None = None
     parse: Callable[[str], object] = str
     choices: Sequence[str] = ()
     key: str = ""
     value: object = True
     repeats: bool = False
     pairs: bool = False
-    """It repeats, and `parse` gives the keys and values of a dict."""
     many: bool = False
-    """Takes a list, up to the next option."""
     optional: str | None = None
     variable: bool = False
-    """A value without quotes is a `Bare`."""
+
+    @property
+    def spellings(self) -> list[str]:
+        return [word for word in self.form.split() if word.startswith("-")]
+
+    @property
+    def metavar(self) -> str | None:
+        return " ".join(self.form.split()[len(self.spellings) :]) or None
 
     @property
     def name(self) -> str:
-        return self.key or self.flags[-1].lstrip("-").replace("-", "_")
+        return self.key or self.spellings[-1].lstrip("-").replace("-", "_")
 
 
 @dataclass(frozen=True)
 class Command:
+    """The syntax of a magic's line. Its parsing, help and Tab completion all come from this."""
+
     name: str
     usage: str
-    about: str
-    options: Sequence[Option] = ()
+    options: Sequence[Flag] = ()
     most_positionals: int = 1
 
-    @property
-    def flags(self) -> dict[str, Option]:
-        return {flag: option for option in self.options for flag in option.flags}
+    @cached_property
+    def flags(self) -> dict[str, Flag]:
+        return {spelling: option for option in self.options for spelling in option.spellings}
 
     def parse(self, line: str) -> tuple[list[str], dict[str, Any]]:
         """The positional arguments, and the options that were given."""
@@ -94,12 +111,11 @@ class Command:
             raise InputError(self._too_many(positionals))
         return positionals, values
 
-    def help(self) -> str:
-        rows = [(", ".join(o.flags) + (f" {o.metavar}" if o.metavar else ""), o.help) for o in self.options]
-        width = max((len(left) for left, _ in rows), default=0)
-        table = [f"  {left:<{width}}  {right}" for left, right in rows]
-        parts = [f"{self.name} {self.usage}", textwrap.dedent(self.about).strip()]
-        return "\n\n".join([*parts, "\n".join(["Options:", *table])] if rows else parts)
+    def help(self, about: str) -> str:
+        width = max((len(option.form) for option in self.options), default=0) + 2
+        rows = [f"  {option.form:<{width}}{option.help.replace('`', '')}" for option in self.options]
+        table = "\n".join(textwrap.fill(row, 120, subsequent_indent=" " * (width + 2)) for row in rows)
+        return f"{self.name} {self.usage}\n\n{about}" + (f"\n\nOptions:\n{table}" if rows else "")
 
     def _flag_and_values(self, text: str, words: list[Word]) -> tuple[str, list[Word]]:
         """Takes the values off `words`, whose last is the next one."""
@@ -157,8 +173,8 @@ def _positional(word: Word, mistake: str | None) -> str:
     return stray
 
 
-def _mistake(flag: str, option: Option, given: list[Word], following: list[Word]) -> str | None:
-    """What went wrong, should the words that follow an option have been meant as a part of it."""
+def _mistake(flag: str, option: Flag, given: list[Word], following: list[Word]) -> str | None:
+    """The error to give if the words after a flag turn out to have been meant as its value."""
     after, first = following[0].text[:40], " A model's name goes before the options."
     if option.metavar in _MAY_HOLD_SPACES and not given[0].quoted:
         whole = textwrap.shorten(" ".join(word.text for word in [*given, *following]), 80, placeholder=" ...")
@@ -176,7 +192,7 @@ def _mistake(flag: str, option: Option, given: list[Word], following: list[Word]
     return None
 
 
-def _parsed(flag: str, option: Option, word: Word) -> object:
+def _parsed(flag: str, option: Flag, word: Word) -> object:
     if option.choices and word.text not in option.choices:
         raise InputError(f"{flag} must be one of {', '.join(option.choices)}, not {word.text!r}.")
     try:

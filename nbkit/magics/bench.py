@@ -2,78 +2,61 @@
 
 from __future__ import annotations
 
-from IPython.core.magic import magics_class
-from IPython.display import display
-
-from nbkit.analysis.bench import bench
+from nbkit.analysis.bench.api import bench
+from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError
-from nbkit.magics.arguments import Command, Option
-from nbkit.magics.commands import MODEL, variable_name
-from nbkit.magics.declaring import NotebookMagics, magic
-from nbkit.magics.watching import cell_output
+from nbkit.magics.arguments import Command, Flag
+from nbkit.magics.cell import Cell
+from nbkit.magics.flags import flags_of, output_flag
 from nbkit.models.base import Model
 from nbkit.models.llm import LLM
 from nbkit.results.benchmark import Benchmark
-from nbkit.results.views.bench_chart import bench_bundle
-from nbkit.results.views.bench_table import bench_view
-from nbkit.results.views.live import LiveOutput
+from nbkit.views.benchmark import benchmark_plot, benchmark_view
 
 BENCH = Command(
     "%bench",
     "[A B ...] [options]",
-    """
-    Measure time to first token, prefill and decode speed and peak memory, at each prompt length.
-
-    Each of A B ... is a variable or a source; without any, the current model is measured. A source is not left loaded.
-    The result is also in _benchmark.
-    """,
     [
-        Option(("-o", "--output"), "Store the Benchmark in this variable.", "NAME", variable_name),
-        Option(("-p", "--prompt-tokens"), "The prompt lengths (128 512).", "N ...", int, many=True),
-        Option(("-n", "--new-tokens"), "Tokens to generate in each run (64).", "N", int),
-        Option(("-r", "--repeats"), "Timed runs at each length, after one to warm up (5).", "N", int),
-        Option(("--backends",), "Run each source on each of these engines.", "NAME ...", many=True),
-        MODEL.flags["--n-threads"],
+        output_flag("Benchmark"),
+        Flag("-p --prompt-tokens N ...", "The prompt lengths. Default: 128 512.", int, many=True),
+        Flag("-n --new-tokens N", "Tokens to generate in each run. Default: 64.", int),
+        Flag("-r --repeats N", "Timed runs at each length, after one to warm up. Default: 5.", int),
+        Flag("--backends NAME ...", "Run each source on each of these engines.", many=True),
+        *flags_of(ModelConfig, ["n_threads"]),
     ],
     most_positionals=16,
 )
 
 
-@magics_class
-class BenchMagics(NotebookMagics):
-    @magic(BENCH)
-    def bench(self, line: str) -> None:
-        with cell_output() as output:
-            names, options = BENCH.parse(line)
-            variable = options.pop("output", None)
-            earlier = Benchmark.last
-            with self._replacing("_benchmark", variable):
-                models = {name: self._subject(name, "backends" in options) for name in names} or self._current()
-                try:
-                    result = bench(models, **options)
-                except BaseException as error:
-                    partial = None if Benchmark.last is earlier else Benchmark.last
-                    if partial is not None and (
-                        isinstance(error, KeyboardInterrupt) or any(row.model for row in partial.rows)
-                    ):
-                        self._keep_benchmark(partial, variable, output)
-                    raise
-            self._keep_benchmark(result, variable, output)
+def run_bench(cell: Cell) -> None:
+    """Measure time to first token, prefill and decode speed and peak memory, at each prompt length.
 
-    def _subject(self, name: str, on_backends: bool) -> LLM | str:
-        """A source that is loaded means that model, with its options, unless it is to run on other backends."""
-        value = self.shelf._value(name)
-        if isinstance(value, Model) or (not on_backends and self.shelf.matching(name)):
-            return self.shelf.find(name, LLM)
-        return value
-
-    def _current(self) -> LLM:
-        if (model := self.shelf.current(LLM)) is None:
+    Each of A B ... is a variable or a source; without any, the current model is measured. A source is not left loaded.
+    The result is also in _benchmark.
+    """
+    earlier = Benchmark.last
+    with cell.replacing("_benchmark"):
+        models = {name: _subject(cell, name) for name in cell.names} or cell.models.current(LLM)
+        if models is None:
             raise InputError("No model is current. Load one with %model, or name some, as in: %bench full q4")
-        return model
+        try:
+            result = bench(models, **cell.options)
+        except BaseException as error:
+            partial = None if Benchmark.last is earlier else Benchmark.last
+            if partial is not None and (isinstance(error, KeyboardInterrupt) or any(row.model for row in partial.rows)):
+                _keep(cell, partial)
+            raise
+    _keep(cell, result)
 
-    def _keep_benchmark(self, result: Benchmark, variable: str | None, output: LiveOutput) -> None:
-        self._bind(result, "_benchmark", variable)
-        output.finish(bench_view(result))
-        if any(row.profiles for row in result.rows):
-            display(bench_bundle(result), raw=True)
+
+def _subject(cell: Cell, name: str) -> LLM | str:
+    """A source that is loaded means that model, with its options, unless it is to run on other backends."""
+    value = cell.models.named(name)
+    if isinstance(value, Model) or ("backends" not in cell.options and cell.models.matching(name)):
+        return cell.models.find(name, LLM)
+    return value
+
+
+def _keep(cell: Cell, result: Benchmark) -> None:
+    cell.keep("_benchmark", result)
+    cell.show(benchmark_view(result), any(row.profiles for row in result.rows) and benchmark_plot(result))

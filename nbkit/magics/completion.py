@@ -7,15 +7,14 @@ from typing import Any
 
 from IPython.core import completer
 
-from nbkit.backends.hub import cached_repos
-from nbkit.backends.llamacpp.convert import QUANTS
-from nbkit.backends.registry import backends
-from nbkit.backends.tasks import TASKS
+from nbkit.engines.llamacpp.convert import QUANTS
+from nbkit.engines.registry import backend_names
 from nbkit.magics.arguments import Command
-from nbkit.magics.commands import UNLOAD
-from nbkit.magics.shelf import Shelf
+from nbkit.magics.registry import ModelRegistry
 from nbkit.models.base import open_models
 from nbkit.models.loading import default_model
+from nbkit.sources.hub import cached_repos
+from nbkit.sources.task import TASKS
 
 _VALUES: dict[str, Iterable[str]] = {
     "quant": [*QUANTS, "int4", "int8", "4bit", "8bit"],
@@ -25,9 +24,9 @@ _VALUES: dict[str, Iterable[str]] = {
 }
 
 
-def add_completion(shell: Any, shelf: Shelf, commands: list[Command]) -> None:
+def add_completion(shell: Any, registry: ModelRegistry, commands: list[Command]) -> None:
     def words(line: str, start: str) -> list[str]:
-        return [word for word in _candidates(line, shelf, commands) if word.startswith(start)]
+        return [word for word in _candidates(line, registry, commands) if word.startswith(start)]
 
     def nbkit_matcher(context: Any) -> dict[str, Any]:
         found = words(context.text_until_cursor, context.token)
@@ -44,15 +43,15 @@ def add_completion(shell: Any, shelf: Shelf, commands: list[Command]) -> None:
         shell.Completer.magic_arg_matchers.append(nbkit_argument_matcher)
 
 
-def _candidates(line: str, shelf: Shelf, commands: list[Command]) -> list[str]:
+def _candidates(line: str, registry: ModelRegistry, commands: list[Command]) -> list[str]:
     *before, word = line.lstrip().replace("=", " ").split(" ")
     command = next((command for command in commands if before[:1] == [command.name]), None)
     if command is None:
         return []
     option = command.flags.get(before[-1])
     if option and option.metavar:
-        return list(backends() if option.name == "backend" else option.choices or _VALUES.get(option.name, ()))
+        return list(backend_names() if option.name == "backend" else option.choices or _VALUES.get(option.name, ()))
     if word.startswith("-") or len(before) > command.most_positionals:
         return [flag for flag in command.flags if flag.startswith("--")]
-    loaded = [name for model in open_models() for name in (*shelf.names_of(model), model.info.source)]
-    return loaded if command is UNLOAD else list(dict.fromkeys([*loaded, *cached_repos(), default_model()]))
+    loaded = [name for model in open_models() for name in (*registry.names_of(model), model.info.source)]
+    return loaded if command.name == "%unload" else list(dict.fromkeys([*loaded, *cached_repos(), default_model()]))

@@ -2,28 +2,65 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
-from nbkit.magics.bench import BENCH, BenchMagics
-from nbkit.magics.cells import RawCells
-from nbkit.magics.commands import COMPARE, GENERATE, MODEL, SCORE, UNLOAD
+from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
+
+from nbkit.core import interrupts
+from nbkit.core.errors import NbkitError
+from nbkit.magics import bench, embed, generate, infer, model, scoring
+from nbkit.magics.arguments import Command
+from nbkit.magics.cell import Cell
 from nbkit.magics.completion import add_completion
-from nbkit.magics.embed import EMBED, EmbedMagics
-from nbkit.magics.generate import GenerateMagics
-from nbkit.magics.infer import INFER, InferMagics
-from nbkit.magics.model import ModelMagics
-from nbkit.magics.scoring import ScoringMagics
 from nbkit.magics.settings import NbkitMagics
-from nbkit.magics.shelf import Shelf
+from nbkit.views.live import LiveOutput
+from nbkit.views.markup import visible
+
+MAGICS: list[tuple[Command, Callable[[Cell], None]]] = [
+    (model.MODEL, model.load_model),
+    (model.UNLOAD, model.unload),
+    (generate.GENERATE, generate.generate),
+    (scoring.SCORE, scoring.score),
+    (scoring.COMPARE, scoring.compare),
+    (bench.BENCH, bench.run_bench),
+    (infer.INFER, infer.infer),
+    (embed.EMBED, embed.embed),
+]
+"""Each magic's syntax, and the function that runs it, whose docstring is its help."""
 
 
 def register(shell: Any) -> None:
     """Add the magics. `%reload_ext` keeps the loaded models, since it finds them in place."""
     if isinstance(shell.magics_manager.registry.get("NbkitMagics"), NbkitMagics):
         return
-    shelf, cells, settings = Shelf(shell.user_ns), RawCells(shell), NbkitMagics(shell)
-    shell.register_magics(settings)
-    for kind in (ModelMagics, GenerateMagics, ScoringMagics, InferMagics, EmbedMagics, BenchMagics):
-        shell.register_magics(kind(shell, shelf, cells, settings))
-    shell.events.register("pre_run_cell", cells.remember)
-    add_completion(shell, shelf, [GENERATE, SCORE, COMPARE, MODEL, UNLOAD, INFER, EMBED, BENCH])
+    shell.register_magics(notebook := NbkitMagics(shell))
+    for command, run in MAGICS:
+        _add_magic(notebook, command, run)
+    shell.events.register("pre_run_cell", notebook.raw_cells.remember)
+    add_completion(shell, notebook.models, [command for command, _ in MAGICS])
+
+
+def _add_magic(notebook: NbkitMagics, command: Command, run: Callable[[Cell], None]) -> None:
+    """An nbkit error or an interrupt still halts Run All, but shows as one line."""
+
+    def magic(line: str, cell: str | None = None) -> None:
+        output = LiveOutput()
+        try:
+            with interrupts.held():
+                try:
+                    with interrupts.watched(), output.showing_progress():
+                        run(Cell(notebook, command, line, cell, output))
+                finally:
+                    output.finish(None)
+        except NbkitError as error:
+            raise UsageError(visible(str(error))) from None
+        except KeyboardInterrupt as interrupt:
+            interrupt._render_traceback_ = lambda: ["KeyboardInterrupt"]  # type: ignore[attr-defined]
+            raise
+
+    magic.__doc__ = command.help(inspect.getdoc(run) or "")
+    kind = "cell" if command.name.startswith("%%") else "line"
+    notebook.shell.register_magic_function(no_var_expand(magic), kind, command.name.lstrip("%"))

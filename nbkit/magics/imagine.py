@@ -3,56 +3,46 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nbkit.core.errors import InputError
-from nbkit.core.images import open_image
+from nbkit.magics.cell import Cell
+from nbkit.media.images import open_image
+from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
-from nbkit.results.views.live import LiveOutput
 from nbkit.simit import SIMIT, SIMITConfig
+from nbkit.simit.method import answer_live
 from nbkit.simit.view import ResultView
 
-_NOT_WITH_IMAGINE = {
-    "chat": "--chat",
-    "explore": "--explore",
-    "occlusion": "--occlusion",
-    "over": "--over",
-    "raw": "--raw",
-    "format": "--format",
-    "profile": "--profile",
-}
 _USUAL = SIMITConfig(time_limit_s=120)  # on a CPU, spending every attempt could take many minutes
 
 
-def imagine(
-    vlm: LLM,
-    parts: str | Sequence[Any],
-    options: Mapping[str, Any],
-    output: LiveOutput,
-    hints: Sequence[str],
-    variables: dict[str, Any],
-) -> None:
-    """Run SIMIT on a cell, and show the work. `options` are as parsed, and any `images` go before the `parts`.
+def imagine(cell: Cell) -> None:
+    """Run SIMIT on a cell, and show the work.
 
     The result is left in `_simit` and in `-o`'s variable, and the answer that stands in `_gen`.
     """
-    options = {name: value for name, value in options.items() if name != "imagine"}
-    for name, flag in _NOT_WITH_IMAGINE.items():
-        if options.pop(name, None):
-            raise InputError(f"{flag} and --imagine do not go together. Leave one of them out.")
-    images = [open_image(image, max_pixels=vlm._max_pixels) for image in options.pop("images", ())]
-    prompt = [*images, *([parts] if isinstance(parts, str) else parts)]
-    if not any(isinstance(part, str) and part.strip() for part in prompt):
+    body, images = cell.prompt(), cell.images()
+    if not images and isinstance(body, str):
+        raise InputError("--imagine needs a picture to ask about. Add one with --image.")
+    cell.take("imagine")
+    cell.refuse_with("imagine", ("chat", "explore", "occlusion", "over", "raw", "format", "profile"))
+    parts = [body] if isinstance(body, str) else body
+    if not any(isinstance(part, str) and part.strip() for part in parts):
         raise InputError("--imagine needs a question. Write it under the first line.")
-    simit = _simit(vlm, options.pop("imagine_with", None), variables)
-    view, variable = ResultView(options.pop("by", "probability"), hints), options.pop("output", None)
+    vlm = cell.language_model(sees=True)
+    cell.notebook.report_left_out(vlm, cell.notebook.defaults_for(cell.options), "--imagine does not use")
+    prompt = [*(open_image(image, max_pixels=client_of(vlm).max_pixels) for image in images), *parts]
+    simit = _simit(vlm, cell.take("imagine_with"), cell.variables)
+    view = ResultView(cell.take("by", "probability"), cell.hints)
     try:
-        simit._run([prompt], simit.config, options, show=lambda result: output.update(view.of(result)))
+        answer_live(simit, prompt, cell.options, lambda result: cell.output.update(view.of(result)))
     finally:
         if simit.last and (result := simit.last[0]).first:
-            variables.update(dict.fromkeys(filter(None, ("_simit", variable)), result), _gen=result.generation)
-            output.finish(view.of(result))
+            cell.keep("_simit", result)
+            cell.variables["_gen"] = result.generation
+            cell.show(view.of(result))
 
 
 def _simit(vlm: LLM, name: Any, variables: Mapping[str, Any]) -> SIMIT:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from nbkit.backends.capabilities import capability_table
-from nbkit.backends.registry import backends
 from nbkit.core.config import changed_options
-from nbkit.magics.shelf import AnyModel, Shelf
+from nbkit.engines.capability_table import capability_table
+from nbkit.engines.registry import backends
+from nbkit.magics.registry import AnyModel, ModelRegistry
 from nbkit.models.base import open_models
 from nbkit.models.llm import LLM
-from nbkit.results.views import markup
-from nbkit.results.views.cards import footer_line
-from nbkit.results.views.markup import QUIET, View, block, escape, visible
+from nbkit.views import markup
+from nbkit.views.markup import QUIET, View, block, escape, visible
+from nbkit.views.report_parts import footer_line
 
 _COLUMNS = 3
 _PART = "display:inline-block;vertical-align:top;max-width:100%;margin-right:12px;margin-bottom:10px"
@@ -22,11 +22,8 @@ def line_view(line: str) -> View:
 
 def ready_view(model: AnyModel, variable: str | None) -> View:
     info = model.info
-    facts = [
-        info.n_ctx is not None and f"context {info.n_ctx:,}",
-        f"ready as {variable}" if variable else "ready",
-    ]
-    line = footer_line(info, facts)
+    context = info.n_ctx is not None and f"context {info.n_ctx:,}"
+    line = footer_line(info, [context, f"ready as {variable}" if variable else "ready"])
     if not (flags := _recommended(model)):
         return line_view(line)
     advice = "Its makers recommend: "
@@ -54,13 +51,13 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
     return f"<div>{''.join(parts)}</div>"
 
 
-def listing_view(shelf: Shelf) -> View:
+def listing_view(registry: ModelRegistry) -> View:
     models = [
         [
             model.info.source,
             model.info.engine,
             f"{model.info.n_ctx:,}" if model.info.n_ctx else "",
-            ", ".join([*shelf.names_of(model), *(["(current)"] if shelf.is_current(model) else [])]),
+            ", ".join([*registry.names_of(model), *(["(current)"] if registry.is_current(model) else [])]),
             _recommended(model),
         ]
         for model in open_models()

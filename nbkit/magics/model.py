@@ -2,43 +2,49 @@
 
 from __future__ import annotations
 
-from IPython.core.magic import magics_class
-
+from nbkit.core.config import ModelConfig
 from nbkit.magics import listing
-from nbkit.magics.commands import MODEL, UNLOAD
-from nbkit.magics.declaring import NotebookMagics, magic
-from nbkit.magics.variables import resolve
-from nbkit.magics.watching import cell_output
+from nbkit.magics.arguments import Command, Flag
+from nbkit.magics.cell import Cell
+from nbkit.magics.flags import flags_of, variable_name
 from nbkit.models.base import open_models
+from nbkit.models.loading import default_model
+
+MODEL = Command(
+    "%model",
+    "[SOURCE] [options]",
+    [Flag("--as NAME", "Bind the model to this variable.", variable_name), *flags_of(ModelConfig)],
+)
+UNLOAD = Command("%unload", "[NAME]")
 
 
-@magics_class
-class ModelMagics(NotebookMagics):
-    @magic(MODEL)
-    def load_model(self, line: str) -> None:
-        with cell_output() as output:
-            names, options = MODEL.parse(line)
-            if not names and not options:
-                output.finish(listing.listing_view(self.shelf))
-                return
-            variable = options.pop("as", None)
-            resolve(options, self._shell.user_ns)
-            if names or "task" in options:
-                current = self.shelf.open(names[0] if names else None, options)
-            elif latest := self.shelf.latest():
-                current = self.shelf.vary(latest, options)
-            elif not options and (loaded := open_models()):  # from Python
-                current = loaded[-1]
-            else:
-                current = self.shelf.open(self.settings.default_source(), options)
-            self.shelf.choose(current)
-            if variable:
-                self._shell.user_ns[variable] = current
-            output.finish(listing.ready_view(current, variable))
+def load_model(cell: Cell) -> None:
+    """Load a model and make it the current one. Running the line again reuses the model.
 
-    @magic(UNLOAD)
-    def unload(self, line: str) -> None:
-        with cell_output() as output:
-            names, _ = UNLOAD.parse(line)
-            freed = ", ".join(model.info.name for model in self.shelf.unload(names[0] if names else None))
-            output.finish(listing.line_view(f"Unloaded {freed}." if freed else "No model is loaded."))
+    SOURCE is a hub id, repo:Q4_K_M, a folder, a .gguf file, a server's URL, or a variable that holds one or a model.
+    Options with no SOURCE change the current model: %model --quant q8_0 moves it to the engine that has q8_0.
+    Alone, %model lists the loaded models and the engines that are installed.
+    """
+    names, options, models = cell.names, cell.options, cell.models
+    if not names and not options:
+        cell.show(listing.listing_view(models))
+        return
+    variable = cell.take("as")
+    if names or "task" in options:
+        current = models.open(names[0] if names else None, options)
+    elif latest := models.latest():
+        current = models.vary(latest, options)
+    elif not options and (loaded := open_models()):  # from Python
+        current = loaded[-1]
+    else:
+        current = models.open(cell.notebook.default_model or default_model(), options)
+    models.choose(current)
+    if variable:
+        cell.variables[variable] = current
+    cell.show(listing.ready_view(current, variable))
+
+
+def unload(cell: Cell) -> None:
+    """Free the model with this variable name or source; with no name, all of them."""
+    freed = ", ".join(model.info.name for model in cell.models.unload(cell.names[0] if cell.names else None))
+    cell.show(listing.line_view(f"Unloaded {freed}." if freed else "No model is loaded."))

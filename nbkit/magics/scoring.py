@@ -2,68 +2,89 @@
 
 from __future__ import annotations
 
-from IPython.core.magic import magics_class
-
-from nbkit.analysis.compare import compare
-from nbkit.core.config import GenerationConfig, build
+from nbkit.analysis.compare import compare_checked
+from nbkit.core.config import PROMPT_OPTIONS, SCORE_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.core.messages import checked_prompt
-from nbkit.magics.cells import filled, filled_prompt, take_images
-from nbkit.magics.commands import COMPARE, SCORE
-from nbkit.magics.declaring import NotebookMagics, magic
-from nbkit.magics.variables import resolve
-from nbkit.magics.watching import cell_output, watch
+from nbkit.magics.arguments import Command, Flag
+from nbkit.magics.cell import Cell, with_images
+from nbkit.magics.flags import BY, PROFILE_FLAGS, PROMPT_FLAGS, flags_of, output_flag
+from nbkit.media.parts import PartReader
+from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
-from nbkit.results.views.cards import scores_view
-from nbkit.results.views.comparing import comparison_view
+from nbkit.views.comparison import comparison_view
+from nbkit.views.scores import scores_view
+
+SCORE = Command(
+    "%%score",
+    "[MODEL] [options]",
+    [
+        output_flag("Scores"),
+        Flag("--prompt TEXT", "Score the text as the answer to this prompt.", variable=True),
+        Flag("--echo", "Score the prompt too."),
+        *flags_of(GenerationConfig, set(SCORE_OPTIONS).difference(PROMPT_OPTIONS)),
+        *PROMPT_FLAGS,
+        BY,
+        *PROFILE_FLAGS,
+    ],
+)
+COMPARE = Command(
+    "%%compare",
+    "A B ... [options]",
+    [
+        output_flag("Comparison"),
+        Flag("--text", "The body is the text to force, not a prompt."),
+        Flag("-n --max-tokens N", "The most tokens to generate. Default: 128.", int),
+        Flag("-t --temperature T", "The temperature of each model's answer. Default: 0, which is greedy.", float),
+        *flags_of(GenerationConfig, ("seed", "stop")),
+        *PROMPT_FLAGS,
+    ],
+    most_positionals=16,
+)
 
 
-@magics_class
-class ScoringMagics(NotebookMagics):
-    @magic(COMPARE)
-    def compare(self, line: str, cell: str) -> None:
-        with cell_output() as output:
-            names, options = COMPARE.parse(line)
-            resolve(options, self._shell.user_ns)
-            fill = filled if options.get("text") else filled_prompt
-            body, hints = fill(self.cells.body(cell), options, self._shell.user_ns)
-            if images := take_images(options, self._shell.user_ns):
-                if options.get("text"):
-                    raise InputError("--image goes with a prompt, and --text makes the body a text. Leave one out.")
-                body = checked_prompt(body, images)
-            if len(set(names)) < max(2, len(names)):
-                raise InputError("%%compare needs two or more different models, as in: %%compare full q4")
-            variable, given = options.pop("output", None), "text" if options.pop("text", False) else "prompt"
-            defaults = self.settings.preferred(options, ["system"]) if given == "prompt" else {}
-            build(GenerationConfig, None, options)  # so that a bad value is refused before any download
-            with self._replacing("_comparison", variable) as begin:
-                models = {name: self.shelf.find(name, LLM) for name in names}
-                for model in models.values():  # all get the same prompt, so what one cannot take, none gets
-                    defaults = self.settings.taken_by(model, defaults, {})
-                begin()
-                comparison = compare(models, **{given: body}, **defaults, **options)
-            self._bind(comparison, "_comparison", variable)
-            output.finish(comparison_view(comparison, hints))
+def score(cell: Cell) -> None:
+    """Tint the cell's own text by how likely a model finds each token.
 
-    @magic(SCORE)
-    def score(self, line: str, cell: str) -> None:
-        with cell_output() as output:
-            names, options = SCORE.parse(line)
-            resolve(options, self._shell.user_ns)
-            text, hints = filled(self.cells.body(cell), options, self._shell.user_ns)
-            _, by, profile, variable = self.settings.showing(options)
-            prompt, echo = options.pop("prompt", None), options.pop("echo", False)
-            images = take_images(options, self._shell.user_ns)
-            defaults = self.settings.preferred(options, ["top_logprobs", *(["system"] if prompt is not None else [])])
-            build(GenerationConfig, None, options)
-            with self._replacing("_scores", variable) as begin:
-                model = self._language_model(names, output, hints, sees=bool(images) or isinstance(prompt, list))
-                config = GenerationConfig(**self.settings.taken_by(model, defaults, options), **options)
-                job = model._start_scoring(text, prompt, config, echo, images)
-                begin()
+    MODEL is a variable or a source; without it the current model is used, or else the default one.
+    The body is literal text, in which only {{name}}, {{name.attr}} and {{name["key"]}} are filled in.
+    In --prompt, a variable that holds an image puts the image at that place. The result is also in _scores.
+    """
+    text, images = cell.prompt(text_only=True), cell.images()
+    by, profile, prompt, echo = cell.setting("by"), cell.setting("profile"), cell.take("prompt"), cell.take("echo")
+    config = cell.config(["top_logprobs"] if prompt is None else ["top_logprobs", "system"])
+    with cell.replacing("_scores") as begin:
+        model = cell.language_model(sees=bool(images) or isinstance(prompt, list))
+        job = client_of(model).start_scoring(text, prompt, cell.fitted(config, model), bool(echo), images)
+        begin()
 
-            def keep() -> None:
-                scores = job.result()
-                self._keep(scores, ("_scores", variable), scores_view(scores, by, hints), output, profile)
+    def keep() -> None:
+        cell.keep("_scores", scores := job.result())
+        cell.show(scores_view(scores, by, cell.hints), profile and scores.profile)
 
-            watch(job, output, None, hints, keep)
+    cell.watch(job, keep)
+
+
+def compare(cell: Cell) -> None:
+    """Force the same tokens through several models, and show where they differ from the first.
+
+    Each is a variable or a source. The body is a prompt, and the first model's greedy answer is what is forced.
+    The result is also in _comparison.
+    """
+    is_text = cell.take("text", False)
+    body = cell.prompt(text_only=is_text)
+    if images := cell.images():
+        if is_text:
+            raise InputError("--image goes with a prompt, and --text makes the body a text. Leave one out.")
+        body = with_images(images, body, PartReader())  # a bad one is refused before any download
+    if len(set(cell.names)) < max(2, len(cell.names)):
+        raise InputError("%%compare needs two or more different models, as in: %%compare full q4")
+    config = cell.config([] if is_text else ["system"])
+    with cell.replacing("_comparison") as begin:
+        models = {name: cell.models.find(name, LLM) for name in cell.names}
+        for model in models.values():  # all get the same prompt, so what one cannot take, none gets
+            config = cell.fitted(config, model, refusing=False)
+        begin()
+        prompt, text = (None, body) if is_text else (body, None)
+        comparison = compare_checked(models, config, cell.options, prompt=prompt, text=text)
+    cell.keep("_comparison", comparison)
+    cell.show(comparison_view(comparison, cell.hints))

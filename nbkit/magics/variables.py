@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import json
 import numbers
 import os
 import re
@@ -11,14 +10,14 @@ import typing
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from nbkit.core import checks, constraints, placeholders
+from nbkit.core import checks, placeholders
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.placeholders import Placeholder
 from nbkit.magics.arguments import Bare
 
 
 def resolve(options: dict[str, Any], variables: Mapping[str, Any]) -> None:
-    """In place. `--system` and `--prompt` are only checked, since they are filled with the body."""
+    """Replace names by what they hold, in place. `--system` and `--prompt` are filled in later, with the body."""
     reader = _Reader(variables, literal=bool(options.get("literal")))
     for name, value in options.items():
         if name == "choices":
@@ -45,7 +44,7 @@ class _Reader:
         """What a word that is one placeholder holds; or else the word, filled in."""
         if self._literal:
             return str(word)
-        whole = _placeholder(word)
+        whole = placeholders.whole(word)
         return self._held(whole) if whole else str(placeholders.fill(word, self._variables))
 
     def text(self, flag: str, word: str) -> str:
@@ -77,25 +76,22 @@ class _Reader:
     def pattern(self, word: str) -> object:
         if (named := self._named(word)) and isinstance(value := self._held(named), (str, re.Pattern)):
             return value
-        if not self._literal and not _placeholder(word) and placeholders.split(word) not in ([], [word]):
+        if not self._literal and not placeholders.whole(word) and placeholders.split(word) not in ([], [word]):
             raise InputError("--regex takes a whole pattern from a variable, not a part. Build it in Python first.")
         return self.value(word)
 
     def constraint(self, name: str, word: str) -> object:
-        """A name, a path or a text, as if it had been typed; or a class."""
-        if not self._literal and (whole := _placeholder(word)):
-            if name == "grammar":
-                return constraints.grammar(name, self._held(whole))
-            schema = constraints.schema(name, self._held(whole))
-            return schema.model or json.dumps(schema)
-        if word.isidentifier() and word not in self._variables and not os.path.exists(word):  # noqa: PTH110
-            hint = did_you_mean(word, self._variables) or " Check the spelling."
-            raise InputError(f"--{name} {word} is neither a variable nor a file.{hint}")
-        return word
+        """What a variable holds, with or without braces; or else the path or the text that was typed."""
+        if self._literal or not (whole := placeholders.whole(word)):
+            _require_known(f"--{name}", word, self._variables)
+            return self._variables.get(word, word)
+        if (value := self._held(whole)) is None:
+            checks.refuse(f"--{name} {word}", f"a {name}", value)
+        return value
 
     def _named(self, word: str) -> Placeholder | None:
         """The variable, or the part of one, that a word names without quotes or braces."""
-        named = _placeholder(f"{{{{{word}}}}}") if isinstance(word, Bare) else None
+        named = placeholders.whole(f"{{{{{word}}}}}") if isinstance(word, Bare) else None
         return named if named and named.name in self._variables else None
 
     def _held(self, placeholder: Placeholder) -> Any:
@@ -103,11 +99,6 @@ class _Reader:
         if not placeholder.steps and placeholder.name in self._variables:
             return self._variables[placeholder.name]
         return placeholder.value(self._variables)
-
-
-def _placeholder(word: str) -> Placeholder | None:
-    pieces = placeholders.split(word)
-    return pieces[0] if len(pieces) == 1 and isinstance(pieces[0], Placeholder) else None
 
 
 def _is_text(value: object) -> bool:
@@ -136,3 +127,19 @@ def _label(word: str, item: object) -> str:
     if not isinstance(item, (str, numbers.Real)) or item != item:  # NaN is a missing value
         checks.refuse(f"In --choices, each item of {word}", "a text or a number", item)
     return str(item)
+
+
+def images_named(word: str, variables: Mapping[str, Any]) -> list[Any]:
+    """What one `--image` means: a variable, with or without braces; or else a path or a URL."""
+    if whole := placeholders.whole(word):
+        value = whole.value(variables)
+    else:
+        _require_known("--image", word, variables)
+        value = variables[word] if word in variables else placeholders.fill(word, variables)
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _require_known(flag: str, word: str, variables: Mapping[str, Any]) -> None:
+    if word.isidentifier() and word not in variables and not os.path.exists(word):  # noqa: PTH110
+        hint = did_you_mean(word, variables) or " Check the spelling."
+        raise InputError(f"{flag} {word} is neither a variable nor a file.{hint}")

@@ -1,4 +1,4 @@
-"""What every kind of loaded model shares: an identity, and a life that ends."""
+"""What every kind of loaded model shares: its identity, and closing it."""
 
 from __future__ import annotations
 
@@ -21,33 +21,75 @@ class Loaded(Protocol):
 
 
 Held = TypeVar("Held", bound=Loaded)
+OwnClient = TypeVar("OwnClient", bound="Client[Any]")
 Kind = TypeVar("Kind", bound="Model[Any]")
 _open: weakref.WeakValueDictionary[int, Model[Any]] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-class Model(Generic[Held]):
-    """A model from `nbkit.load`. It is freed by `close`, or once nothing refers to it."""
+class Client(Generic[Held]):
+    """What the rest of nbkit uses of a loaded model. Its runner is closed once nothing refers to it."""
 
     def __init__(self, runner: Held) -> None:
         self.info: ModelInfo = runner.info
+        self.loaded_as: tuple[Any, Any] | None = None
+        """The source and `ModelConfig` that `load` was given, unless the source was an object in memory."""
+        self.origin: Origin | None = None
+        self.max_pixels: int | None = None
+        self.parent: Client[Held] | None = None
+        """For a variant, the model whose weights it runs on, and which it keeps from being dropped."""
         self._runner: Held | None = runner
         self._process = os.getpid()
-        self._loaded_as: tuple[Any, Any] | None = None
-        """The source and `ModelConfig` that `load` was given, unless the source was an object in memory."""
-        self._origin: Origin | None = None
         self._when_dropped = weakref.finalize(self, interrupts.finalize, partial(_close_in, os.getpid(), runner))
+
+    @property
+    def closed(self) -> bool:
+        return self._runner is None or (self.parent is not None and self.parent.closed)
+
+    def runner(self) -> Held:
+        """The runner, unless the model has been closed or belongs to another process."""
+        if (runner := self._runner) is None or self.closed:
+            raise NbkitError(f"{self.info.name} has been closed. Load it again.")
+        if os.getpid() != self._process:
+            raise NbkitError("A model does not survive a fork. Load it in the process that uses it.")
+        return runner
+
+    def close(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None and self._when_dropped.detach():
+            _close_in(self._process, runner)
+
+
+class Model(Generic[OwnClient]):
+    """A model from `nbkit.load`. It is freed by `close`, or once nothing refers to it."""
+
+    def __init__(self, client: OwnClient) -> None:
+        self.info: ModelInfo = client.info
+        self._client = client
         _open[next(_numbers)] = self
 
     @property
     def closed(self) -> bool:
-        return self._runner is None
+        """Whether the model has been closed. A closed model keeps its `info`, and refuses new work.
+
+        Examples:
+            >>> llm.closed
+            False
+        """
+        return self._client.closed
 
     def close(self) -> None:
-        """Cancel what is running and free the model. Results stay usable."""
-        runner, self._runner = self._runner, None
-        if runner is not None and self._when_dropped.detach():
-            _close_in(self._process, runner)
+        """Cancel what is running, and free the model's memory. Results stay usable, and closing twice does no harm.
+
+        The end of a `with` block closes a model too, and so does dropping the last reference to it.
+
+        Examples:
+            >>> answer = llm.generate("Hi", max_tokens=2)
+            >>> llm.close()
+            >>> llm.closed, len(answer.tokens)
+            (True, 2)
+        """
+        self._client.close()
 
     def __enter__(self: Kind) -> Kind:
         return self
@@ -61,12 +103,10 @@ class Model(Generic[Held]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.info.source!r} on {self.info.engine}{', closed' if self.closed else ''}>"
 
-    def _open_runner(self) -> Held:
-        if (runner := self._runner) is None:
-            raise NbkitError(f"{self.info.name} has been closed. Load it again.")
-        if os.getpid() != self._process:
-            raise NbkitError("A model does not survive a fork. Load it in the process that uses it.")
-        return runner
+
+def client_of(model: Model[OwnClient]) -> OwnClient:
+    """A model's methods are its public interface. All else goes through this."""
+    return model._client  # noqa: SLF001
 
 
 def open_models() -> list[Model[Any]]:

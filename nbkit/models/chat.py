@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
+from typing import NamedTuple
 
-from nbkit.core.messages import Message
-from nbkit.core.parts import Content
+from nbkit.core.messages import Content, Message
 from nbkit.core.tokens import StopReason
 from nbkit.results.generation import Generation
 
 
 class Chat(list[Message]):
-    """A list of `{"role": ..., "content": ...}` messages, to read, edit or pass to `generate`.
+    """A conversation: a list of `{"role": ..., "content": ...}` messages, to read, edit or pass to `generate`.
 
-    It also remembers which cell made which turn, so that running a cell again goes back to before its turn.
+    `%%generate --chat NAME` makes one and adds to it. It remembers which cell made which turn, so running a cell
+    again goes back to before that cell's turn.
+
+    Args:
+        messages: The messages to begin with.
+
+    Examples:
+        >>> chat = nbkit.Chat([{"role": "user", "content": "Hi"}])
+        >>> chat.append({"role": "assistant", "content": llm.generate(chat, max_tokens=3).answer})
+        >>> [message["role"] for message in chat]
+        ['user', 'assistant']
     """
 
     _systems: Mapping[str, tuple[str, list[Message]]] = MappingProxyType({})
@@ -29,7 +39,21 @@ class Chat(list[Message]):
         earlier = self._before(cell)
         if system is not None:
             earlier = _with_system(earlier, [{"role": "system", "content": system}])
-        return Turn(self, cell, [*earlier, {"role": "user", "content": content}], system)
+        asked = [*earlier, {"role": "user", "content": content}]
+        return Turn(asked, partial(self._answer, cell, asked, system))
+
+    def _answer(self, cell: str, asked: list[Message], system: str | None, generation: Generation) -> int | None:
+        if not generation.answer.strip() or generation.stop_reason == StopReason.ERROR:
+            return None
+        dropped = sum(each.get("role") == "user" for each in self[self._index(cell) + 1 :])
+        replaced = _system(self._before(cell))
+        self[:] = [*asked, {"role": "assistant", "content": generation.answer}]
+        kept = set(map(id, self))
+        questions = {other: question for other, question in self._questions.items() if id(question) in kept}
+        systems = {other: change for other, change in self._systems.items() if other in questions}
+        self._questions = {**questions, cell: asked[-1]}
+        self._systems = systems if system is None else {**systems, cell: (system, replaced)}
+        return dropped
 
     def _index(self, cell: str) -> int:
         """Where that cell's question is; at the end, if it has none or Python has removed it."""
@@ -44,29 +68,15 @@ class Chat(list[Message]):
         return earlier
 
 
-@dataclass(frozen=True)
-class Turn:
-    """The chat changes only when there is an answer."""
-
-    chat: Chat
-    cell: str
+class Turn(NamedTuple):
     asked: list[Message]
-    system: str | None
+    answer: Callable[[Generation], int | None]
+    """Makes this the chat's last turn. Returns how many later ones that dropped, or `None` if it is no answer."""
 
-    def answer(self, generation: Generation) -> int | None:
-        """Make this the chat's last turn. Returns how many later ones that dropped, or `None` if it is no answer."""
-        if not generation.answer.strip() or generation.stop_reason == StopReason.ERROR:
-            return None
-        chat, cell = self.chat, self.cell
-        dropped = sum(each.get("role") == "user" for each in chat[chat._index(cell) + 1 :])
-        replaced = _system(chat._before(cell))
-        chat[:] = [*self.asked, {"role": "assistant", "content": generation.answer}]
-        kept = set(map(id, chat))
-        questions = {other: question for other, question in chat._questions.items() if id(question) in kept}
-        systems = {other: change for other, change in chat._systems.items() if other in questions}
-        chat._questions = {**questions, cell: self.asked[-1]}
-        chat._systems = systems if self.system is None else {**systems, cell: (self.system, replaced)}
-        return dropped
+
+def begin_turn(chat: Chat, cell: str, content: Content, system: str | None) -> Turn:
+    """A cell's question, after the turns before that cell's. The chat changes only when there is an answer."""
+    return chat._turn(cell, content, system)  # noqa: SLF001
 
 
 def _system(messages: list[Message]) -> list[Message]:

@@ -4,57 +4,71 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbkit.backends.sources import Source
-from nbkit.backends.vision import opening
-from nbkit.backends.vision.options import InferOptions
-from nbkit.backends.vision.runner import VisionRunner
-from nbkit.core.config import ModelConfig, build
-from nbkit.core.images import open_image
-from nbkit.core.media import file_of
-from nbkit.models.base import Model
+from nbkit.core.config import ModelConfig
+from nbkit.core.options import build
+from nbkit.media.images import open_image
+from nbkit.media.reading import file_of
+from nbkit.models.base import Client, Model
 from nbkit.models.signatures import takes_fields_of
 from nbkit.results.vision import CVResults
+from nbkit.tasks.vision.options import InferOptions
+from nbkit.tasks.vision.runner import VisionRunner
 
 
-class CVModel(Model[VisionRunner]):
-    """A vision model, from `nbkit.load`. Any thread may call it."""
+class CVModel(Model[Client[VisionRunner]]):
+    """A vision model, from `nbkit.load`: it classifies, detects, segments, reads or embeds one image at a time.
+
+    The task follows from the model's files, or from `task=`. A function of yours that takes a PIL image also loads as
+    one. Any thread may call it.
+
+    Attributes:
+        task: `"classify"`, `"detect"`, `"segment"`, `"ocr"`, `"embed-image"` or `"custom"`.
+        info: The model's source, backend, precision and device.
+
+    Examples:
+        >>> classifier.task
+        'classify'
+        >>> shape = nbkit.load(lambda image: "wide" if image.width > image.height else "tall")
+        >>> shape.task, shape.infer("cat.png")[0].label
+        ('custom', 'wide')
+    """
 
     def __init__(self, runner: VisionRunner, task: str, config: ModelConfig) -> None:
-        super().__init__(runner)
+        super().__init__(Client(runner))
         self.task = task
-        """classify, detect, segment, ocr, embed-image or custom."""
-        self._max_pixels = config.max_image_pixels
+        self._client.max_pixels = config.max_image_pixels
 
     @takes_fields_of(InferOptions)
     def infer(self, image: Any, **options: Any) -> CVResults:
-        """What the model finds in one image, which is anything that `nbkit.open_image` takes.
+        """Run the model on one image.
 
-        `top_k` keeps the surest results, and `threshold` those of at least that confidence.
-        `segmentation` is "panoptic", "instance" or "semantic"; by default, the first of them that the model has.
+        The image is first turned upright by its EXIF data. Boxes and masks are in the pixels of the upright image.
+
+        Args:
+            image: Anything that `nbkit.open_image` takes, such as a path, a URL, bytes, a PIL image or an array.
+
+        Returns:
+            A sequence of `CVResult`, which a notebook draws on the image.
+
+        Examples:
+            >>> results = classifier.infer("cat.png", top_k=2)
+            >>> len(results), results[0].label
+            (2, 'Egyptian cat')
         """
-        runner, asked = self._open_runner(), build(InferOptions, None, options)
+        runner, asked = self._client.runner(), build(InferOptions, None, options)
         asked.require_fit(self.task)
-        upright = open_image(image, max_pixels=self._max_pixels)
-        (found, rotation), profile = runner.infer(upright, asked)
-        notes = () if found else (_nothing_found(asked.threshold_for(self.task)),)
+        request = asked.request(self.task, open_image(image, max_pixels=self._client.max_pixels))
+        (results, rotation), profile = runner.infer(request)
         return CVResults(
-            _found=tuple(found),
+            _found=tuple(results),
             task=self.task,
-            image=upright,
+            image=request.image,
             model=self.info,
             profile=profile,
-            notes=notes,
+            notes=() if results else (_nothing_found(request.threshold),),
             rotation=rotation,
             _source=file_of(image),
         )
-
-
-def open_cv(task: str, source: Source, config: ModelConfig) -> CVModel:
-    return CVModel(opening.open_transformers(task, source, config), task, config)
-
-
-def open_sourceless_cv(task: str, given: Any, config: ModelConfig) -> CVModel:
-    return CVModel((opening.open_ocr if task == "ocr" else opening.open_custom)(given, config), task, config)
 
 
 def _nothing_found(threshold: float) -> str:

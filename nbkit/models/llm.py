@@ -2,84 +2,139 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbkit.backends.base import Capabilities
-from nbkit.backends.local import EngineRunner
-from nbkit.backends.runner import Runner
-from nbkit.core import checks, interrupts
-from nbkit.core.config import (
-    TEMPLATE_OPTIONS,
-    GenerationConfig,
-    SamplerConfig,
-    build,
-    changed_options,
-    with_temperature,
-)
+from nbkit.core import checks, interrupts, progress
+from nbkit.core.config import PROMPT_OPTIONS, SCORE_OPTIONS, GenerationConfig, SamplerConfig, changed_options
 from nbkit.core.errors import InputError, NbkitError
-from nbkit.core.messages import Prompt, PromptLike, as_messages, checked_prompt, is_continued, token_ids
-from nbkit.core.parts import Opened, PartReader
+from nbkit.core.messages import PromptLike, token_ids
+from nbkit.core.options import build, options_of
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.jobs import GenerationJob, ScoringJob
-from nbkit.models.base import Model
-from nbkit.models.batches import run_all
-from nbkit.models.describing import with_descriptions
-from nbkit.models.mapping.method import map_frame
+from nbkit.decoding.context import Context
+from nbkit.decoding.jobs import GenerationJob
+from nbkit.engines.backend import Capabilities
+from nbkit.engines.runner import Runner
+from nbkit.media.parts import Opened
+from nbkit.models.base import Model, client_of
+from nbkit.models.client import LLMClient
+from nbkit.models.mapping.cluster import RayExecutor
+from nbkit.models.mapping.run import MapRun, progress_reporter, unanswered_frame
 from nbkit.models.run import Run
 from nbkit.models.signatures import takes_fields_of
+from nbkit.models.stats import Stats
 from nbkit.models.stream import Stream, wait_for
-from nbkit.models.traffic import Stats, Traffic
+from nbkit.models.window import job_window
 from nbkit.results.generation import Generation
 from nbkit.results.scores import Scores
+from nbkit.views.live import LiveOutput, in_kernel, passing_progress
 
-_SCORE_OPTIONS = (*TEMPLATE_OPTIONS, "raw", "images", "detail", "top_logprobs")
-_WORTH_A_THOUGHT = "Is 391 a prime number?"
+if TYPE_CHECKING:
+    import pandas as pd
+
+_QUIET_S = 1.0  # a batch shorter than this shows no progress
 
 
-class LLM(Model[Runner]):
-    """A language model, from `nbkit.load`. Any thread may call it."""
+class LLM(Model[LLMClient]):
+    """A language model, from `nbkit.load`. Any thread may call it, and requests that overlap are run as a batch.
+
+    Attributes:
+        info: What was loaded: the source, engine, device, precision and context length.
+        recommended: The sampling that the model's makers recommend, if its files say. Pass it as `config` to use it.
+
+    Examples:
+        >>> answer = llm.generate("The capital of France is", raw=True, temperature=0, max_tokens=1)
+        >>> answer.text, answer.tokens[0].rank
+        (' Paris', 1)
+    """
 
     def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
-        self._capabilities = runner.capabilities
+        super().__init__(LLMClient(runner))
         self.recommended: SamplerConfig | None = runner.recommended
-        """The sampling that the model's makers recommend, if its files say. Pass it as `config` to use it."""
-        self._last: GenerationJob | None = None
-        self.last_map: Any = None
-        """The latest frame from `map`. After an interrupt or an error, it holds the rows that were finished."""
         self._last_batch: list[GenerationJob] = []
-        self._max_pixels: int | None = None
-        self._traffic = Traffic()
 
     @property
     def capabilities(self) -> Capabilities:
-        return self._runner.capabilities if self._runner else self._capabilities
+        """What this model can do on its backend, and which keywords of `generate` it honours.
+
+        Examples:
+            >>> llm.capabilities.logprobs, llm.capabilities.images, "regex" in llm.capabilities.options
+            (True, False, True)
+        """
+        return self._client.capabilities
 
     @property
     def last(self) -> Generation | None:
-        """The latest answer, if it has ended. After an interrupt or an error, it holds the text so far."""
-        return self._last.result() if self._last and self._last.done else None
+        """The latest answer, if it has ended. After an interrupt or an error, it holds the text so far.
+
+        Examples:
+            >>> _ = llm.generate("The capital of France is", raw=True, temperature=0, max_tokens=1)
+            >>> llm.last.text
+            ' Paris'
+        """
+        return self._client.last.result() if self._client.last and self._client.last.done else None
 
     @property
     def last_batch(self) -> list[Generation]:
-        """What the latest `generate_batch` had when it ended, even by an interrupt or an error."""
+        """The answers that the latest `generate_batch` had when it ended, even by an interrupt or an error.
+
+        Examples:
+            >>> _ = llm.generate_batch(["One,", "Two,"], raw=True, max_tokens=1)
+            >>> [answer.prompt for answer in llm.last_batch]
+            ['One,', 'Two,']
+        """
         return [job.result() for job in self._last_batch if job.done]
 
     @property
+    def last_map(self) -> Any:
+        """The latest frame from `map`. After an interrupt or an error, it holds the rows that were finished.
+
+        Examples:
+            >>> frame = pd.DataFrame({"country": ["France"]})
+            >>> _ = llm.map(frame, "The capital of {{country}} is", raw=True, temperature=0, max_tokens=1)
+            >>> llm.last_map["output"].str.strip().tolist()
+            ['Paris']
+        """
+        return self._client.last_map
+
+    @last_map.setter
+    def last_map(self, frame: Any) -> None:
+        self._client.last_map = frame
+
+    @property
     def stats(self) -> Stats:
-        """The requests that are running and waiting, the use of the cache, and the throughput."""
-        return self._traffic.stats(*(self._runner.cache_use() if self._runner else (None, None)))
+        """A snapshot of the requests that are running and waiting, the use of the KV cache, and the throughput.
+
+        Examples:
+            >>> _ = llm.generate("Hi", max_tokens=2)
+            >>> llm.stats.running, llm.stats.waiting
+            (0, 0)
+        """
+        return self._client.stats()
 
     @takes_fields_of(GenerationConfig)
     @interrupts.watched()
     def generate(
         self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> Generation:
-        """Answer a prompt: text, chat messages, token ids, or text and image parts. Keywords override `config`."""
-        job = self._start_generating(prompt, options, config, images=images)
+        """Answer a prompt, and wait for the end. After an interrupt, `last` holds the text so far.
+
+        Args:
+            prompt: Text, a list of chat messages, a list of token ids, or a list of texts, images and sounds.
+            images: One image or several, to go before the text of the last user message.
+            config: A `SamplerConfig` or `GenerationConfig`. Keywords override it.
+
+        Returns:
+            The answer, with each token's probability and alternatives, and the timings.
+
+        Examples:
+            >>> llm.generate("The capital of France is", raw=True, temperature=0, max_tokens=1).text
+            ' Paris'
+            >>> llm.generate("What is the capital of France?", choices=["Paris", "Rome"]).text
+            'Paris'
+        """
+        job = self._client.start_generating(prompt, options, config, images=images)
         wait_for(job)
         return job.result()
 
@@ -88,204 +143,253 @@ class LLM(Model[Runner]):
     def stream(
         self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> Stream:
-        """Like `generate`, but gives each token as it arrives. Leaving the loop cancels."""
-        return Stream(self._start_generating(prompt, options, config, images=images), self)
+        """Like `generate`, but gives each token as it arrives. Leaving the loop cancels the request.
+
+        Args:
+            prompt: Text, a list of chat messages, a list of token ids, or a list of texts, images and sounds.
+            images: One image or several, to go before the text of the last user message.
+            config: A `SamplerConfig` or `GenerationConfig`. Keywords override it.
+
+        Returns:
+            An iterator of `Token`. Its `result()` gives the `Generation`, and its `close()` cancels.
+
+        Examples:
+            >>> [token.text for token in llm.stream("1, 2, 3,", raw=True, temperature=0, max_tokens=3)]
+            [' ', '4', ',']
+        """
+        return Stream(self._client.start_generating(prompt, options, config, images=images), self)
 
     @takes_fields_of(GenerationConfig)
     @interrupts.watched()
     def submit(
         self, prompt: PromptLike, *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> Run:
-        """Like `generate`, but returns at once. Requests that overlap are run as a batch."""
-        return Run(self._start_generating(prompt, options, config, images=images), self)
+        """Like `generate`, but returns at once. Requests that overlap are run as a batch.
+
+        Args:
+            prompt: Text, a list of chat messages, a list of token ids, or a list of texts, images and sounds.
+            images: One image or several, to go before the text of the last user message.
+            config: A `SamplerConfig` or `GenerationConfig`. Keywords override it.
+
+        Returns:
+            The request, to wait for, `await` or cancel.
+
+        Examples:
+            >>> run = llm.submit("The capital of France is", raw=True, temperature=0, max_tokens=1)
+            >>> run.result().text
+            ' Paris'
+        """
+        return Run(self._client.start_generating(prompt, options, config, images=images), self)
 
     @takes_fields_of(GenerationConfig)
     @interrupts.watched()
     def generate_batch(
         self, prompts: Iterable[PromptLike], *, images: Any = None, config: SamplerConfig | None = None, **options: Any
     ) -> list[Generation]:
-        """Answer many prompts at once, in order. Every prompt gets the same `images` and options.
+        """Answer many prompts at once, all with the same options.
 
-        An answer that fails has the stop reason `error`, and the cause in its notes.
+        An answer that fails has the stop reason `error`, and the cause in its notes. If all fail, the first error is
+        raised. After an interrupt, `last_batch` holds the answers so far.
+
+        Args:
+            prompts: The prompts, each in any form that `generate` takes.
+            images: One image or several, which every prompt gets.
+            config: A `SamplerConfig` or `GenerationConfig`. Keywords override it.
+
+        Returns:
+            The answers, in the order of the prompts.
+
+        Examples:
+            >>> prompts = ["The capital of France is", "1, 2, 3, 4"]
+            >>> [answer.text for answer in llm.generate_batch(prompts, raw=True, temperature=0, max_tokens=1)]
+            [' Paris', ',']
         """
-        if (
-            isinstance(prompts, (str, bytes, Mapping))
-            or hasattr(prompts, "columns")
-            or not isinstance(prompts, Iterable)
-        ):
+        iterates_its_parts = isinstance(prompts, (str, bytes, Mapping)) or hasattr(prompts, "columns")
+        if iterates_its_parts or not isinstance(prompts, Iterable):
             checks.refuse("prompts", "a list of prompts", prompts)
-        settings, listed = build(GenerationConfig, config, options), list(prompts)
-        pictures = [] if images is None else [Opened(part["image"]) for part in self._reader().images(images)]
+        client = self._client
+        settled, listed = client.check_options(options, config), list(prompts)
+        pictures = [] if images is None else [Opened(part["image"]) for part in client.reader().images(images)]
+        self._last_batch = jobs = list[GenerationJob]()
+        ended: list[GenerationJob] = []
 
-        def start(prompt: object) -> GenerationJob:
-            try:
-                return self._start_generating(prompt, options, config, images=pictures)
-            except NbkitError as error:
-                (refused := GenerationJob(self.info, settings)).finish(StopReason.ERROR, error)
-                return refused
+        def report() -> None:
+            if jobs[0].elapsed() > _QUIET_S:
+                progress.report(progress.Progress(f"Answering {len(listed):,} prompts", len(ended), len(listed)))
 
-        jobs: list[GenerationJob] = []
-        self._last_batch = jobs
-        run_all(listed, start, jobs)
+        with passing_progress(), job_window(tick=report) as window:
+            for prompt in window.paced(listed):
+                try:
+                    job = client.submit(client.check_prompt(prompt, pictures), settled)
+                except NbkitError as error:
+                    (job := GenerationJob(client.info, settled)).finish(StopReason.ERROR, error)
+                jobs.append(job)
+                window.add(job, ended.append)
         if jobs and jobs[0].error and all(job.error for job in jobs):
             raise jobs[0].error
         for job in jobs:
             job.notes += [str(job.error)] if job.error else []
         return [job.result() for job in jobs]
 
+    @takes_fields_of(GenerationConfig)
+    @interrupts.watched()
+    def map(
+        self,
+        frame: pd.DataFrame,
+        template: str,
+        *,
+        images: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        executor: str | None = None,
+        workers: int | None = None,
+        address: str | None = None,
+        config: SamplerConfig | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Answer a prompt for each row of a DataFrame, as a batch.
+
+        A row that fails has its cause in `error`, and the others go on. Under `choices` or `schema`, each row gets the
+        likeliest answer unless you pass a temperature. After an interrupt, `last_map` holds the finished rows.
+
+        Args:
+            frame: The rows.
+            template: The prompt, with `{{column}}` where a row's value goes. Nothing in it is evaluated.
+            images: The column, or a list of columns, whose strings are paths or URLs of pictures. An entry that is no
+                column is an image for every row.
+            checkpoint: A file that each row is written to as it finishes. The same call later does only the rest.
+            executor: `"ray"` runs it on several copies of the model, through Ray Data.
+            workers: How many copies. By default, one for each GPU or node, or two on a local cluster of CPUs.
+            address: The Ray cluster, as `"auto"` or `"host:port"`. By default, the one that `ray.init` has joined,
+                or `RAY_ADDRESS`, or a new local one.
+            config: Options to start from. Keywords override it.
+
+        Returns:
+            A frame on the same index, with `output`, `confidence`, `stop_reason`, `generated_tokens` and `error`. It
+            also has `p_<choice>` under `choices`, `value` under `schema`, and `seed` where one is drawn for each row.
+
+        Examples:
+            >>> places = pd.DataFrame({"country": ["France", "Italy"]})
+            >>> llm.map(places, "Name the capital of {{country}}.", choices=["Paris", "Rome"]).output.tolist()
+            ['Paris', 'Rome']
+        """
+        if executor is not None and not (isinstance(executor, str) and executor == "ray"):
+            checks.refuse("executor", "'ray' or None", executor)
+        if executor is None and (workers is not None or address is not None):
+            raise InputError("workers and address are for a cluster. Add executor='ray', or leave them out.")
+        checked = build(GenerationConfig, config, options)
+        asked = {*options, *(changed_options(config) if config else ())}
+        try:
+            run = MapRun(self._client, frame, template, checked, asked, images=images, checkpoint=checkpoint)
+            cluster = RayExecutor(run, workers, address).run if executor else None
+        except KeyboardInterrupt:
+            self._client.last_map = unanswered_frame(frame, checked)
+            raise
+        if not in_kernel() or progress.listener() is not None:
+            with passing_progress():
+                return run.run(progress_reporter(run.progress), cluster)
+        output, view, state = LiveOutput(), run.view(), run.progress
+        try:
+            with output.showing_progress():
+                return run.run(view.ticker(output), cluster)
+        finally:  # the frame speaks for itself, so the view stays only if it has notes or errors
+            stays = state.done and (state.notes or state.result["error"].notna().any())
+            output.finish(view.ended("the model's last_map") if stays else None)
+
+    @takes_fields_of(GenerationConfig, SCORE_OPTIONS)
     @interrupts.watched()
     def score(
-        self,
-        text: str,
-        *,
-        prompt: PromptLike | None = None,
-        raw: bool = False,
-        system: str | None = None,
-        think: bool | str | None = None,
-        template_args: Mapping[str, Any] | None = None,
-        images: Any = None,
-        detail: str = "auto",
-        echo: bool = False,
-        top_logprobs: int = 5,
-        **unknown: Any,
+        self, text: str, *, prompt: PromptLike | None = None, images: Any = None, echo: bool = False, **options: Any
     ) -> Scores:
-        """How likely each token of `text` is, alone or as the answer to `prompt`. `echo` scores that too."""
-        if unknown:
-            raise InputError(f"score has no option {min(unknown)}. It takes prompt, echo, {', '.join(_SCORE_OPTIONS)}.")
-        config = GenerationConfig(
-            raw=raw, system=system, think=think, template_args=template_args, top_logprobs=top_logprobs, detail=detail
-        )
-        job = self._start_scoring(text, prompt, config, echo, images)
+        """How likely each token of a text is, alone or as the answer to a prompt.
+
+        A text alone gets no chat template, and its first token has no probability. Prompt and text must fit the
+        context together; `nbkit.perplexity` takes longer texts.
+
+        Args:
+            text: The text to score.
+            prompt: What the text answers, in any form that `generate` takes.
+            images: One image or several, to go with the prompt.
+            echo: Score the prompt's tokens too.
+
+        Returns:
+            Each token's log probability, rank and alternatives, and the totals.
+
+        Examples:
+            >>> scores = llm.score(" Paris", prompt="The capital of France is", raw=True)
+            >>> [(token.text, token.rank) for token in scores.tokens]
+            [(' Paris', 1)]
+        """
+        if unknown := options.keys() - SCORE_OPTIONS:
+            known = ", ".join(("prompt", "echo", "images", *SCORE_OPTIONS))
+            raise InputError(f"score has no option {min(unknown)}. It takes {known}.")
+        job = self._client.start_scoring(text, prompt, build(GenerationConfig, None, options), echo, images)
         wait_for(job)
         return job.result()
 
+    @takes_fields_of(GenerationConfig, options_of(GenerationConfig).keys() - PROMPT_OPTIONS)
     @interrupts.watched()
     def branch(self, gen: Generation, at: int, token: int | str, **options: Any) -> Generation:
-        """Keep `gen.tokens[:at]`, force `token` (an id or text), and go on with gen's settings, or with `options`."""
+        """Change one token of an answer, and see how the model goes on. It needs an in-process backend.
+
+        Args:
+            gen: The answer to branch from. Its settings are kept, unless keywords override them.
+            at: How many of its tokens to keep.
+            token: The token id, or the text, to force next.
+
+        Returns:
+            A new answer, which begins with the kept tokens. They count toward `max_tokens`.
+
+        Examples:
+            >>> answer = llm.generate("1, 2, 3,", raw=True, temperature=0, max_tokens=3)
+            >>> llm.branch(answer, 1, "7").text
+            ' 7,'
+        """
         if token is None or token == "":
             checks.refuse("token", "a token id or some text", token)
-        job = self._start_branch(gen, at, token, options)
+        job = self._client.start_branch(gen, at, token, options)
         wait_for(job)
         return job.result()
 
-    map = map_frame
-
     def tokenize(self, text: str) -> list[int]:
-        """The ids of `text`, with no special tokens added."""
-        return self._open_runner().tokenize(checks.text("The text", text))
+        """The token ids of a text, with no special tokens added.
+
+        Args:
+            text: The text. A special token that it spells is read as that token.
+
+        Examples:
+            >>> llm.tokenize("Hello world")
+            [19556, 905]
+        """
+        return self._client.runner().tokenize(checks.text("The text", text))
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._open_runner().detokenize(token_ids(ids))
+        """The text of some token ids. Bytes that make no whole character become U+FFFD.
+
+        Args:
+            ids: The ids, as a list, an array or a tensor.
+
+        Examples:
+            >>> llm.detokenize([19556, 905])
+            'Hello world'
+        """
+        return self._client.runner().detokenize(token_ids(ids))
 
     def server_stats(self) -> dict[str, float]:
-        """The figures that a server keeps about all its requests, under its own names."""
-        return self._open_runner().server_stats()
+        """The figures that a server keeps about all its requests, under its own names.
 
-    def close(self) -> None:
-        self._capabilities = self.capabilities
-        super().close()
+        vLLM and llama-server have them. For a model in this process, use `stats`.
 
-    def _start_generating(
-        self,
-        prompt: object,
-        options: dict[str, Any],
-        base: SamplerConfig | None = None,
-        *,
-        images: Any = None,
-        preferred: bool = False,
-    ) -> GenerationJob:
-        """If `base` is only `preferred`, what the model cannot honour of it is left out instead of refused."""
-        runner, config = self._open_runner(), build(GenerationConfig, base, options)
-        asked = set(options) if preferred or base is None else set(options) | changed_options(base)
-        config = runner.settle(with_temperature(config), asked)
-        if config.seed is None and "seed" in runner.capabilities.options:
-            config = replace(config, seed=secrets.randbelow(2**31))
-        checked = checked_prompt(prompt, images, self._reader())
-        if config.schema and not config.raw and (runner.encoder is None or runner.encoder.has_template):
-            checked = with_descriptions(checked, config.schema)
-        if config.constraint or config.think is not None or is_continued(checked):
-            self._find_out_if_it_thinks(checked, config)
-        self._last = job = runner.start_generating(checked, config)
-        self._traffic.watch(job)
-        return job
+        Examples:
+            >>> llm.server_stats()
+            Traceback (most recent call last):
+            nbkit.core.errors.InputError: This model runs in this process, so there is no server. ...
+        """
+        return self._client.runner().server_stats()
 
-    def _start_branch(self, gen: Generation, at: int, token: object, options: dict[str, Any]) -> GenerationJob:
-        if not isinstance(gen, Generation):
-            checks.refuse("gen", "a Generation", gen)
-        if fixed := options.keys() & {*TEMPLATE_OPTIONS, "raw", "detail", "images"}:
-            raise InputError(f"A branch keeps its prompt, so it takes no {min(fixed)}. Generate anew instead.")
-        at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
-        drew_as_usual = not gen.config.choices and gen.config.temperature == SamplerConfig.temperature
-        if config.choices and drew_as_usual and "temperature" not in options:
-            config = replace(config, temperature=0)
-        if "max_tokens" in options and config.max_tokens <= at:
-            raise InputError(f"max_tokens counts the {at} tokens that are kept. Raise it above that.")
-        if token is None:
-            return self._engine_runner().start_branch(gen, at, None, config)
-        given = checks.text("token", token) if isinstance(token, str) else checks.whole("token", token, 0)
-        self._last = job = self._engine_runner().start_branch(gen, at, given, config)
-        self._traffic.watch(job)
-        return job
 
-    def _engine_runner(self) -> EngineRunner:
-        if not isinstance(runner := self._open_runner(), EngineRunner):
-            raise InputError(
-                f"The {self.info.backend} backend cannot branch, map occlusion or give logits. Use an in-process one."
-            )
-        return runner
-
-    def _start_scoring(
-        self, text: str, prompt: object, config: GenerationConfig, echo: bool, images: Any = None
-    ) -> ScoringJob:
-        if not checks.text("The text", text):
-            raise InputError("The text is empty. Give the model something to score.")
-        alone = prompt is None and (images is None or (isinstance(images, (list, tuple)) and not images))
-        if prompt is None and not alone:
-            config = replace(config, raw=True)  # no template, as for a text alone
-        checked = None if alone else self._with_thought(text, checked_prompt(prompt, images, self._reader()), config)
-        job = self._open_runner().start_scoring(text, checked, config, checks.flag("echo", echo))
-        self._traffic.watch(job)
-        return job
-
-    def _find_out_if_it_thinks(self, prompt: Prompt, config: GenerationConfig) -> None:
-        """Once, for a model that has the tags for a thought, though its template shows none."""
-        runner = self._open_runner()
-        templated = not (config.raw or isinstance(prompt, tuple))
-        if templated and (encoder := runner.encoder) and encoder.has_template and encoder.template.reasoning.possible:
-            trial = runner.settle(GenerationConfig(temperature=0, max_tokens=6), ())
-            wait_for(job := runner.start_generating(_WORTH_A_THOUGHT, trial))
-            encoder.template.learn(job.result().text)
-
-    def _with_thought(self, text: str, prompt: Prompt, config: GenerationConfig) -> Prompt:
-        """Under `think`, the prompt with the model's own greedy thought, after which `text` is its answer."""
-        runner = self._open_runner()
-        self._find_out_if_it_thinks(prompt, config)
-        if isinstance(prompt, tuple) or not (
-            end := runner.encoder and runner.encoder.thought_before(text, prompt, config)
-        ):
-            return prompt
-        greedy = replace(config, temperature=0, top_logprobs=0, max_tokens=self.info.n_ctx or 1, stop=end)
-        self._traffic.watch(job := runner.start_generating(prompt, runner.settle(greedy, ())))
-        wait_for(job)
-        if not (reply := job.result()).answered and reply.stop_reason != StopReason.STOP_SEQUENCE:
-            raise InputError(
-                "The model's thought never came to an answer, so there is no place to score one. "
-                "Leave out think, and the answer is scored with no thought before it."
-            )
-        thought = [{"role": "assistant", "content": "", "reasoning_content": reply.thinking}] if reply.thinking else []
-        return [*as_messages(prompt, None), *thought]
-
-    def _reader(self) -> PartReader:
-        return PartReader(self._require, self._max_pixels)
-
-    def _require(self, kind: str) -> None:
-        if kind == "image" and self.capabilities.images is False:
-            raise InputError(
-                f"{self.info.name} takes no images on {self.info.backend}. Load a vision-language model: "
-                '%model HuggingFaceTB/SmolVLM-256M-Instruct, or nbkit.load(task="vlm").'
-            )
-        if kind == "audio" and self.capabilities.audio is False:
-            raise InputError(
-                f"{self.info.name} takes no audio on {self.info.backend}. Load a model that does, "
-                'or turn the audio into text first, with nbkit.load(task="transcribe").'
-            )
+def variant_of(llm: LLM, context: Context) -> LLM:
+    """A model on the same weights and thread, all of whose requests run under `context`, after `llm`'s own."""
+    parent = client_of(llm)
+    client = client_of(variant := type(llm)(parent.runner().with_context(context)))
+    client.parent, client.max_pixels = parent.parent or parent, parent.max_pixels
+    return variant

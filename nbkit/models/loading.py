@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 from typing import Any
 
-from nbkit.backends import registry
-from nbkit.backends.sources import find_source
-from nbkit.backends.tasks import task_named, task_of
-from nbkit.core.config import ModelConfig, build
-from nbkit.core.errors import InputError
-from nbkit.models.base import Model
-from nbkit.models.cv import open_cv, open_sourceless_cv
-from nbkit.models.embedder import open_embedder
-from nbkit.models.origin import Origin
+from nbkit.core.config import ModelConfig
+from nbkit.core.options import build, derive
+from nbkit.engines import registry
+from nbkit.engines.spec import EngineSpec
+from nbkit.models.base import Client, Model, client_of
+from nbkit.models.cv import CVModel
+from nbkit.models.embedder import Embedder
+from nbkit.models.origin import Origin, self_contained
 from nbkit.models.signatures import takes_fields_of
-from nbkit.models.transcriber import open_transcriber
+from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import language_model
-from nbkit.results.views.live import passing_progress
+from nbkit.sources.source import Source
+from nbkit.sources.task import task_named
+from nbkit.tasks.embedding.local import LocalEngine
+from nbkit.tasks.speech.runner import SpeechRunner
+from nbkit.tasks.vision.runner import VisionRunner
+from nbkit.views.live import passing_progress
 
 _DEFAULTS = {
     "generate": "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -39,40 +44,55 @@ def default_model(task: str = "generate") -> str:
 
 @takes_fields_of(ModelConfig)
 def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | None = None, **options: Any) -> Any:
-    """Load an `LLM`, `VLM`, `Embedder`, `CVModel` or `Transcriber`, as the model's files or `task` say.
+    """Load a model, on the engine that suits its files and this machine.
 
-    `source` is a hub id, "repo:Q4_K_M", a folder, a file, a server's URL, or a transformers model with `tokenizer`.
-    With none, it is the task's default model. Keywords override `config`.
+    Files from the hub are downloaded once, and a model that its engine cannot read is converted once. An option
+    that the engine cannot honour is an error. Close the model, or use it in a `with` block, to free its memory.
+
+    Args:
+        source: A hub id, `"repo:Q4_K_M"`, a folder, a file, a server's URL, a transformers model in memory, or a
+            function that takes a PIL image. With none, it is the task's default model.
+        tokenizer: The tokenizer or processor of a model in memory.
+        config: Options to start from. Keywords override it.
+
+    Returns:
+        An `LLM`, `VLM`, `Embedder`, `CVModel` or `Transcriber`, as `task` or else the model's files say.
+
+    Examples:
+        >>> with nbkit.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", n_ctx=512) as small:
+        ...     print(type(small).__name__, small.info.backend, small.info.n_ctx)
+        LLM transformers 512
     """
-    settings = build(ModelConfig, config, options)
-    task = None if settings.task is None else task_named(settings.task)
+    config = build(ModelConfig, config, options)
+    task = None if config.task is None else task_named(config.task)
     if task is None and callable(source) and not hasattr(source, "config"):
         task = "custom"
-    if source is None and task not in ("ocr", "custom"):
+    if source is None and (task or "generate") in _DEFAULTS:
         source = default_model(task or "generate")
-    origin = Origin(source, tokenizer, settings)
+    kept = self_contained(config)  # first, so that a missing template is refused before any download
     with passing_progress():
-        model = _open(source, tokenizer, task, settings)
-    model._origin = origin
+        found = registry.source_for(source, tokenizer, task, config)
+        task = task or registry.task_of(found, config)
+        spec = registry.choose(found, task, config)
+        origin = Origin(source, found, spec, kept)
+        model = _open(spec, task, found, config)
+    client_of(model).origin = origin
     if isinstance(source, (str, os.PathLike)):
-        model._loaded_as = source, settings
+        client_of(model).loaded_as = source, config
     return model
 
 
-def _open(given: Any, tokenizer: Any, task: str | None, config: ModelConfig) -> Model[Any]:
-    if task in ("ocr", "custom"):
-        return open_sourceless_cv(task, given, config)
-    if plugin := registry.plugin_for(config):
-        if task not in (None, "generate", "vlm"):
-            raise InputError(f"A plugin only generates, so it has no task {task}. Choose a built-in backend.")
-        return language_model(plugin.open(str(given), config), task, config)  # only it knows what its sources mean
-    source = find_source(given, tokenizer, config)
-    task = task or task_of(source, config)
+def _open(spec: EngineSpec, task: str, source: Source, config: ModelConfig) -> Model[Any]:
+    started = time.perf_counter()
+    opened = spec.open(task, source, derive(config, task=task) if task in spec.vision_tasks else config)
     if task in ("generate", "vlm"):
-        return language_model(registry.built_in_for(source, config).open(source, config), task, config)
+        return language_model(opened, task, config)
     if task == "embed":
-        return open_embedder(source, config)
-    return open_transcriber(source, config) if task == "transcribe" else open_cv(task, source, config)
+        engine = LocalEngine(opened) if callable(opened) else opened
+        return Embedder(engine, None if source.url else time.perf_counter() - started)
+    if task == "transcribe":
+        return Transcriber(Client(SpeechRunner(opened)))
+    return CVModel(VisionRunner(opened, own_thread=task != "custom"), task, config)
 
 
 def convert(
@@ -84,7 +104,26 @@ def convert(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Convert a safetensors model for an engine, once, and return where it is in the cache."""
+    """Convert a safetensors model to an engine's own format, once.
+
+    `load` does this when it has to. Call it yourself to prepare a model, or to get a file for another program.
+
+    Args:
+        source: A hub id or a folder.
+        backend: `"llama_cpp"`, `"mlx"` or `"onnx"`.
+        quant: Such as `"q4_k_m"` for llama.cpp, `"4bit"` for MLX or `"int4"` for ONNX. The defaults are `"q8_0"`,
+            `"8bit"` and `"f32"` (`"f16"` for a GPU).
+        device: For ONNX, the execution provider to build for.
+        revision: A branch, tag or commit of a hub model.
+        trust_remote_code: Lets Python code that comes with the model run.
+
+    Returns:
+        The converted file or folder, in nbkit's cache. `load` takes it as a source.
+
+    Examples:
+        >>> nbkit.convert("HuggingFaceTB/SmolLM2-135M-Instruct", "llama_cpp", "q8_0").suffix
+        '.gguf'
+    """
     config = ModelConfig(
         backend=backend, quant=quant, device=device, revision=revision, trust_remote_code=trust_remote_code
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 import uuid
 from collections.abc import Generator
 from contextlib import suppress
@@ -14,7 +13,6 @@ from nbkit.core import checks, interrupts
 from nbkit.core.errors import NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob
-from nbkit.decoding.worker import POLL_S
 from nbkit.models.stream import wait_for
 from nbkit.results.generation import Generation
 
@@ -24,12 +22,21 @@ class StillRunningError(NbkitError, TimeoutError):
 
 
 class Run:
-    """What `LLM.submit` returns. Wait for it with `result()`, or `await` it."""
+    """A request that runs in the background, from `LLM.submit`. Wait for it with `result()`, or `await` it.
 
-    def __init__(self, job: GenerationJob, owner: object) -> None:
+    Attributes:
+        id: A short random name for it.
+
+    Examples:
+        >>> runs = [llm.submit(f"{n} + {n} =", raw=True, max_tokens=2) for n in (1, 2)]
+        >>> [run.result().prompt for run in runs]
+        ['1 + 1 =', '2 + 2 =']
+    """
+
+    def __init__(self, job: GenerationJob, model: object) -> None:
         self.id = uuid.uuid4().hex[:12]
         self._job = job
-        self._owner = owner  # a model closes when nothing refers to it
+        self._model = model  # a model closes when nothing refers to it
         try:
             interrupts.check()
         except BaseException:  # nobody will get this run, to cancel it
@@ -37,20 +44,47 @@ class Run:
             raise
 
     def done(self) -> bool:
+        """Whether it has ended: with an answer, with an error, or by being cancelled.
+
+        Examples:
+            >>> run = llm.submit("Hi", max_tokens=2)
+            >>> _ = run.result()
+            >>> run.done()
+            True
+        """
         return self._job.done
 
     def cancel(self) -> bool:
-        """End it now, keeping the answer so far. Returns whether it was still running."""
+        """End it now. `result()` then gives the answer so far.
+
+        Returns:
+            Whether it was still running.
+
+        Examples:
+            >>> run = llm.submit("Tell a long story.", min_tokens=500)
+            >>> run.cancel()
+            True
+            >>> print(run.result().stop_reason)
+            user
+        """
         running = not self._job.done
         self._job.cancel()
         return running and self._job.stop_reason == StopReason.USER
 
     @interrupts.watched()
     def result(self, timeout: float | None = None) -> Generation:
-        """Wait for the answer, or raise its error. An interrupt cancels it; a timeout leaves it running."""
-        if timeout is not None:
-            self._wait(checks.real("timeout", timeout, -math.inf, math.inf))
-        wait_for(self._job)
+        """Wait for the answer, or raise its error. An interrupt cancels the request.
+
+        Args:
+            timeout: The most seconds to wait. After that a `TimeoutError` is raised, and the request goes on.
+
+        Examples:
+            >>> llm.submit("The capital of France is", raw=True, temperature=0, max_tokens=1).result(timeout=60).text
+            ' Paris'
+        """
+        limit = math.inf if timeout is None else checks.real("timeout", timeout, -math.inf, math.inf)
+        if not wait_for(self._job, limit):
+            raise StillRunningError(f"Run {self.id} is still going after {limit:g} s. Wait again, or cancel.")
         return self._job.result()
 
     def __await__(self) -> Generator[Any, None, Generation]:
@@ -59,16 +93,6 @@ class Run:
     def __repr__(self) -> str:
         state = self._job.stop_reason or ("running" if self._job.admitted else "waiting")
         return f"<Run {self.id}: {state}, {len(self._job.tokens)} tokens>"
-
-    def _wait(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        try:
-            while not self._job.wait(min(POLL_S, max(0, deadline - time.monotonic()))):
-                if time.monotonic() >= deadline:
-                    raise StillRunningError(f"Run {self.id} is still going after {timeout:g} s. Wait again, or cancel.")
-        except KeyboardInterrupt:
-            self._job.cancel()
-            raise
 
     async def _awaited(self) -> Generation:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()

@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator
 
 from nbkit.core import interrupts, progress
+from nbkit.core.interrupts import POLL_S
 from nbkit.core.tokens import Token
 from nbkit.decoding.jobs import GenerationJob, Job
-from nbkit.decoding.worker import POLL_S
 from nbkit.results.generation import Generation
-from nbkit.results.views.live import passing_progress
+from nbkit.views.live import passing_progress
 
 _QUIET_S = 2.0  # a prefill shorter than this shows no progress
 
 
 @interrupts.watched()
-def wait_for(job: Job) -> None:
-    """Wait for the end and raise the job's error, if it has one. An interrupt cancels the job."""
+def wait_for(job: Job, timeout: float = math.inf) -> bool:
+    """Wait for the end and raise the job's error, or return `False` at the timeout. An interrupt cancels the job."""
+    deadline = job.elapsed() + timeout
     try:
         with passing_progress():
-            while not job.wait(POLL_S):
-                answering = isinstance(job, GenerationJob) and job.count
-                if not answering and job.elapsed() > _QUIET_S:
+            while not job.wait(min(POLL_S, max(0, deadline - job.elapsed()))):
+                if job.elapsed() >= deadline:
+                    return False
+                if job.elapsed() > _QUIET_S and not (isinstance(job, GenerationJob) and job.count):
                     progress.report(job.progress())
-    finally:
+    except BaseException:
         job.cancel()
+        raise
     if job.error is not None:
         raise job.error
+    return True
 
 
 class Stream:
     """The tokens of an answer as they arrive. Leaving a loop over it, or dropping it, cancels the answer."""
 
-    def __init__(self, job: GenerationJob, owner: object) -> None:
+    def __init__(self, job: GenerationJob, model: object) -> None:
         self._job = job
-        self._owner = owner  # a model closes when nothing refers to it
+        self._model = model  # a model closes when nothing refers to it
         self._next = 0
         job.when_done(weakref.finalize(self, interrupts.finalize, job.cancel).detach)
 

@@ -1,1 +1,1 @@
-"""Results as plain data, and how they look."""
+"""Results as plain data."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
+from nbkit.results.display import Displayed, draw
 from nbkit.results.profile import ProfilingData
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 _TIMED = ("ttft_s", "prefill_speed", "decoding_speed")
 _COUNTED = {"read_tokens": "prompt_tokens", "cached_tokens": "cached_tokens", "generated_tokens": "generated_tokens"}
-_HOST_ONLY = ("llama_cpp", "onnx")
+_NO_GPU_MEMORY_REPORT = ("llama_cpp", "onnx")
 
 
 class Spread(NamedTuple):
@@ -41,24 +42,45 @@ class BenchRow:
     n_threads: int | None = None
     n_threads_batch: int | None = None
 
-    @property
-    def _memory_is_partial(self) -> bool:
-        """These engines do not say what they hold on a GPU."""
-        return self.model is not None and self.model.device != "cpu" and self.model.backend in _HOST_ONLY
 
-    def _spread(self, measure: str) -> Spread:
-        if measure == "peak_memory_bytes":
-            return Spread(None if self._memory_is_partial else self.peak_memory_bytes)
-        values = [value for profile in self.profiles if (value := getattr(profile, measure)) is not None]
-        return Spread(*np.percentile(values, [50, 25, 75]).tolist()) if len(values) > 1 else Spread(*values)
+def spread(row: BenchRow, measure: str) -> Spread:
+    """The median and quartiles, over the row's runs, of an attribute of `ProfilingData`."""
+    if measure == "peak_memory_bytes":
+        return Spread(None if _memory_is_partial(row) else row.peak_memory_bytes)
+    values = [value for profile in row.profiles if (value := getattr(profile, measure)) is not None]
+    return Spread(*np.percentile(values, [50, 25, 75]).tolist()) if len(values) > 1 else Spread(*values)
+
+
+def _memory_is_partial(row: BenchRow) -> bool:
+    return row.model is not None and row.model.device != "cpu" and row.model.backend in _NO_GPU_MEMORY_REPORT
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Benchmark:
-    """`hardware` and `versions` are those of the machine that ran `bench`, which a server's need not be."""
+class Benchmark(Displayed):
+    """Speed and memory, measured over models and prompt lengths. `nbkit.bench` returns it.
+
+    A notebook shows it as a table, with the best figures in bold.
+
+    Attributes:
+        last: The latest result, on the class. After an interrupt, it holds the rows that were finished.
+        rows: One for each model and prompt length, with a `ProfilingData` for each timed run in its `profiles`.
+        new_tokens: The tokens generated in each run.
+        repeats: The timed runs in each row.
+        hardware: `cpu`, `cores`, `memory_bytes`, `gpu`, `system` and `date`. They describe the machine that ran
+            `bench`, which may not be a server's.
+        versions: The versions of Python, nbkit and the engines' packages on that machine.
+        stop_reason: `completed`, or else why the run ended early.
+
+    Examples:
+        >>> from transformers import pipeline
+        >>> pipe = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> model = nbkit.load(pipe.model, tokenizer=pipe.tokenizer)
+        >>> result = nbkit.bench({"smol": model}, prompt_tokens=8, new_tokens=2, repeats=1)
+        >>> [(row.name, row.prompt_tokens, len(row.profiles)) for row in result.rows]
+        [('smol', 8, 1)]
+    """
 
     last: ClassVar[Benchmark | None] = None
-    """The latest result. After an interrupt, it holds the rows that were finished."""
 
     rows: list[BenchRow]
     new_tokens: int
@@ -70,24 +92,48 @@ class Benchmark:
 
     @property
     def notes(self) -> list[str]:
-        """Why a figure is missing, or is not quite what was asked for."""
+        """Sentences on why a figure is missing, or is not quite what was asked for.
+
+        Examples:
+            >>> from transformers import pipeline
+            >>> pipe = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> model = nbkit.load(pipe.model, tokenizer=pipe.tokenizer)
+            >>> result = nbkit.bench({"smol": model}, prompt_tokens=8, new_tokens=2, repeats=1)
+            >>> result.notes
+            ['smol was timed in this process, and its memory is unknown: ...']
+        """
         notes = list(self._remarks)
         if self.stop_reason is StopReason.USER:
             notes.insert(0, "Interrupted. The rows that were finished are kept in nbkit.Benchmark.last.")
         for row in self.rows:
-            read, cached, generated = (row._spread(measure).median for measure in _COUNTED.values())
+            read, cached, generated = (spread(row, measure).median for measure in _COUNTED.values())
             if read not in (None, row.prompt_tokens):
                 notes.append(f"{row.name} takes text, so its prompts are only near these lengths. See read_tokens.")
             if cached and cached > row.prompt_tokens / 10:
                 notes.append(f"{row.name} had part of its prompts cached. See cached_tokens.")
             if generated is not None and generated < self.new_tokens:
                 notes.append(f"{row.name} ended its answers early. See generated_tokens.")
-            if row._memory_is_partial:
+            if _memory_is_partial(row):
                 notes.append(f"The memory of {row.name} is unknown: its engine does not report what it holds on a GPU.")
         return list(dict.fromkeys(notes))
 
     def to_frame(self) -> pd.DataFrame:
-        """One row for each model and prompt length: medians, with their quartiles in the `_q1` and `_q3` columns."""
+        """A DataFrame with a row for each model and prompt length. Its `attrs` hold `hardware` and `versions`.
+
+        Returns:
+            The columns `model`, `engine` and `prompt_tokens`; the medians `ttft_s`, `prefill_speed` and
+            `decoding_speed` (tokens a second), each with its quartiles in `_q1` and `_q3` columns;
+            `peak_memory_bytes`; the engine's own counts `read_tokens`, `cached_tokens` and `generated_tokens`;
+            `n_threads`, `n_threads_batch` and `error`.
+
+        Examples:
+            >>> from transformers import pipeline
+            >>> pipe = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> model = nbkit.load(pipe.model, tokenizer=pipe.tokenizer)
+            >>> result = nbkit.bench({"smol": model}, prompt_tokens=8, new_tokens=2, repeats=1)
+            >>> result.to_frame()[["model", "read_tokens", "generated_tokens"]].values.tolist()
+            [['smol', 8.0, 2.0]]
+        """
         import pandas as pd
 
         timed = [measure + ending for measure in _TIMED for ending in ("", "_q1", "_q3")]
@@ -97,9 +143,9 @@ class Benchmark:
                 row.name,
                 row.model and row.model.engine,
                 row.prompt_tokens,
-                *(value for measure in _TIMED for value in row._spread(measure)),
-                row._spread("peak_memory_bytes").median,
-                *(row._spread(measure).median for measure in _COUNTED.values()),
+                *(value for measure in _TIMED for value in spread(row, measure)),
+                spread(row, "peak_memory_bytes").median,
+                *(spread(row, measure).median for measure in _COUNTED.values()),
                 row.n_threads,
                 row.n_threads_batch,
                 row.error,
@@ -112,16 +158,17 @@ class Benchmark:
         return frame
 
     def plot(self) -> Figure:
-        """A plotly figure, with a panel for each measure."""
-        from nbkit.results.views.bench_chart import bench_bundle
-        from nbkit.results.views.chart import Chart
+        """A plotly figure, with a panel for each measure and a bar for each model and prompt length.
 
-        return Chart.of(bench_bundle(self))
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from nbkit.results.views.bench_table import bench_view
-
-        return bench_view(self)._repr_mimebundle_()
+        Examples:
+            >>> from transformers import pipeline
+            >>> pipe = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> model = nbkit.load(pipe.model, tokenizer=pipe.tokenizer)
+            >>> result = nbkit.bench({"smol": model}, prompt_tokens=8, new_tokens=2, repeats=1)
+            >>> result.plot().data[0].x
+            ('8',)
+        """
+        return draw(self, "plot")
 
     def __repr__(self) -> str:
         return f"Benchmark({', '.join(dict.fromkeys(repr(row.name) for row in self.rows))}, rows={len(self.rows)})"

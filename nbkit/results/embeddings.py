@@ -14,6 +14,7 @@ from nbkit.core import checks
 from nbkit.core.embedding import EmbeddingConfig, unit
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
+from nbkit.results.display import Displayed, draw
 from nbkit.results.profile import ProfilingData
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Provenance:
+    """What `Embeddings` know about their rows, and about the run that made them."""
+
     texts: tuple[str, ...]
     truncated: tuple[bool | None, ...]
     model: ModelInfo
@@ -33,29 +36,49 @@ class Provenance:
     """The texts' labels, if they came with any."""
 
 
-class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
-    """A float32 array with a row for each text, which also knows those texts. What is computed from it does not.
+class Embeddings(Displayed, np.ndarray[Any, np.dtype[np.float32]]):
+    """A float32 NumPy array of shape (texts, dimensions) that also knows its texts. `Embedder.embed` returns it.
 
-    It is read-only, so that no row can leave its text.
+    It is read-only, so that each row stays with its text. An array made from it, by slicing, copying or arithmetic,
+    has no texts.
+
+    Examples:
+        >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+        >>> vectors.shape, vectors.texts[2]
+        ((3, 384), 'tax law')
     """
 
     _provenance: Provenance | None = None
 
     @classmethod
     def _of(cls, vectors: NDArray[np.float32], provenance: Provenance | None) -> Embeddings:
-        if provenance is not None:  # over bytes, neither it nor any view of it can be made writable again
+        """Pickles call this by name."""
+        if provenance is not None:  # an array backed by bytes cannot be made writable, nor can its views
             vectors = np.frombuffer(vectors.tobytes(), vectors.dtype).reshape(vectors.shape)
         embeddings = vectors.view(cls)
-        embeddings._provenance = provenance
+        embeddings._provenance = provenance  # noqa: SLF001
         return embeddings
 
     @property
     def texts(self) -> tuple[str, ...]:
+        """The text of each row.
+
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.texts
+            ('a cat', 'a kitten', 'tax law')
+        """
         return self._known().texts
 
     @property
     def index(self) -> pd.Index:
-        """The labels of the Series that was embedded, or else the rows' numbers."""
+        """The pandas index of the Series that was embedded, or else the row numbers.
+
+        Examples:
+            >>> vectors = embedder.embed(pd.Series({"x": "a cat", "y": "a kitten", "z": "tax law"}))
+            >>> list(vectors.index)
+            ['x', 'y', 'z']
+        """
         import pandas as pd
 
         known = self._known()
@@ -63,38 +86,88 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
 
     @property
     def truncated(self) -> tuple[bool | None, ...]:
-        """For each text, whether it was cut at `model.n_ctx` tokens. `None` where a server does not say."""
+        """For each text, whether it was cut at `model.n_ctx` tokens. `None` where a server does not say.
+
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.truncated
+            (False, False, False)
+        """
         return self._known().truncated
 
     @property
     def model(self) -> ModelInfo:
+        """The `ModelInfo` of the model that made the vectors.
+
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.model == embedder.info
+            True
+        """
         return self._known().model
 
     @property
     def config(self) -> EmbeddingConfig:
+        """The options that the texts were embedded with.
+
+        Examples:
+            >>> embedder.embed(["a cat"], normalize=False).config.normalize
+            False
+        """
         return self._known().config
 
     @property
     def profile(self) -> ProfilingData:
+        """The time, tokens and memory that embedding took.
+
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.profile.prompt_tokens
+            12
+        """
         return self._known().profile
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """Remarks that are shown with the result, such as that texts were truncated.
+
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.notes
+            ()
+        """
         return self._known().notes
 
     def similarity(self) -> NDArray[np.float32]:
-        """The cosine of every pair of rows."""
+        """The cosine of every pair of rows, as a float32 array of shape (texts, texts).
+
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> cosines = vectors.similarity()
+            >>> cosines.shape, bool(cosines[0, 1] > cosines[0, 2])
+            ((3, 3), True)
+        """
         rows = unit(np.asarray(self))
         return np.asarray(np.clip(rows @ rows.T, -1, 1))
 
     def nearest(self, query: Any, *, k: int = 5) -> Neighbours:
-        """The `k` texts with the highest cosine to `query`: a vector, or the number of a row, which is left out."""
+        """The texts with the highest cosine to a row or a vector. To search by text, use `Embedder.nearest`.
+
+        Args:
+            query: A row number, which is then left out of the result, or a vector from the same model.
+            k: The most texts to return.
+
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.nearest(0, k=1).texts
+            ('a kitten',)
+        """
         k, texts, rows = checks.whole("k", k, 1), self.texts, np.asarray(self)
         own, label, about = None, "a vector", self._known()
         if isinstance(query, numbers.Integral):
             own = checks.whole("The row", query, -len(rows), len(rows) - 1) % len(rows)
             query, label = rows[own], texts[own]
-        elif isinstance(query, Embeddings) and query._provenance and len(query) == 1:
+        elif isinstance(query, Embeddings) and hasattr(query, "texts") and len(query) == 1:
             label, about = query.texts[0], replace(about, profile=query.profile)
             if query.truncated[0]:
                 about = replace(about, notes=(*about.notes, "The query was truncated at the model's limit."))
@@ -114,21 +187,36 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
         )
 
     def heatmap(self) -> Figure:
-        """A plotly figure of the cosine of every pair of texts."""
-        from nbkit.results.views.chart import Chart
-        from nbkit.results.views.similarity import similarity_bundle
+        """A plotly figure of the cosine of every pair among the first 200 texts.
 
-        return Chart.of(similarity_bundle(self))
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> np.shape(vectors.heatmap().data[0].z)
+            (3, 3)
+        """
+        return draw(self, "heatmap")
 
     def map(self) -> Figure:
-        """A plotly figure of the texts on their first two principal components, with each text on hover."""
-        from nbkit.results.views.chart import Chart
-        from nbkit.results.views.text_map import map_bundle
+        """A plotly figure of up to 5,000 evenly spaced texts on their first two principal components.
 
-        return Chart.of(map_bundle(self))
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.map().data[0].hovertext[2]
+            '<b>2</b>  tax law'
+        """
+        return draw(self, "map")
 
     def to_frame(self) -> pd.DataFrame:
-        """One row a text, under `index`: `text`, `truncated` and `embedding`."""
+        """A DataFrame with a row for each text, on `index`.
+
+        Returns:
+            The columns `text`, `truncated` and `embedding`, an array of shape (dimensions,).
+
+        Examples:
+            >>> vectors = embedder.embed(pd.Series({"x": "a cat", "y": "a kitten", "z": "tax law"}))
+            >>> vectors.to_frame().loc["y", "embedding"].shape
+            (384,)
+        """
         import pandas as pd
 
         truncated = pd.array(list(self.truncated), dtype="boolean")
@@ -171,9 +259,12 @@ class Embeddings(np.ndarray[Any, np.dtype[np.float32]]):
         return repr(np.asarray(self))
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from nbkit.results.views.similarity import embeddings_view
+        return super()._repr_mimebundle_() if self._provenance else {}
 
-        return embeddings_view(self)._repr_mimebundle_() if self._provenance else {}
+
+def embeddings_of(vectors: NDArray[np.float32], provenance: Provenance | None) -> Embeddings:
+    """Attach their texts to `vectors`, of shape (texts, dimensions)."""
+    return Embeddings._of(vectors, provenance)  # noqa: SLF001
 
 
 class _DerivedError(InputError, AttributeError):
@@ -181,10 +272,23 @@ class _DerivedError(InputError, AttributeError):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Neighbours:
-    """The texts nearest to `query`, the nearest first. `similarities` are their cosines.
+class Neighbours(Displayed):
+    """The texts nearest to a query, nearest first. `Embeddings.nearest` and `Embedder.nearest` return it.
 
-    `indices` are their labels in the Series that they came from, or else their rows.
+    Attributes:
+        query: The text that was searched for, or "a vector".
+        indices: Each text's label in the Series that was embedded, or else its row number.
+        texts: The texts.
+        similarities: The cosine of each text to the query.
+        model: The `ModelInfo` of the model that ran.
+        profile: The times of embedding the query, or else the texts.
+        notes: Remarks that are shown with the result.
+
+    Examples:
+        >>> vectors = embedder.embed(pd.Series({"x": "a cat", "y": "a kitten", "z": "tax law"}))
+        >>> found = vectors.nearest(0, k=2)
+        >>> found.indices, found.texts
+        (('y', 'z'), ('a kitten', 'tax law'))
     """
 
     query: str
@@ -199,11 +303,23 @@ class Neighbours:
 
     @property
     def positions(self) -> tuple[int, ...]:
-        """Their rows among the vectors."""
+        """Each text's row number among the vectors, whatever its label.
+
+        Examples:
+            >>> vectors = embedder.embed(pd.Series({"x": "a cat", "y": "a kitten", "z": "tax law"}))
+            >>> vectors.nearest(0, k=2).positions
+            (1, 2)
+        """
         return self._positions or self.indices
 
     def to_frame(self) -> pd.DataFrame:
-        """`text` and `similarity`, under `indices`."""
+        """A DataFrame with the columns `text` and `similarity`, indexed by `indices`.
+
+        Examples:
+            >>> vectors = embedder.embed(pd.Series({"x": "a cat", "y": "a kitten", "z": "tax law"}))
+            >>> vectors.nearest(0, k=1).to_frame()["text"].to_dict()
+            {'y': 'a kitten'}
+        """
         import pandas as pd
 
         labels, names = list(self.indices), self._index_names or (None,)
@@ -211,17 +327,17 @@ class Neighbours:
         return pd.DataFrame({"text": self.texts, "similarity": self.similarities}, index=index)
 
     def plot(self) -> Figure:
-        from nbkit.results.views.chart import Chart
+        """A plotly figure with a bar for each of the first 50 texts.
 
-        return Chart.of(self._repr_mimebundle_())
+        Examples:
+            >>> vectors = embedder.embed(["a cat", "a kitten", "tax law"])
+            >>> vectors.nearest(0, k=2).plot().data[1].hovertext
+            ('a kitten', 'tax law')
+        """
+        return draw(self, "plot")
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __repr__(self) -> str:
         return f"Neighbours({reprlib.repr(self.query)}, indices={reprlib.repr(list(self.indices))})"
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from nbkit.results.views.neighbours import neighbours_bundle
-
-        return neighbours_bundle(self)

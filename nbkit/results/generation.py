@@ -11,30 +11,53 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from nbkit.core.audio import Audio, open_audio
+from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import Schema
 from nbkit.core.errors import InputError
 from nbkit.core.filled import spans_of, with_spans
 from nbkit.core.identity import ModelInfo
-from nbkit.core.images import encoded, open_image
-from nbkit.core.thinking import ReplyFormat, Split
+from nbkit.core.options import derive
+from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
+from nbkit.media.audio import open_audio
+from nbkit.media.images import encoded, open_image
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.storage import load_document, save_document, token_from_json, token_to_json
-from nbkit.results.views.markup import View
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _VERSION = 3
-_WHOLE = (StopReason.EOS, StopReason.STOP_SEQUENCE)
+_NATURAL_ENDS = (StopReason.EOS, StopReason.STOP_SEQUENCE)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Generation(ScoredText):
-    """Plain data: it holds no model. `prompt` is the text as the model saw it, after the chat template."""
+    """A model's answer, with every token's probability. `LLM.generate` returns it.
+
+    It is plain data that holds no model, so it can be pickled or saved. A notebook shows it as a heatmap.
+
+    Attributes:
+        tokens: Each generated `Token`, without the end token.
+        profile: The request's times and token counts.
+        model: The `ModelInfo` of the model that ran.
+        notes: Remarks that are shown with the result.
+        stop_reason: Why it ended.
+        prompt: The text as the model saw it, after the chat template.
+        prompt_ids: The prompt's token ids, or `None` where a backend does not give them.
+        config: The options that it ran with, including the seed.
+        end_token: The token that ended it, if one did.
+        choice_probs: Under `choices`, the probability of each. Otherwise `None`.
+        images: The prompt's images, as PIL images.
+        audio: The prompt's sounds.
+
+    Examples:
+        >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+        >>> gen.text, len(gen.tokens), gen.stop_reason.value
+        (' four, five', 3, 'length')
+    """
 
     stop_reason: StopReason
     prompt: str
@@ -48,32 +71,70 @@ class Generation(ScoredText):
 
     @property
     def seed(self) -> int | None:
+        """The seed that was passed or drawn. Pass it again to repeat the answer.
+
+        Examples:
+            >>> gen = llm.generate("Name a colour.", max_tokens=2, seed=7)
+            >>> gen.seed
+            7
+        """
         return self.config.seed
 
     @property
     def thinking(self) -> str | None:
-        """The thought before the answer, without its markers."""
+        """The thought before the answer, without its markers, or `None` if the model did not think.
+
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+            >>> gen.thinking is None
+            True
+        """
         return self.text[thought].strip() if (thought := self._split.thought) else None
 
     @property
     def answer(self) -> str:
-        """The text after any thought, without its markers. It is empty if the reply ended while thinking."""
+        """The text after any thought, without its markers. It is empty if the reply ended while thinking.
+
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+            >>> gen.answer
+            ' four, five'
+        """
         return self.text[answer] if (answer := self._split.answer) else ""
 
     @property
     def answered(self) -> bool:
-        """Whether the reply got past its thought."""
+        """Whether the reply got past its thought. An answer that was then cut off counts.
+
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+            >>> gen.answered
+            True
+        """
         thought, answer, _ = self._split
-        return answer is not None and (thought is None or bool(self.answer) or self.stop_reason in _WHOLE)
+        return answer is not None and (thought is None or bool(self.answer) or self.stop_reason in _NATURAL_ENDS)
 
     @property
     def incomplete(self) -> bool:
-        """Whether the answer never began, or ended before its constraint let it."""
+        """Whether the answer never began, or ended before its constraint was satisfied.
+
+        Examples:
+            >>> llm.generate("Give a PIN.", regex="[0-9]{8}", max_tokens=2, temperature=0).incomplete
+            True
+        """
         return not self.answered or (self.config.constraint is not None and self.stop_reason != StopReason.EOS)
 
     @property
     def value(self) -> Any:
-        """Under a schema, the answer parsed: as its pydantic class, if it had one. `None` if it is incomplete."""
+        """Under a `schema`, the parsed answer: an instance of the pydantic class, if the schema was one.
+
+        It is `None` without a schema, and if the answer is incomplete.
+
+        Examples:
+            >>> gen = llm.generate("Is ice cold?", schema={"type": "boolean"}, temperature=0)
+            >>> type(gen.value)
+            <class 'bool'>
+        """
         if self.config.schema is None or self.incomplete:
             return None
         model = self.config.schema.model
@@ -81,10 +142,15 @@ class Generation(ScoredText):
 
     @property
     def confidence(self) -> float | None:
-        """The geometric mean of the answer's tokens' probabilities.
+        """The geometric mean of the probabilities of the answer's tokens. A thought does not count.
 
-        Under `choices` it is the chosen one's probability. Under another constraint, only the tokens that the model
-        had a say in count, each among those that it was allowed. It is `None` where a server does not give these.
+        Under `choices` it is the chosen one's probability. Under another constraint, forced tokens are left out, and
+        each probability is renormalised over the allowed tokens. It is `None` where a server does not give these.
+
+        Examples:
+            >>> gen = llm.generate("Is ice cold?", choices=["Yes", "No"])
+            >>> gen.confidence == gen.choice_probs[gen.answer]
+            True
         """
         if self.config.constraint is None:
             return super().confidence
@@ -101,27 +167,24 @@ class Generation(ScoredText):
     def _split(self) -> Split:
         return self._format.split(self.text)
 
-    def _thought_length(self) -> int:
-        """How many tokens come before the answer."""
-        if (answer := self._split.answer) is None:
-            return len(self.tokens)
-        return sum(token.offset + max(1, len(token.text)) <= answer.start for token in self.tokens)
-
     def _counted(self) -> list[Token]:
-        answer, tokens = self._split.answer, self.tokens[self._thought_length() :]
-        return (
-            [each for each in tokens if each.offset < answer.stop]
-            if answer and answer.stop < len(self.text)
-            else tokens
-        )
-
-    def heatmap(self, by: str = "probability") -> View:
-        from nbkit.results.views.cards import generation_view
-
-        return generation_view(self, by=by)
+        answer, tokens = self._split.answer, self.tokens[thought_length(self) :]
+        if answer and answer.stop < len(self.text):
+            return [each for each in tokens if each.offset < answer.stop]
+        return tokens
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write this generation as versioned JSON."""
+        """Write this generation as versioned JSON, with its images and audio.
+
+        Args:
+            path: The file to write or replace. A suffix of another format, such as `.csv`, is refused.
+
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+            >>> gen.save("answer.json")
+            >>> nbkit.Generation.load("answer.json").tokens == gen.tokens
+            True
+        """
         body = {
             "text": self.text,
             "stop_reason": self.stop_reason.value,
@@ -143,7 +206,16 @@ class Generation(ScoredText):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Generation:
-        """Read what `save` wrote, in this release or an earlier one."""
+        """Read what `save` wrote, in this release or an earlier one. No model is needed.
+
+        Args:
+            path: The JSON file.
+
+        Examples:
+            >>> llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0).save("answer.json")
+            >>> nbkit.Generation.load("answer.json").text
+            ' four, five'
+        """
         data = load_document(path, "generation", _VERSION)
         try:
             config, stored = _stored_config(data["config"]), data.get("reply_format")
@@ -179,26 +251,32 @@ def _stored_config(stored: dict[str, Any]) -> GenerationConfig:
     """An earlier release took schemas that are now refused, and a single choice."""
     schema, choices = stored.get("schema"), stored.get("choices")
     single = isinstance(choices, list) and len(choices) == 1
-    known: dict[str, Any] = {
-        "schema": None if schema is None else Schema(schema),
-        "choices": None if single else choices,
-    }
-    config = GenerationConfig(**stored | known)
-    if single:
-        object.__setattr__(config, "choices", tuple(stored["choices"]))
-    return config
+    schema = None if schema is None else Schema(schema)
+    config = GenerationConfig(**{**stored, "schema": schema, "choices": None if single else choices})
+    return derive(config, choices=tuple(stored["choices"])) if single else config
 
 
 def _unrecorded_format(prompt: str, config: GenerationConfig) -> ReplyFormat:
     """Before version 3, a constraint held from the first token, even where the template had opened a thought."""
-    return ReplyFormat() if config.constraint else ReplyFormat().after(prompt)
+    return ReplyFormat() if config.constraint else format_after(ReplyFormat(), prompt)
+
+
+def reply_format(reply: Generation) -> ReplyFormat:
+    """The markers that separate the reply's thought from its answer."""
+    return reply._format  # noqa: SLF001
+
+
+def thought_length(reply: Generation) -> int:
+    """How many tokens come before the answer."""
+    if (answer := reply_format(reply).split(reply.text).answer) is None:
+        return len(reply.tokens)
+    return sum(token.offset + max(1, len(token.text)) <= answer.start for token in reply.tokens)
 
 
 def unanswered(reply: Generation) -> str:
     """Why a reply has no answer."""
-    if reply.stop_reason == StopReason.EOS and reply._format.of(reply.text).left_for_another_channel(
-        reply.thinking or ""
-    ):
+    markers = detect_format(reply_format(reply), reply.text)
+    if reply.stop_reason == StopReason.EOS and left_for_another_channel(markers, reply.thinking or ""):
         return "The answer never began: after its thought, the model wrote to a tool or another channel. See the text."
     cure = {
         StopReason.LENGTH: "Raise max_tokens",
@@ -206,6 +284,5 @@ def unanswered(reply: Generation) -> str:
         StopReason.EOS: "Try again",
     }.get(reply.stop_reason)
     other = "" if reply.config.raw else ", or pass think=False (--no-think)"
-    return "The answer never began: the reply ended while the model was thinking." + (
-        f" {cure}{other}." if cure else ""
-    )
+    advice = f" {cure}{other}." if cure else ""
+    return f"The answer never began: the reply ended while the model was thinking.{advice}"

@@ -21,7 +21,7 @@ class Interval(NamedTuple):
 def interval(scores: Any) -> tuple[Interval, str]:
     """The interval, and its method's name.
 
-    Resampling few or equal scores gives too narrow a one. Wilson's is safe there: no scores vary more than 0s and 1s.
+    The bootstrap is too narrow for few or equal scores. Wilson's is safe there: no scores vary more than 0s and 1s.
     """
     if np.isin(scores, (0, 1)).all() or len(scores) < _ENOUGH_TO_RESAMPLE or np.ptp(scores) == 0:
         return _wilson(float(scores.mean()), len(scores)), "Wilson"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbkit.core.identity import ModelInfo
+from nbkit.results.display import Displayed
 from nbkit.results.profile import ProfilingData
 
 if TYPE_CHECKING:
@@ -17,8 +18,25 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Occlusion:
-    """`token_drops[row, column, i]` is the logprob that token `i` of the answer loses when that cell is covered."""
+class Occlusion(Displayed):
+    """Which parts of an image an answer depends on. `VLM.occlusion` returns it.
+
+    Each cell of a grid was covered in turn, and the same answer scored again.
+
+    Attributes:
+        image: The image, uncovered.
+        tokens: The text of each token of the answer.
+        token_drops: The logprob, in nats, that each token loses when a cell is covered. Its shape is
+            (rows, columns, tokens), and it is NaN for a cell that was not reached.
+        model: The `ModelInfo` of the model that ran.
+        profile: The time that it took, and why it ended.
+
+    Examples:
+        >>> gen = vlm.generate("What animal is this?", images="cat.png", detail="low", max_tokens=2, temperature=0)
+        >>> result = vlm.occlusion(gen, grid=(1, 2))
+        >>> result.token_drops.shape
+        (1, 2, 2)
+    """
 
     image: Image
     tokens: list[str]
@@ -28,30 +46,45 @@ class Occlusion:
 
     @property
     def drops(self) -> NDArray[np.float64]:
-        """For each cell, what the whole answer loses, in nats. It is negative where covering helps the answer."""
+        """The logprob that the whole answer loses, in nats, of shape (rows, columns). Negative where covering helps.
+
+        Examples:
+            >>> gen = vlm.generate("What animal is this?", images="cat.png", detail="low", max_tokens=2, temperature=0)
+            >>> result = vlm.occlusion(gen, grid=(1, 2))
+            >>> result.drops.shape
+            (1, 2)
+        """
         return np.asarray(self.token_drops.sum(axis=2))
 
     def to_frame(self) -> pd.DataFrame:
-        """One row a cell: its place in pixels, its drop, and the token that lost most."""
+        """A DataFrame with a row for each cell.
+
+        Returns:
+            The columns `row` and `column` (from 0); `x`, `y`, `width` and `height` (pixels); `drop` (nats); and
+            `token`, the one that lost most.
+
+        Examples:
+            >>> gen = vlm.generate("What animal is this?", images="cat.png", detail="low", max_tokens=2, temperature=0)
+            >>> result = vlm.occlusion(gen, grid=(1, 2))
+            >>> result.to_frame()[["row", "column"]].values.tolist()
+            [[0, 0], [0, 1]]
+        """
         import pandas as pd
 
         rows, drops = [], self.drops
         for row, column in np.ndindex(drops.shape):
             left, top, right, bottom = cell_box(self.image.size, drops.shape, row, column)
             place = {"row": row, "column": column, "x": left, "y": top, "width": right - left, "height": bottom - top}
-            rows.append({**place, "drop": drops[row, column], "token": self._weakest(row, column)})
+            rows.append({**place, "drop": drops[row, column], "token": most_affected(self, row, column)})
         return pd.DataFrame(rows)
-
-    def _weakest(self, row: int, column: int) -> str:
-        return self.tokens[int(self.token_drops[row, column].argmax())]
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from nbkit.results.views.occluding import occlusion_view
-
-        return occlusion_view(self)._repr_mimebundle_()
 
     def __repr__(self) -> str:
         return f"<Occlusion of {' × '.join(map(str, self.drops.shape))} cells>"
+
+
+def most_affected(occlusion: Occlusion, row: int, column: int) -> str:
+    """The token of the answer that loses most when this cell is covered."""
+    return occlusion.tokens[int(occlusion.token_drops[row, column].argmax())]
 
 
 def cell_box(size: tuple[int, int], shape: tuple[int, ...], row: int, column: int) -> tuple[int, int, int, int]:

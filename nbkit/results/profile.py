@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
+from nbkit.results.display import Displayed, draw
 from nbkit.results.storage import check_version
 
 if TYPE_CHECKING:
@@ -19,10 +20,29 @@ _DERIVED = ("prefill_speed", "decoding_speed", "real_time_factor")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfilingData:
-    """Times are in seconds, speeds in tokens a second, and unknown is `None`.
+class ProfilingData(Displayed):
+    """Where the time of one request went. Every result that a model made has one as its `profile`.
 
-    `load_time_s` is set only on a model's first request, and is not part of `total_time_s`.
+    Times are in seconds, and what is unknown is `None`. A notebook shows it as a timeline.
+
+    Attributes:
+        ttft_s: From the request to the first token, including any wait in the queue.
+        load_time_s: Loading the model. It is set only on a model's first request, and is not in `total_time_s`.
+        prompt_time_s: Prefill: the time spent on the prompt.
+        decode_time_s: From the first token to the last.
+        total_time_s: From the request to its end.
+        prompt_tokens: The length of the prompt, including cached tokens.
+        cached_tokens: The prompt tokens that were reused from the KV cache.
+        generated_tokens: The number of tokens generated.
+        peak_memory_bytes: The process's peak resident memory, or torch's on a GPU.
+        audio_duration_s: The length of the audio, if there was any.
+        stop_reason: Why the request ended.
+        token_times_s: When each token came, counted from the request.
+
+    Examples:
+        >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+        >>> gen.profile.prompt_tokens, gen.profile.generated_tokens
+        (6, 3)
     """
 
     ttft_s: float | None = None
@@ -40,26 +60,49 @@ class ProfilingData:
 
     @property
     def prefill_speed(self) -> float | None:
-        """Counts only the prompt tokens that were really computed."""
+        """Prompt tokens a second, not counting the cached ones.
+
+        Examples:
+            >>> nbkit.ProfilingData(prompt_tokens=100, cached_tokens=60, prompt_time_s=0.5).prefill_speed
+            80.0
+        """
         if not self.prompt_tokens or not self.prompt_time_s:
             return None
         return (self.prompt_tokens - (self.cached_tokens or 0)) / self.prompt_time_s
 
     @property
     def decoding_speed(self) -> float | None:
-        """(N − 1) / (time of the last token − time of the first)."""
+        """Generated tokens a second, after the first: `(generated_tokens - 1) / decode_time_s`.
+
+        Examples:
+            >>> nbkit.ProfilingData(generated_tokens=11, decode_time_s=0.5).decoding_speed
+            20.0
+        """
         if (self.generated_tokens or 0) < 2 or not self.decode_time_s:
             return None
         return ((self.generated_tokens or 0) - 1) / self.decode_time_s
 
     @property
     def real_time_factor(self) -> float | None:
+        """Seconds of work per second of audio. Below 1 is faster than real time.
+
+        Examples:
+            >>> nbkit.ProfilingData(total_time_s=2, audio_duration_s=8).real_time_factor
+            0.25
+        """
         if self.total_time_s is None or not self.audio_duration_s:
             return None
         return self.total_time_s / self.audio_duration_s
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field and speed as JSON values, with the format's version."""
+        """Every field and speed as JSON values, with the format's `version`.
+
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+            >>> data = gen.profile.to_dict()
+            >>> data["generated_tokens"], data["stop_reason"]
+            (3, 'length')
+        """
         return {
             "version": _VERSION,
             **vars(self),
@@ -70,6 +113,15 @@ class ProfilingData:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ProfilingData:
+        """Rebuild a profile.
+
+        Args:
+            data: What `to_dict` returned. Missing fields are unknown, and the speeds are computed again.
+
+        Examples:
+            >>> nbkit.ProfilingData.from_dict({"generated_tokens": 5, "decode_time_s": 2}).decoding_speed
+            2.0
+        """
         check_version(data.get("version", _VERSION), _VERSION, "This profile")
         values = {name: value for name, value in data.items() if name not in ("version", *_DERIVED)}
         if unknown := values.keys() - {field.name for field in fields(cls)}:
@@ -82,13 +134,11 @@ class ProfilingData:
         return cls(**values)
 
     def plot(self) -> Figure:
-        """A plotly figure: load, prefill and decode on a timeline, and the latency of each token."""
-        from nbkit.results.views.chart import Chart
-        from nbkit.results.views.timeline import profile_bundle
+        """A plotly figure: load, prefill and decode on a timeline, and the latency of each token.
 
-        return Chart.of(profile_bundle(self))
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from nbkit.results.views.timeline import profile_bundle
-
-        return profile_bundle(self)
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+            >>> [trace.name for trace in gen.profile.plot().data]
+            ['timeline', 'latency']
+        """
+        return draw(self, "plot")

@@ -28,6 +28,8 @@ _STORED: dict[str, Any] = {
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Row:
+    """One answer, without its tokens."""
+
     output: str | None = None
     stop_reason: str
     confidence: float | None = None
@@ -39,7 +41,6 @@ class Row:
     @classmethod
     def of(cls, answer: Generation, error: BaseException | None = None) -> Row:
         """An answer that failed keeps the text that it had."""
-        cause = str(error) if error else None if answer.answered else unanswered(answer)
         return cls(
             output=answer.answer if answer.answered and (answer.tokens or error is None) else None,
             stop_reason=answer.stop_reason.value,
@@ -47,7 +48,7 @@ class Row:
             generated_tokens=answer.profile.generated_tokens,
             seed=answer.seed,
             choice_probs=answer.choice_probs,
-            error=cause,
+            error=str(error) if error else None if answer.answered else unanswered(answer),
         )
 
     @classmethod

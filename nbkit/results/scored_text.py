@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import Token
+from nbkit.results.display import Displayed, draw
 from nbkit.results.profile import ProfilingData
-from nbkit.results.views.markup import View
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class ScoredText(ABC):
+class ScoredText(Displayed):
+    """The base of `Generation` and `Scores`."""
+
     tokens: list[Token]
     profile: ProfilingData
     model: ModelInfo
@@ -27,38 +30,64 @@ class ScoredText(ABC):
 
     @cached_property
     def text(self) -> str:
+        """The tokens' texts, joined. A generation's includes any thought, with its markers.
+
+        Examples:
+            >>> scores = llm.score("The cat sat on the mat.")
+            >>> scores.text
+            'The cat sat on the mat.'
+        """
         return "".join(token.text for token in self.tokens)
 
     @property
     def confidence(self) -> float | None:
-        """The geometric mean of the tokens' probabilities."""
+        """The geometric mean of the scored tokens' probabilities, or `None` if the backend gives no logprobs.
+
+        Examples:
+            >>> scores = llm.score("The cat sat on the mat.")
+            >>> round(scores.confidence * scores.perplexity, 6)
+            1.0
+        """
         logprobs = self._logprobs()
         return math.exp(sum(logprobs) / len(logprobs)) if logprobs else None
 
     def to_frame(self) -> pd.DataFrame:
-        """One row a token."""
-        import numpy as np
+        """The tokens as a DataFrame, one row each.
+
+        Returns:
+            The columns `id`, `text`, `offset` (into `text`), `logprob`, `probability`, `entropy` (nats), `rank`
+            (1 is the likeliest), `time_s` and `top` (a list of `Alternative`). An unknown value is missing.
+
+        Examples:
+            >>> scores = llm.score("The cat sat on the mat.")
+            >>> scores.to_frame()["text"].tolist()
+            ['The', ' cat', ' sat', ' on', ' the', ' mat', '.']
+        """
         import pandas as pd
 
-        kinds: dict[str, Any] = {
-            "id": "Int64",
-            "text": str,
-            "offset": "int64",
-            "logprob": "float64",
-            "entropy": "float64",
-            "rank": "Int64",
-            "time_s": "float64",
-            "top": object,
-        }
-        frame = pd.DataFrame(
-            {name: pd.Series([getattr(t, name) for t in self.tokens], dtype=kind) for name, kind in kinds.items()}
-        )
+        kinds: dict[str, Any] = {"id": "Int64", "text": str, "offset": "int64", "logprob": float, "entropy": float}
+        kinds |= {"rank": "Int64", "time_s": float, "top": object}
+        columns = {name: pd.Series([getattr(t, name) for t in self.tokens], dtype=kinds[name]) for name in kinds}
+        frame = pd.DataFrame(columns)
         frame.insert(4, "probability", np.exp(frame["logprob"]))
         return frame
 
-    @abstractmethod
-    def heatmap(self, by: str = "probability") -> View:
-        """The tokens, tinted by "probability", "entropy" or "rank"."""
+    def heatmap(self, by: str = "probability") -> Any:
+        """The tokens as tinted text, with each token's alternatives on hover.
+
+        Args:
+            by: What the tint shows: `"probability"`, `"entropy"` or `"rank"`.
+
+        Returns:
+            A static view that a notebook displays. Its `html` has no scripts, and its `text` is plain.
+
+        Examples:
+            >>> scores = llm.score("The cat sat on the mat.")
+            >>> view = scores.heatmap(by="entropy")
+            >>> "5+ nats" in view.html
+            True
+        """
+        return draw(self, by=by)
 
     def _logprobs(self) -> list[float]:
         """All that count towards a total; or none, if any of them is unknown."""
@@ -68,9 +97,6 @@ class ScoredText(ABC):
 
     def _counted(self) -> list[Token]:
         return self.tokens
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        return self.heatmap()._repr_mimebundle_()
 
     def __str__(self) -> str:
         return self.text

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.files import user_path, write_bytes
 from nbkit.core.identity import ModelInfo
-from nbkit.core.images import open_image
-from nbkit.core.media import read_media
+from nbkit.media.images import open_image
+from nbkit.media.reading import read_media
+from nbkit.results.display import Displayed, draw
 from nbkit.results.profile import ProfilingData
 
 if TYPE_CHECKING:
@@ -31,7 +32,18 @@ _SAVED_AS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 @dataclass(frozen=True)
 class BoundingBox:
-    """In pixels of the upright image, from its top left corner."""
+    """A rectangle, in pixels of the upright image.
+
+    Attributes:
+        x: From the image's left edge to the box's.
+        y: From the image's top edge to the box's.
+        width: The box's width, which is not negative.
+        height: The box's height, which is not negative.
+
+    Examples:
+        >>> nbkit.BoundingBox(10, 20, 30, 40)
+        BoundingBox(x=10.0, y=20.0, width=30.0, height=40.0)
+    """
 
     x: float
     y: float
@@ -44,17 +56,50 @@ class BoundingBox:
 
     @classmethod
     def from_corners(cls, left: float, top: float, right: float, bottom: float) -> BoundingBox:
+        """Make a box from its edges, in pixels.
+
+        Args:
+            left: The x of its left edge.
+            top: The y of its top edge.
+            right: The x of its right edge.
+            bottom: The y of its bottom edge.
+
+        Examples:
+            >>> nbkit.BoundingBox.from_corners(10, 20, 40, 60)
+            BoundingBox(x=10.0, y=20.0, width=30.0, height=40.0)
+        """
         return cls(left, top, right - left, bottom - top)
 
     @property
     def corners(self) -> tuple[float, float, float, float]:
-        """Left, top, right and bottom, as PIL's `crop` takes them."""
+        """Left, top, right and bottom, as PIL's `crop` takes them.
+
+        Examples:
+            >>> nbkit.open_image("cat.png").crop(nbkit.BoundingBox(10, 20, 30, 40).corners).size
+            (30, 40)
+        """
         return self.x, self.y, self.x + self.width, self.y + self.height
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CVResult:
-    """One label, object, segment, line of text or embedding. What the task does not give is `None`."""
+    """One label, object, segment, line of text or embedding. What the task does not give is `None`.
+
+    A function passed to `nbkit.load` may return these.
+
+    Attributes:
+        label: The name of the class.
+        class_id: The model's number for that class.
+        confidence: From 0 to 1.
+        bbox: Where it is in the upright image.
+        text: The text that was read.
+        mask: A boolean array of shape (height, width), the size of the upright image.
+        embedding: A float32 array of shape (dimensions,).
+
+    Examples:
+        >>> nbkit.CVResult("cat", confidence=0.9)
+        CVResult(label='cat', confidence=0.9)
+    """
 
     label: str | None = None
     _: KW_ONLY
@@ -63,7 +108,6 @@ class CVResult:
     bbox: BoundingBox | None = None
     text: str | None = None
     mask: NDArray[np.bool_] | None = None
-    """Of the upright image's height and width."""
     embedding: NDArray[np.float32] | None = None
 
     def __eq__(self, other: object) -> bool:
@@ -81,8 +125,24 @@ class CVResult:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class CVResults(Sequence[CVResult]):
-    """A sequence of `CVResult`, with the upright `image` that they refer to."""
+class CVResults(Displayed, Sequence[CVResult]):
+    """What a vision model found in one image, as a sequence of `CVResult`. `CVModel.infer` returns it.
+
+    A slice is a `CVResults` too. A notebook shows the image with the results drawn on it.
+
+    Attributes:
+        task: The model's task, such as `"classify"` or `"ocr"`.
+        image: The upright PIL image that boxes and masks refer to.
+        model: The `ModelInfo` of the model that ran.
+        profile: The time and memory that it took.
+        notes: Remarks that are shown with the result.
+        rotation: The degrees by which the text that was read is turned anticlockwise in `image`: 0, 90, 180 or 270.
+
+    Examples:
+        >>> results = classifier.infer("cat.png", top_k=2)
+        >>> len(results), "cat" in results[0].label
+        (2, True)
+    """
 
     _found: tuple[CVResult, ...]
     task: str
@@ -90,15 +150,20 @@ class CVResults(Sequence[CVResult]):
     model: ModelInfo
     profile: ProfilingData
     notes: tuple[str, ...] = ()
-    """Remarks that are shown with the result."""
     rotation: int = 0
-    """The degrees by which the text that was read is turned anticlockwise in `image`: 0, 90, 180 or 270."""
     _source: str | None = field(default=None, compare=False)
     """The file that the image came from, if that is known."""
 
     @property
     def text(self) -> str:
-        """All the text that was read. Pieces that stand side by side share a line."""
+        """All the text that was read, a line at a time. Pieces that stand side by side share a line.
+
+        Examples:
+            >>> def read(image):
+            ...     return [{"text": "Hello", "bbox": (0, 0, 50, 20)}, {"text": "there", "bbox": (60, 0, 50, 20)}]
+            >>> nbkit.load(read).infer("page.png").text
+            'Hello there'
+        """
         text, previous = "", None
         for result in self:
             if result.text is not None:
@@ -108,7 +173,17 @@ class CVResults(Sequence[CVResult]):
         return text[1:]
 
     def to_frame(self) -> pd.DataFrame:
-        """One row a result, with the same columns for every task."""
+        """A DataFrame with a row for each result, and the same columns for every task.
+
+        Returns:
+            The columns `label`, `class_id`, `confidence`, the box's `x`, `y`, `width` and `height`, `text`, `mask` and
+            `embedding`. What the task does not give is missing.
+
+        Examples:
+            >>> results = classifier.infer("cat.png", top_k=2)
+            >>> results.to_frame()["confidence"].is_monotonic_decreasing
+            True
+        """
         import pandas as pd
 
         kinds: dict[str, Any] = {"label": "string", "class_id": "Int64", "confidence": "float64"}
@@ -118,13 +193,27 @@ class CVResults(Sequence[CVResult]):
         return pd.DataFrame({name: pd.Series([row.get(name) for row in rows], dtype=kinds[name]) for name in kinds})
 
     def annotated(self) -> Image:
-        """A copy of the image at its full size, with the masks, boxes and labels drawn on it."""
-        from nbkit.results.views.annotating import annotated
+        """A copy of the PIL image at its full size, with the masks, boxes and labels drawn on it.
 
-        return annotated(self.image, self, self.image.size, captions=True)
+        Examples:
+            >>> results = classifier.infer("cat.png", top_k=2)
+            >>> results.annotated().size == results.image.size
+            True
+        """
+        return cast("Image", draw(self, "annotated"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the annotated image, as PNG, JPEG or WebP. The original is never replaced."""
+        """Write the annotated image. The original image is never replaced.
+
+        Args:
+            path: A file name that ends in `.png`, `.jpg`, `.jpeg` or `.webp`.
+
+        Examples:
+            >>> results = classifier.infer("cat.png", top_k=2)
+            >>> results.save("labelled.png")
+            >>> nbkit.open_image("labelled.png").size == results.image.size
+            True
+        """
         kind, file = picture_format(path), io.BytesIO()
         require_other_file(path, self._source)
         if self.task == "embed-image":
@@ -138,8 +227,8 @@ class CVResults(Sequence[CVResult]):
         write_bytes(path, file.getvalue())
 
     def _is_in(self, path: str | os.PathLike[str], annotated: bytes) -> bool:
-        """An array or bytes do not say which file they came from, so its pixels must."""
-        with suppress(ValueError):  # which an InputError is
+        """Whether `path` holds the original. An image from an array or bytes has no file name, so compare pixels."""
+        with suppress(ValueError):  # InputError is a ValueError
             data = read_media(Path(os.path.realpath(user_path(path))), "image")
             return data != annotated and open_image(data, max_pixels=self.image.width * self.image.height) == self.image
         return False
@@ -151,19 +240,11 @@ class CVResults(Sequence[CVResult]):
     def __getitem__(self, index: int | slice) -> CVResult | CVResults:
         return replace(self, _found=self._found[index]) if isinstance(index, slice) else self._found[index]
 
-    def __iter__(self) -> Iterator[CVResult]:
-        return iter(self._found)
-
     def __len__(self) -> int:
         return len(self._found)
 
     def __repr__(self) -> str:
         return f"<CVResults of {self.model.name}: {self.task}, {len(self)} found>"
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from nbkit.results.views.findings import findings_view
-
-        return findings_view(self)._repr_mimebundle_()
 
 
 def picture_format(path: str | os.PathLike[str]) -> str:
@@ -186,7 +267,7 @@ def _original_error(path: object) -> InputError:
 
 
 def _as_read(box: BoundingBox, rotation: int) -> BoundingBox:
-    """Turned clockwise about the origin."""
+    """The box in the frame in which its text is upright: turned clockwise about the origin."""
     for _ in range(rotation // 90):
         box = BoundingBox(-box.y - box.height, box.x, box.height, box.width)
     return box

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nbkit.analysis.evaluating.grading import Key, Metric
-from nbkit.analysis.evaluating.references import READINGS, read_references
+from nbkit.analysis.evaluate.grading import Key, Metric
+from nbkit.analysis.evaluate.references import READINGS, read_references
 from nbkit.core import checks
 from nbkit.core.errors import InputError, did_you_mean
 

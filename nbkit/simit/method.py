@@ -1,162 +1,131 @@
-"""The public face of the method."""
+"""The public `SIMIT` class."""
 
 from __future__ import annotations
 
-import secrets
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from nbkit.core import checks, progress
-from nbkit.core.config import GenerationConfig, build
+from nbkit.core import checks
 from nbkit.core.errors import InputError
-from nbkit.core.images import is_image, open_image
-from nbkit.core.progress import Progress
-from nbkit.core.tokens import StopReason
+from nbkit.core.messages import is_image
+from nbkit.core.options import build, options_of
 from nbkit.models.llm import LLM
-from nbkit.results.views.live import passing_progress
-from nbkit.simit import steps, tuning
-from nbkit.simit.asking import Asker
-from nbkit.simit.attempt import Studio
+from nbkit.models.signatures import takes_fields_of
+from nbkit.simit import tuning
 from nbkit.simit.config import SIMITConfig
-from nbkit.simit.query import Query
-from nbkit.simit.registry import offered
+from nbkit.simit.pipeline import CONCURRENCY, Pipeline
 from nbkit.simit.result import SIMITResult
 from nbkit.simit.tuned import Tuning
-from nbkit.simit.view import doing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_AT_ONCE = 8
-
 
 class SIMIT:
-    """A VLM that imagines its own examples when it is unsure.
+    """A vision-language model that imagines solved examples when it is unsure, and answers again with them.
 
-    `image_generator` paints natural pictures: it takes a description and returns a picture, as a diffusers pipeline
-    does. `last` has the results of the latest call, one a question, even after an interrupt or an error.
+    Imagining takes many times as long as a plain answer. With `k_max=0`, as in these examples, nothing is imagined.
+
+    Args:
+        vlm: A model that takes images. The difficulty filter also needs it to score a text.
+        config: The method's parameters.
+        image_generator: Paints natural pictures: it takes a description and returns a picture, as a diffusers
+            pipeline does.
+
+    Attributes:
+        last: The results of the latest call, one a question, even after an interrupt or an error.
+
+    Examples:
+        >>> simit = nbkit.simit.SIMIT(vlm, nbkit.simit.SIMITConfig(k_max=0, max_tokens=4))
+        >>> simit.answer("cat.png", "Which animal is this? One word.", detail="low")
+        SIMITResult('Cat.', budget=0, examples=0)
     """
 
     def __init__(self, vlm: LLM, config: SIMITConfig, *, image_generator: Callable[[str], Any] | None = None) -> None:
-        if not isinstance(vlm, LLM) or vlm.capabilities.images is False:
-            checks.refuse("vlm", "a model that takes images, from nbkit.load", vlm)
-        if image_generator is not None and not callable(image_generator):
-            checks.refuse("image_generator", "a function from a description to a picture", image_generator)
+        Pipeline(vlm, config, image_generator)
         self.vlm, self.config, self.image_generator = vlm, config, image_generator
         self.last: list[SIMITResult] = []
-        self._lookups: dict[object, tuning.Lookup] = {}
-        self._check(config)
+        self._tuning_cache: dict[object, tuning.RowAnswers] = {}
 
     def answer(self, image: Any, question: str, **options: Any) -> SIMITResult:
-        """Answer a question about a picture. `options` are those of `generate`, for the first and final answers."""
-        return self._run([self._parts(image, question)], self.config, options)[0]
+        """Answer a question about a picture.
+
+        Args:
+            image: Anything that `nbkit.open_image` takes.
+            question: The question, as text.
+            **options: Those of `LLM.generate` except `raw` and `images`, for the first and final answers.
+                Here `temperature` is 0 by default, and `max_tokens` is the config's.
+
+        Examples:
+            >>> simit = nbkit.simit.SIMIT(vlm, nbkit.simit.SIMITConfig(k_max=0))
+            >>> simit.answer("cat.png", "Which animal is this? One word.", detail="low", max_tokens=4).answer
+            'Cat.'
+        """
+        pipeline = Pipeline(self.vlm, self.config, self.image_generator)
+        return pipeline.run([pipeline.prompt(image, question)], options, partial(setattr, self, "last"))[0]
 
     def answer_batch(
-        self, images: Iterable[Any], questions: Iterable[str], *, concurrency: int = _AT_ONCE, **options: Any
+        self, images: Iterable[Any], questions: Iterable[str], *, concurrency: int = CONCURRENCY, **options: Any
     ) -> list[SIMITResult]:
-        """Answer a question about each picture, in order. The requests of `concurrency` questions overlap."""
+        """Answer a question about each picture.
+
+        Args:
+            images: The pictures, each as `nbkit.open_image` takes it.
+            questions: One for each picture.
+            concurrency: How many questions are worked on at once, from 1 to 256.
+            **options: As for `answer`.
+
+        Returns:
+            A result for each pair, in order.
+
+        Examples:
+            >>> simit = nbkit.simit.SIMIT(vlm, nbkit.simit.SIMITConfig(k_max=0, max_tokens=1))
+            >>> results = simit.answer_batch(["cat.png"] * 2, ["Is it a cat?", "Is it a car?"], detail="low")
+            >>> [result.answer for result in results]
+            ['Yes', 'No']
+        """
         for name, given in (("images", images), ("questions", questions)):
             if isinstance(given, (str, bytes)) or is_image(given) or not isinstance(given, Iterable):
                 checks.refuse(name, "a list, with one for each answer", given)
         images, questions = list(images), list(questions)
         if len(images) != len(questions):
             raise InputError(f"images has {len(images)} and questions has {len(questions)}. Pass as many of each.")
-        width = checks.whole("concurrency", concurrency, 1, 256)
-        return self._run(list(map(self._parts, images, questions)), self.config, options, width=width)
+        concurrency = checks.whole("concurrency", concurrency, 1, 256)
+        pipeline = Pipeline(self.vlm, self.config, self.image_generator)
+        prompts = list(map(pipeline.prompt, images, questions))
+        return pipeline.run(prompts, options, partial(setattr, self, "last"), concurrency=concurrency)
 
-    def tune(
-        self,
-        frame: pd.DataFrame,
-        *,
-        image: str = "image",
-        question: str = "question",
-        answers: str = "answer",
-        answers_as: str | None = None,
-        metric: str | Callable[[str, Any], float] = "exact_match",
-        trials: int = 100,
-        max_cost: float | None = None,
-        holdout: float = 0.3,
-        seed: int = 0,
-        **options: Any,
-    ) -> Tuning:
-        """Search for the best budget and band, adopt them, and score them on a `holdout` share of the rows.
+    @takes_fields_of(tuning.Search)
+    def tune(self, frame: pd.DataFrame, **options: Any) -> Tuning:
+        """Search for the best budget and band, adopt them as `config`, and score them on held-out rows.
 
-        `image`, `question` and `answers` name columns. `max_cost` caps the mean budget of a question.
+        It needs Optuna. Any keyword that is not listed here is an option of `answer`.
+
+        Args:
+            frame: Two or more labelled questions, one a row.
+
+        Examples:
+            >>> simit = nbkit.simit.SIMIT(vlm, nbkit.simit.SIMITConfig(k_max=0, max_tokens=1))
+            >>> frame = pd.DataFrame({"image": "cat.png", "question": ["Is it a cat?"] * 2, "answer": "yes"})
+            >>> simit.tune(frame, trials=1, detail="low")
+            Tuning(exact_match: 1.000 plain, 1.000 tuned, on held-out rows)
+            >>> simit.config.enabled  # nothing beat the plain answer
+            False
         """
-        search = tuning.Search(
-            metric=metric, answers_as=answers_as, trials=trials, max_cost=max_cost, holdout=holdout, seed=seed
-        )
-        found = tuning.tune(self, frame, (image, question, answers), search, {**options, "seed": seed})
+        own = {name: options.pop(name) for name in options_of(tuning.Search) if name in options}
+        search, pipeline = build(tuning.Search, None, own), Pipeline(self.vlm, self.config, self.image_generator)
+        found = tuning.tune(pipeline, frame, search, options, self._tuning_cache, partial(setattr, self, "last"))
         self.config = found.config
         return found
 
     def __repr__(self) -> str:
         return f"<SIMIT on {self.vlm.info}>"
 
-    def _check(self, config: SIMITConfig) -> None:
-        if not isinstance(config, SIMITConfig):
-            checks.refuse("config", "a SIMITConfig", config)
-        if config.use_filter and not self.vlm.capabilities.score:
-            raise InputError(
-                f"The {self.vlm.info.backend} backend cannot score a text, which the difficulty filter needs. "
-                "Set use_filter=False in the SIMITConfig, or use an in-process backend."
-            )
-        offered(config, natural=self.image_generator is not None)
 
-    def _parts(self, image: Any, question: str) -> list[Any]:
-        if not checks.text("The question", question).strip():
-            raise InputError("The question is empty. Ask something about the picture.")
-        return [open_image(image, max_pixels=self.vlm._max_pixels), question]
-
-    def _query(
-        self, parts: Sequence[Any], config: SIMITConfig, options: Mapping[str, Any], wake: threading.Event
-    ) -> Query:
-        if refused := options.keys() & {"raw", "images"}:
-            raise InputError(f"SIMIT lays out its own prompts, so it takes no {min(refused)}. Leave it out.")
-        options = dict(options)
-        seed = secrets.randbelow(2**31) if (given := options.pop("seed", None)) is None else given
-        usual = GenerationConfig(temperature=0, max_tokens=config.max_tokens, seed=seed)
-        build(GenerationConfig, usual, options)
-        studio = Studio(
-            asker=Asker(self.vlm, usual, options, wake),
-            config=config,
-            images=[part for part in parts if not isinstance(part, str)],
-            skills=offered(config, natural=self.image_generator is not None),
-            image_generator=self.image_generator,
-        )
-        return Query(studio, SIMITResult(model=self.vlm.info, config=config, seed=int(seed), query=tuple(parts)))
-
-    def _run(
-        self,
-        prompts: Sequence[Sequence[Any]],
-        config: SIMITConfig,
-        options: Mapping[str, Any],
-        *,
-        width: int = _AT_ONCE,
-        show: Callable[[SIMITResult], None] | None = None,
-    ) -> list[SIMITResult]:
-        """Each prompt is a list of strings and opened images. `show` is given the first's progress."""
-        self._check(config)
-        wake, ending = threading.Event(), StopReason.ERROR
-        queries = [self._query(parts, config, options, wake) for parts in prompts]
-
-        def report() -> None:
-            if show:
-                show(queries[0].result())
-            elif len(queries) == 1:
-                progress.report(Progress(doing(queries[0].result()), 0))
-            else:
-                progress.report(Progress("Answering", sum(query.done for query in queries), len(queries)))
-
-        try:
-            with passing_progress():
-                steps.run(steps.together((query.run() for query in queries), width), wake, report)
-        except KeyboardInterrupt:
-            ending = StopReason.USER
-            raise
-        finally:
-            for query in queries:
-                query.end(ending)
-            self.last = [query.result() for query in queries]
-        return list(self.last)
+def answer_live(
+    simit: SIMIT, prompt: Sequence[Any], options: Mapping[str, Any], show: Callable[[SIMITResult], None]
+) -> SIMITResult:
+    """Answer a prompt of strings and opened images, and call `show` with the result so far, once a frame."""
+    pipeline = Pipeline(simit.vlm, simit.config, simit.image_generator)
+    return pipeline.run([prompt], options, partial(setattr, simit, "last"), show=show)[0]

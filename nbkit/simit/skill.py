@@ -9,7 +9,7 @@ from typing import Any
 
 from nbkit.core import checks, constraints
 from nbkit.core.errors import InputError
-from nbkit.simit.specs import check_schema, faults
+from nbkit.simit.specs import check_schema, first_fault
 
 NATURAL = "natural"
 """The router's name for the `image_generator`."""
@@ -17,10 +17,27 @@ NATURAL = "natural"
 
 @dataclass(frozen=True, kw_only=True)
 class Skill:
-    """`draw` takes a spec that meets `schema`, and returns anything that `nbkit.open_image` takes.
+    """One kind of picture that SIMIT can draw, from a JSON spec that the model writes.
 
-    The router reads `description`. What `draw` raises goes back to the model, so that it can repair the spec.
-    `examples` maps descriptions of pictures to their specs. The model is shown them, which helps a small one.
+    Attributes:
+        name: One lower-case word, other than `natural`.
+        description: What it draws. The router reads this to choose a skill.
+        schema: The JSON schema of a spec, which is an object. It may use only `type`, `enum`, `properties`,
+            `required`, `additionalProperties`, `items`, `title`, `description`, and bounds on numbers and lengths.
+        draw: Takes a spec that meets `schema`, and returns anything that `nbkit.open_image` takes. What it raises
+            goes back to the model, so that it can repair the spec.
+        examples: Descriptions of pictures, each with its spec. The model is shown them, which helps a small one.
+
+    Examples:
+        >>> from PIL import Image
+        >>> swatch = nbkit.simit.Skill(
+        ...     name="swatch",
+        ...     description="a patch of one color",
+        ...     schema={"type": "object", "properties": {"color": {"enum": ["red", "navy"]}}, "required": ["color"]},
+        ...     draw=lambda spec: Image.new("RGB", (64, 64), spec["color"]),
+        ... )
+        >>> swatch.draw({"color": "navy"}).getpixel((0, 0))
+        (0, 0, 128)
     """
 
     name: str
@@ -35,12 +52,12 @@ class Skill:
         checks.text("description", self.description)
         if not callable(self.draw):
             checks.refuse("draw", "a function from a spec to a picture", self.draw)
-        object.__setattr__(self, "schema", dict(constraints.schema("schema", self.schema)))
-        check_schema(self.schema)
+        check_schema(schema := dict(constraints.schema("schema", self.schema)))
+        object.__setattr__(self, "schema", schema)
         if self.schema.get("type") != "object":
             raise InputError('A spec is a JSON object. Give the schema "type": "object".')
         if not isinstance(self.examples, Mapping):
             checks.refuse("examples", "a dict from descriptions to specs", self.examples)
         for description, spec in self.examples.items():
-            if fault := next(faults(spec, self.schema), None):
+            if fault := first_fault(spec, self.schema):
                 raise InputError(f"The example {description!r} does not meet the schema: {fault}. Mend its spec.")

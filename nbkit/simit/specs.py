@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import json
-import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeAlias
 
 from nbkit.core.errors import InputError
+from nbkit.core.schemas.reading import Node, nodes
 
 Schema: TypeAlias = Mapping[str, Any]
 
-_TYPES: dict[str, tuple[type, ...]] = {
-    "object": (dict,),
-    "array": (list,),
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
+# jsonschema's own messages quote the whole value, which is too long for a prompt.
+_MESSAGES = {
+    "type": "{name} must be of type {rule}",
+    "enum": "{name} must be one of {rule}",
+    "required": "{name} has no {rule}",
+    "additionalProperties": "{name} must not have {rule}",
+    "minimum": "{name} must be at least {rule}",
+    "maximum": "{name} must be at most {rule}",
+    **dict.fromkeys(("minLength", "minItems"), "the length of {name} must be at least {rule}"),
+    **dict.fromkeys(("maxLength", "maxItems"), "the length of {name} must be at most {rule}"),
 }
-_BOUNDS = {"minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"}
-_KEYWORDS = {"type", "enum", "properties", "required", "additionalProperties", "items", "title", "description"}
+# What each keyword of a skill's schema may hold. There is no `$ref`, so a schema names nothing outside itself.
+_KEYWORDS: dict[str, Schema] = {
+    "type": {"enum": ["object", "array", "string", "integer", "number", "boolean"]},
+    "properties": {"type": "object", "additionalProperties": {"type": "object"}},
+    "items": {"type": "object"},
+    "additionalProperties": {"type": "boolean"},
+    "enum": {"type": "array"},
+    "required": {"type": "array", "items": {"type": "string"}},
+    **{key: {"type": "number"} for key in _MESSAGES if key.startswith(("min", "max"))},
+    **{key: {} for key in ("title", "description")},
+}
 
 
 def record(**properties: Schema) -> Schema:
@@ -44,22 +57,15 @@ def one_of(*names: str) -> Schema:
     return {"enum": list(names)}
 
 
-def check_schema(schema: object, path: str = "#") -> None:
-    """Refuse a schema that asks for something that `faults` would not check."""
-    if not isinstance(schema, Mapping):
-        raise InputError(f"A skill's schema has {reprlib.repr(schema)} at {path}. Put a schema there.")
-    for key, value in schema.items():
-        usable = key in _KEYWORDS or (key in _BOUNDS and type(value) in (int, float))
-        wanted = {"properties": dict, "required": list, "enum": list, "additionalProperties": bool}.get(key, object)
-        if not usable or not isinstance(value, wanted) or (key == "type" and value not in list(_TYPES)):
-            raise InputError(
-                f"A skill's schema cannot have {key}: {reprlib.repr(value)}, at {path}. "
-                f"Use {', '.join(sorted(_KEYWORDS | _BOUNDS))}."
-            )
-    for name, part in schema.get("properties", {}).items():
-        check_schema(part, f"{path}/properties/{name}")
-    if "items" in schema:
-        check_schema(schema["items"], f"{path}/items")
+def check_schema(schema: Node) -> None:
+    """Refuse a schema with a keyword whose faults could not be explained to a model."""
+    for path, node in nodes(schema):
+        for key, value in node.items():
+            if key not in _KEYWORDS or first_fault(value, _KEYWORDS[key]):
+                raise InputError(
+                    f"A skill's schema cannot have {key}: {reprlib.repr(value)}, at {path}. "
+                    f"Use {', '.join(sorted(_KEYWORDS))}."
+                )
 
 
 def parsed(text: str, schema: Schema) -> Any:
@@ -68,38 +74,38 @@ def parsed(text: str, schema: Schema) -> Any:
         value, _ = json.JSONDecoder().raw_decode(text, max(text.find("{"), 0))
     except (ValueError, RecursionError):
         raise ValueError("it is not whole JSON") from None
-    if fault := next(faults(value, schema), None):
+    if fault := first_fault(value, schema):
         raise ValueError(fault)
     return value
 
 
-def faults(value: Any, schema: Schema, name: str = "it") -> Iterator[str]:
-    if "type" in schema and type(value) not in _TYPES[schema["type"]]:
-        yield f"{name} must be of type {schema['type']}"
-    elif "enum" in schema and (value, type(value) is bool) not in [(v, type(v) is bool) for v in schema["enum"]]:
-        yield f"{name} must be one of {', '.join(map(str, schema['enum']))}"
-    elif isinstance(value, dict):
-        known = schema.get("properties", {})
-        yield from (f"{name} has no {key}" for key in schema.get("required", ()) if key not in value)
-        for key, part in value.items():
-            if key in known:
-                yield from faults(part, known[key], key)
-            elif schema.get("additionalProperties") is False:
-                yield f"{name} must not have {reprlib.repr(key)}"
-    elif isinstance(value, list):
-        yield from _outside(len(value), schema.get("minItems"), schema.get("maxItems"), f"the length of {name}")
-        for item in value if "items" in schema else ():
-            yield from faults(item, schema["items"], f"each of {name}")
-    elif isinstance(value, str):
-        yield from _outside(len(value), schema.get("minLength"), schema.get("maxLength"), f"the length of {name}")
-    elif isinstance(value, float) and not math.isfinite(value):
-        yield f"{name} must be finite"
-    elif type(value) in (int, float):
-        yield from _outside(value, schema.get("minimum"), schema.get("maximum"), name)
+def first_fault(value: Any, schema: Schema) -> str | None:
+    """The outermost way in which `value` breaks `schema`, in a few words."""
+    try:
+        error = min(_validator()(schema).iter_errors(value), key=lambda each: len(each.path), default=None)
+        if error is None:
+            json.dumps(value, allow_nan=False)  # jsonschema passes NaN, and numbers that no prompt could quote
+            return None
+    except (ValueError, TypeError):
+        return "every value must be finite, and of a JSON type"
+    except RecursionError:
+        return "it is nested too deeply"
+    name, rule = "it", error.validator_value
+    for step in error.path:
+        name = f"each of {name}" if isinstance(step, int) else step
+    if error.validator == "enum":
+        rule = ", ".join(map(str, rule))
+    elif error.validator == "required":
+        rule = next(key for key in rule if key not in error.instance)
+    elif error.validator == "additionalProperties":
+        rule = reprlib.repr(next(key for key in error.instance if key not in error.schema.get("properties", {})))
+    return _MESSAGES[error.validator].format(name=name, rule=rule)
 
 
-def _outside(number: float, low: float | None, high: float | None, name: str) -> Iterator[str]:
-    if low is not None and number < low:
-        yield f"{name} must be at least {low}"
-    if high is not None and number > high:
-        yield f"{name} must be at most {high}"
+@cache
+def _validator() -> Any:
+    """To JSON Schema 3.0 is an integer, but a skill's `draw` could not count with it."""
+    from jsonschema import Draft202012Validator, validators  # type: ignore[import-untyped]
+
+    types = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
+    return validators.extend(Draft202012Validator, type_checker=types)

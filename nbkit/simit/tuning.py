@@ -1,32 +1,31 @@
-"""Tuning the budget and the band. The model is run once for each row, so that a trial is only look-ups."""
+"""Tuning the budget and the band. The model runs once for each row, so that a trial only looks answers up."""
 
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbkit import metrics
 from nbkit.core import checks, progress
-from nbkit.core.config import Validated
 from nbkit.core.errors import InputError
-from nbkit.core.images import image_digest
+from nbkit.core.options import Options, option, options_of
 from nbkit.core.progress import Progress
+from nbkit.media.images import image_digest
+from nbkit.metrics.lookup import metric_named
+from nbkit.models.window import job_window
 from nbkit.results.generation import Generation
-from nbkit.results.views.live import passing_progress
-from nbkit.simit import steps
 from nbkit.simit.config import SIMITConfig
+from nbkit.simit.coroutines import Task, concurrently, run_to_end
 from nbkit.simit.labelled import Row, labelled_rows
+from nbkit.simit.pipeline import Pipeline
 from nbkit.simit.query import Query
-from nbkit.simit.registry import offered, require
+from nbkit.simit.registry import require
+from nbkit.simit.result import SIMITResult
 from nbkit.simit.tuned import TUNED, HeldOut, Trial, Tuning
-
-if TYPE_CHECKING:
-    from nbkit.simit.method import SIMIT
+from nbkit.views.live import passing_progress
 
 Subset = tuple[int, ...]
 _ROWS_AT_ONCE = 4
@@ -35,29 +34,23 @@ _TIE_BREAK = 1e-6  # of equal scores, the cheaper is better
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search(Validated):
-    metric: Any
-    answers_as: str | None
-    trials: int
-    max_cost: float | None
-    holdout: float
-    seed: int
+class Search(Options):
+    """The options of `SIMIT.tune`."""
 
-    def __post_init__(self) -> None:
-        self._check("metric", lambda _, metric: metrics._named(metric))
-        self._check("trials", checks.whole, 1, 100_000)
-        self._check_if_set("max_cost", checks.real, 0, 1000)
-        self._check("holdout", checks.real, 0.01, 0.99)
-        self._check("seed", checks.whole, 0, 2**32 - 1)
-
-    def score(self, answer: str, row: Row) -> float:
-        score = self.metric(answer, row.key.accepted(answer))
-        return checks.real("A metric's score", score * 1.0 if hasattr(score, "real") else score, 0, 1)
+    image: Any = option("image", "The column of pictures.")
+    question: Any = option("question", "The column of questions.")
+    answers: Any = option("answer", "The column of answers. A cell may be a list of accepted ones.")
+    answers_as: Any = option(None, "Settles how to read a column that has two readings, as in `nbkit.evaluate`.")
+    metric: Any = option("exact_match", "A metric's name, or a function of a prediction and its references.")
+    trials: int = option(100, "How many configs to try.", bounds=(1, 100_000))
+    max_cost: float | None = option(None, "A cap on the mean budget of a question.", bounds=(0, 1000))
+    holdout: float = option(0.3, "The share of the rows that is kept out of the search.", bounds=(0.01, 0.99))
+    seed: int = option(0, "Seeds the split, the search and the model's sampling.", bounds=(0, 2**32 - 1))
 
 
 @dataclass(frozen=True)
-class Lookup:
-    """One row's first confidence, its candidates' confidences, and its answer with each subset of them."""
+class RowAnswers:
+    """One row's first confidence, its examples' confidences, and its answer with each subset of the examples."""
 
     p0: float | None
     confidences: list[float | None]
@@ -68,79 +61,94 @@ class Lookup:
         return tuple(usable[: config.budget(self.p0)])
 
 
-def tune(simit: SIMIT, frame: Any, columns: Sequence[str], search: Search, options: Mapping[str, Any]) -> Tuning:
+def tune(
+    pipeline: Pipeline,
+    frame: Any,
+    search: Search,
+    options: Mapping[str, Any],
+    cache: dict[object, RowAnswers],
+    store: Callable[[list[SIMITResult]], object],
+) -> Tuning:
+    """Finished rows go into `cache`, so that tuning again does not rerun them. `store` gets the held-out results."""
+    metric, options = metric_named(search.metric), {**options, "seed": search.seed}
     require("optuna")
-    simit._check(simit.config)
-    if not simit.config.use_examples:
+    if not pipeline.config.use_examples:
         raise InputError("With use_examples=False no example changes an answer. Switch it on to tune.")
-    rows = labelled_rows(frame, columns, simit._parts, search.metric, search.answers_as)
+
+    def score(answer: str, row: Row) -> float:
+        value = metric(answer, row.key.accepted(answer))
+        return checks.real("A metric's score", value * 1.0 if hasattr(value, "real") else value, 0, 1)
+
+    def evaluate(config: SIMITConfig) -> Trial:
+        subsets = [each.subset(config) for each in answered]
+        mean = fmean(each[subset] for each, subset in zip(scores, subsets, strict=True))
+        return Trial(config, mean, fmean(config.budget(each.p0) for each in answered), fmean(map(len, subsets)))
+
+    columns = (search.image, search.question, search.answers)
+    rows = labelled_rows(frame, columns, pipeline.prompt, metric, search.answers_as)
     for row in rows:  # so that a metric that cannot score these rows fails now
-        search.score(row.key.references[0], row)
+        score(row.key.references[0], row)
     count = min(max(1, round(search.holdout * len(rows))), len(rows) - 1)
     held = set(Random(search.seed).sample(range(len(rows)), count))
     tuning_rows, held_rows = ([row for at, row in enumerate(rows) if (at in held) == side] for side in (False, True))
     with passing_progress():
-        start, lookups = simit.config.replace(enabled=True), _lookups(simit, tuning_rows, options)
+        start, answered = pipeline.config.replace(enabled=True), _answer_rows(pipeline, tuning_rows, options, cache)
         scores = [
-            {subset: search.score(answer, row) for subset, answer in lookup.answers.items()}
-            for row, lookup in zip(tuning_rows, lookups, strict=True)
+            {subset: score(answer, row) for subset, answer in each.answers.items()}
+            for row, each in zip(tuning_rows, answered, strict=True)
         ]
-
-        def tried(config: SIMITConfig) -> Trial:
-            subsets = [lookup.subset(config) for lookup in lookups]
-            score = fmean(each[subset] for each, subset in zip(scores, subsets, strict=True))
-            cost = fmean(config.budget(lookup.p0) for lookup in lookups)
-            return Trial(config, score, cost, fmean(map(len, subsets)))
-
         # Ties go to the earliest, so imagining stays on only if it beats the plain answer.
-        trials = [tried(start.replace(enabled=False)), tried(start), *_searched(start, tried, search)]
-        best = max(trials, key=lambda trial: _worth(trial, search.max_cost))
-        results = simit._run([row.parts for row in held_rows], best.config, options)
+        trials = [evaluate(start.replace(enabled=False)), evaluate(start), *_search(start, evaluate, search)]
+        best = max(trials, key=lambda trial: _objective(trial, search.max_cost))
+        tuned = Pipeline(pipeline.vlm, best.config, pipeline.image_generator)
+        results = tuned.run([row.parts for row in held_rows], options, store)
     held_out = []
     for row, result in zip(held_rows, results, strict=True):
         plain = result.first.answer.strip() if result.first else ""
-        marks = search.score(plain, row), search.score(result.answer, row)
-        held_out.append(HeldOut(row.label, plain, result.answer, *marks, result.budget or 0, len(result.examples)))
-    name = getattr(search.metric, "__name__", type(search.metric).__name__)
+        both = score(plain, row), score(result.answer, row)
+        held_out.append(HeldOut(row.label, plain, result.answer, *both, result.budget or 0, len(result.examples)))
+    name = getattr(metric, "__name__", type(metric).__name__)
     return Tuning(metric=name, tuning_rows=len(tuning_rows), _best=best, _trials=trials, _held_out=held_out)
 
 
-def _lookups(simit: SIMIT, rows: Sequence[Row], options: Mapping[str, Any]) -> list[Lookup]:
-    """Finished rows stay with `simit`, so tuning again, or after an interrupt, does not run them twice."""
-    widest = {**{name: getattr(SIMITConfig(), name) for name in TUNED}, "t_low": 0, "t_high": 1}
-    config = simit.config.replace(**widest, enabled=True, use_aba=False, use_examples=False)
-    skills = tuple(offered(config, natural=simit.image_generator is not None).values())
-    setting = (simit.vlm.info, config, skills, repr(simit.image_generator), repr(sorted(options.items())))
-    keys = [(setting, image_digest(row.parts[0]), row.parts[1]) for row in rows]
-    cache, wake = simit._lookups, threading.Event()
+def _answer_rows(
+    pipeline: Pipeline, rows: Sequence[Row], options: Mapping[str, Any], cache: dict[object, RowAnswers]
+) -> list[RowAnswers]:
+    """Imagine `k_max` examples of any difficulty for each row that is not in `cache`."""
+    widest = {**{name: options_of(SIMITConfig)[name].default for name in TUNED}, "t_low": 0, "t_high": 1}
+    config = pipeline.config.replace(**widest, enabled=True, use_aba=False, use_examples=False)
+    wide = Pipeline(pipeline.vlm, config, pipeline.image_generator)
+    setup = (wide.vlm.info, config, *wide.skills.values(), repr(wide.image_generator), repr(sorted(options.items())))
+    keys = [(setup, image_digest(row.parts[0]), row.parts[1]) for row in rows]
     missing = {key: row for key, row in zip(keys, rows, strict=True) if key not in cache}
 
-    def fill(key: object, row: Row) -> steps.Steps[None]:
-        cache[key] = yield from _looked_up(simit._query(row.parts, config, options, wake))
+    def fill(key: object, row: Row) -> Task[None]:
+        cache[key] = yield from _answer_subsets(wide.query(row.parts, options, window))
 
     def report() -> None:
         progress.report(Progress("Imagining for each row", sum(key in cache for key in keys), len(keys)))
 
-    steps.run(steps.together((fill(*item) for item in missing.items()), _ROWS_AT_ONCE), wake, report)
+    with job_window() as window:
+        run_to_end(concurrently((fill(*item) for item in missing.items()), _ROWS_AT_ONCE), window, report)
     return [cache[key] for key in keys]
 
 
-def _looked_up(query: Query) -> steps.Steps[Lookup]:
+def _answer_subsets(query: Query) -> Task[RowAnswers]:
     yield from query.run()
     result = query.result()
-    lookup = Lookup(result.p0, [example.confidence for example in result.examples], {(): result.answer})
+    row = RowAnswers(result.p0, [example.confidence for example in result.examples], {(): result.answer})
 
-    def answer(subset: Subset) -> steps.Steps[None]:
+    def answer(subset: Subset) -> Task[None]:
         given: list[Generation] = []
         yield from query.answer_with([result.examples[at] for at in subset], given.append)
-        lookup.answers[subset] = given[-1].answer.strip() if given else result.answer
+        row.answers[subset] = given[-1].answer.strip() if given else result.answer
 
-    yield from steps.together(map(answer, sorted(set(_reachable(lookup.confidences)))), result.config.k_max or 1)
-    return lookup
+    yield from concurrently(map(answer, sorted(set(reachable_subsets(row.confidences)))), result.config.k_max or 1)
+    return row
 
 
-def _reachable(confidences: Sequence[float | None]) -> Iterator[Subset]:
-    """The first few candidates in each band that there can be. Without the filter, they have no confidences."""
+def reachable_subsets(confidences: Sequence[float | None]) -> Iterator[Subset]:
+    """Every subset that a trial can use: the first few examples in any band. Unfiltered ones have no confidence."""
     levels = [c or 0.0 for c in confidences]
     for low in levels:
         for high in levels:
@@ -148,7 +156,7 @@ def _reachable(confidences: Sequence[float | None]) -> Iterator[Subset]:
             yield from (tuple(inside[:count]) for count in range(1, len(inside) + 1))
 
 
-def _searched(start: SIMITConfig, tried: Callable[[SIMITConfig], Trial], search: Search) -> Iterator[Trial]:
+def _search(start: SIMITConfig, evaluate: Callable[[SIMITConfig], Trial], search: Search) -> Iterator[Trial]:
     import optuna
 
     verbosity = optuna.logging.get_verbosity()
@@ -163,12 +171,12 @@ def _searched(start: SIMITConfig, tried: Callable[[SIMITConfig], Trial], search:
         asked = study.ask()
         values = {name: asked.suggest_float(name, low, high) for name, (low, high) in _RANGES.items()}
         t_low, t_high = sorted(asked.suggest_float(end, 0, 1) for end in ("one end", "other end"))
-        yield (trial := tried(start.replace(**values, t_low=t_low, t_high=t_high)))
+        yield (trial := evaluate(start.replace(**values, t_low=t_low, t_high=t_high)))
         # Using no examples is safe and easy to find, so the search would settle there. It has been tried already.
-        study.tell(asked, _worth(trial, search.max_cost) if trial.examples else -math.inf)
+        study.tell(asked, _objective(trial, search.max_cost) if trial.examples else -math.inf)
 
 
-def _worth(trial: Trial, max_cost: float | None) -> float:
+def _objective(trial: Trial, max_cost: float | None) -> float:
     """A trial over the cap is worse than any under it, and the more so the further over."""
     if max_cost is not None and trial.cost > max_cost:
         return -1 - trial.cost

@@ -1,4 +1,4 @@
-"""How a SIMIT run looks, while it goes on and when it is over."""
+"""How a SIMIT run looks, while it goes on and when it is over, and how a tuning looks."""
 
 from __future__ import annotations
 
@@ -6,19 +6,23 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbkit.core.tokens import StopReason
+from nbkit.results.display import view_of
 from nbkit.results.generation import Generation
-from nbkit.results.views import formats, heatmap, markup
-from nbkit.results.views.cards import footer, footer_line
-from nbkit.results.views.markup import BLUE, QUIET, RULE, SMALL, WASH, View, block, counted, escape, visible
-from nbkit.results.views.pictures import thumbnail
-from nbkit.results.views.scales import scale_named
 from nbkit.simit.result import Example, SIMITResult
+from nbkit.simit.tuned import TUNED, Tuning, summary
+from nbkit.views import formats, heatmap, markup
+from nbkit.views.markup import BLUE, QUIET, RULE, SMALL, WASH, View, block, counted, escape, visible
+from nbkit.views.pictures import thumbnail
+from nbkit.views.report_parts import footer, footer_line
+from nbkit.views.scales import scale_named
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _SIDE = 104
+_ADVICE = 'A small model does better with SIMITConfig(synthesis="decomposed"), and with skills= naming just a few.'
 _ENDINGS = {None: "working…", StopReason.USER: "interrupted (user)", StopReason.ERROR: "failed (error)"}
+_CUT_OFF = {StopReason.LENGTH: "cut off at max_tokens", StopReason.CONTEXT: "cut off: context full"}
 _BORDERS = {"kept": f"1.5px solid {BLUE}", "dropped": f"1px solid {RULE}", "working": "1px dashed #888"}
 
 
@@ -49,9 +53,12 @@ class ResultView:
             parts += [self._answer("Final answer", final, over)]
             tinted += final.tokens
         if not over:
-            parts += [_heading(f"{doing(result)}…")]
+            parts += [_heading(f"{current_stage(result)}…")]
         elif result.first and result.generation is result.first:
-            parts += [_heading("The first answer stands"), _advice(result)]
+            parts += [_heading("The first answer stands")]
+            failed = result.candidates and not result.examples and result.stop_reason == StopReason.COMPLETED
+            if failed and result.config.synthesis == "batch":
+                parts += [View(block(_ADVICE, QUIET), _ADVICE)]
         if over and any(token.logprob is not None for token in tinted):
             parts += [View(heatmap.stylesheet() + heatmap.legend(tinted, self._scale), "")]
         line = _cost(result)
@@ -66,13 +73,9 @@ class ResultView:
 
     def _answer(self, title: str, generation: Generation, over: bool) -> View:
         sure = generation.confidence
-        facts = [
-            "confidence unknown" if sure is None else f"confidence {sure:.2f}",
-            {StopReason.LENGTH: "cut off at max_tokens", StopReason.CONTEXT: "cut off: context full"}.get(
-                generation.stop_reason, _ENDINGS.get(generation.stop_reason)
-            ),
-        ]
-        heading = _heading(title, ", ".join(filter(None, facts)))
+        remark = "confidence unknown" if sure is None else f"confidence {sure:.2f}"
+        ending = (_ENDINGS | _CUT_OFF).get(generation.stop_reason)
+        heading = _heading(title, f"{remark}, {ending}" if ending else remark)
         if sure is None:
             body = formats.as_text(generation.text)
         else:
@@ -110,7 +113,30 @@ class ResultView:
         return self._pictures[id(image)][1]
 
 
-def doing(result: SIMITResult) -> str:
+@view_of(SIMITResult)
+def result_view(result: SIMITResult) -> View:
+    return ResultView().of(result)
+
+
+@view_of(Tuning)
+def tuning_view(tuning: Tuning) -> View:
+    head = [tuning.metric, "plain", "tuned", "mean budget"]
+    rows = [
+        [f"{counted(size, 'row')} {side}", f"{plain:.3f}", f"{tuned:.3f}", f"{cost:.2f}"]
+        for size, side, plain, tuned, cost in summary(tuning)
+    ]
+    drawn = [[side, _bar(plain, markup.GREY), _bar(tuned, BLUE), cost] for side, plain, tuned, cost in rows]
+    found = " · ".join(f"{name} {getattr(tuning.config, name):.3g}" for name in TUNED)
+    line = found if tuning.config.enabled else "Nothing that was allowed beat the plain answer, so imagining is off."
+    html = markup.card(markup.table([[f"<b>{escape(cell)}</b>" for cell in head], *drawn]), footer(line))
+    return View(html, visible(f"{markup.aligned([head, *rows])}\n\n{line}"))
+
+
+def _bar(score: str, colour: str) -> str:
+    return f"{markup.bar(float(score), colour, width='120px')} {score}"
+
+
+def current_stage(result: SIMITResult) -> str:
     if result.budget is None:
         return "Answering"
     if not result.candidates or any(example.status == "working" for example in result.candidates):
@@ -119,19 +145,19 @@ def doing(result: SIMITResult) -> str:
 
 
 def _gauge(result: SIMITResult, budget: int) -> View:
-    """Confidence from 0 to 1, cut into the stretch that each budget has, with a mark at this answer's."""
+    """A bar of confidence from 0 to 1, divided into each budget's interval, with a mark at the first answer's."""
     config, p0 = result.config, result.p0
     if not config.enabled or not config.use_aba or p0 is None:
         line = f"Budget: {counted(budget, 'example')}, whatever the confidence."
         return View(block(line, f"{QUIET};margin-top:6px"), line)
     starts = {**config.thresholds(), config.k_max: 0.0}
-    stretches: list[tuple[int, float, float]] = []
+    intervals: list[tuple[int, float, float]] = []
     end = 1.0
     for k, start in starts.items():
         if start < end:
-            stretches, end = [(k, start, end), *stretches], start
+            intervals, end = [(k, start, end), *intervals], start
     track, ticks = "", ""
-    for k, start, end in stretches:
+    for k, start, end in intervals:
         width = f"display:inline-block;box-sizing:border-box;width:{end - start:.2%};white-space:nowrap;overflow:hidden"
         fill = "rgba(59,142,208,.45);font-weight:600" if k == budget else WASH
         edge = "border-left:1px solid #888;vertical-align:top"
@@ -139,22 +165,14 @@ def _gauge(result: SIMITResult, budget: int) -> View:
         ticks += f"<span style='{width};{edge};padding-left:3px;font-size:11px;opacity:.72'>{start:.2f}</span>"
     mark = f"<span style='display:inline-block;width:0;margin-left:{p0:.2%};text-indent:-6px'>▼</span>"
     line = f"Examples to imagine at each confidence. {p0:.2f} calls for {budget}."
-    table = ", ".join(f"{k} from {start:.2f}" for k, start, _ in reversed(stretches))
+    table = ", ".join(f"{k} from {start:.2f}" for k, start, _ in reversed(intervals))
     gauge = markup.styled(block(f"{mark}\n{track}\n{ticks}", f"{SMALL};max-width:520px;white-space:pre"))
     html = gauge + block(line, QUIET) + markup.unstyled(table)
     return View(html, f"Budget: {counted(budget, 'example')} ({table})")
 
 
-def _advice(result: SIMITResult) -> View:
-    failed = result.candidates and not result.examples and result.stop_reason == StopReason.COMPLETED
-    if not failed or result.config.synthesis != "batch":
-        return View("", "")
-    line = 'A small model does better with SIMITConfig(synthesis="decomposed"), and with skills= naming just a few.'
-    return View(block(line, QUIET), line)
-
-
 def _cost(result: SIMITResult) -> str:
-    """While the run goes on it has no time in it, so the view is sent again only when there is news."""
+    """While the run goes on it has no time in it, so the view is sent again only when it changes."""
     cost, over = result.cost, result.stop_reason is not None
     plain_s = result.first.profile.total_time_s if result.first and cost.requests > 1 else None
     facts = [

@@ -13,13 +13,26 @@ import anywidget
 import traitlets
 from IPython.display import display, update_display
 
+from nbkit.core.config import DRAW_OPTIONS, SamplerConfig
+from nbkit.core.options import options_of
 from nbkit.decoding.jobs import GenerationJob
 from nbkit.results.generation import Generation
-from nbkit.results.views import markup
-from nbkit.results.views.live import FRAME_S
-from nbkit.results.views.markup import View, visible
+from nbkit.views import markup
+from nbkit.views.live import FRAME_S
+from nbkit.views.markup import View, visible
 
 _FOLDER = Path(__file__).parent
+SLIDERS: list[dict[str, Any]] = [
+    {"name": name, "min": option.bounds[0], "max": option.slider[0], "step": option.slider[1]}
+    for name, option in options_of(SamplerConfig).items()
+    if name in DRAW_OPTIONS and option.slider
+]
+
+
+def slider_values(config: SamplerConfig) -> dict[str, Any]:
+    """Where the sliders stand for a config."""
+    values = {slider["name"]: getattr(config, slider["name"]) for slider in SLIDERS}
+    return {name: options_of(SamplerConfig)[name].off if value is None else value for name, value in values.items()}
 
 
 def script(name: str) -> str:
@@ -41,6 +54,8 @@ class Widget(anywidget.AnyWidget):
 
     _css = _FOLDER / "widgets.css"
     _outputs: Any = traitlets.Dict().tag(sync=True)
+    _sliders: Any = traitlets.List(SLIDERS).tag(sync=True)
+    _settings: Any = traitlets.Dict().tag(sync=True)
     _busy = traitlets.Bool(False).tag(sync=True)
     _job: GenerationJob | None = None
     _follower: threading.Thread | None = None
@@ -124,10 +139,8 @@ class Widget(anywidget.AnyWidget):
 def _output(mark: str, views: Sequence[View]) -> dict[str, Any]:
     """The mark finds an output both on the page, as a class, and in the notebook, as metadata."""
     html = f"<div class='{mark}'>{''.join(view.html for view in views)}</div>" if views else ""
-    return {
-        "data": View(html, "\n\n".join(view.text for view in views))._repr_mimebundle_(),
-        "metadata": {"nbkit": mark},
-    }
+    bundle = View(html, "\n\n".join(view.text for view in views))._repr_mimebundle_()
+    return {"data": bundle, "metadata": {"nbkit": mark}}
 
 
 def _described(error: Exception) -> str:

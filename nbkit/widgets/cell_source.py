@@ -12,35 +12,32 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython import get_ipython
+from PIL.Image import Image
 
-from nbkit.core.config import ModelConfig
+from nbkit.core.config import ModelConfig, is_greedy
 from nbkit.core.errors import InputError
 from nbkit.core.files import write_bytes
-from nbkit.core.images import image_digest, open_image
 from nbkit.core.messages import Message, Prompt
 from nbkit.core.tokens import StopReason
+from nbkit.media.images import image_digest, open_image
+from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
-from nbkit.widgets.attaching import Attachment
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+Attachment = tuple[str, Image]
+"""An uploaded image, after its file's name."""
 
 
 def cell_source(
-    llm: LLM,
-    prompt: Prompt,
-    options: Mapping[str, Any],
-    answer: Generation,
-    attached: Sequence[Attachment] = (),
+    llm: LLM, prompt: Prompt, options: Mapping[str, Any], answer: Generation, attached: Sequence[Attachment] = ()
 ) -> str:
     """`prompt` is a checked one. An image that is not yet a file in the working directory is saved there."""
     settings = {name: value for name, value in options.items() if name != "seed"}
     remarks = []
-    if answer.config.temperature != 0:
+    if not is_greedy(answer.config):
         if answer.seed is None:
             remarks.append("This backend takes no seed, so it may give another answer.")
         else:
@@ -73,8 +70,8 @@ def _model(llm: LLM) -> str:
     """Its variable; or else the call that loads it as it was loaded; or else a variable that it is given now."""
     if variable := variable_of(llm):
         return variable
-    if llm._loaded_as:
-        (source, config), usual = llm._loaded_as, vars(ModelConfig())
+    if loaded_as := client_of(llm).loaded_as:
+        (source, config), usual = loaded_as, vars(ModelConfig())
         given = {name: value for name, value in vars(config).items() if value != usual[name]}
         keywords = "".join(f", {name}={_plain(value)!r}" for name, value in given.items())
         return f"import nbkit\n\nnbkit.load({_plain(source)!r}{keywords})"
@@ -101,18 +98,12 @@ def _file_of(image: Image, names: Mapping[str, str]) -> str:
     digest = image_digest(image)
     given = Path(re.sub(r"[^\w .()-]", "_", names.get(digest, "image.png"))[-80:])
     others = (Path(f"{given.stem}{f'-{number}' if number > 1 else ''}.png") for number in itertools.count(1))
-    path = next(
-        path
-        for path in itertools.chain([given], others)
-        if (_digest_of(path) == digest if os.path.lexists(path) else path.suffix == ".png")
-    )
-    if not path.exists():
-        image.save(file := io.BytesIO(), "PNG")
-        write_bytes(path, file.getvalue())
+    for path in itertools.chain([given], others):
+        if not os.path.lexists(path) and path.suffix == ".png":
+            image.save(file := io.BytesIO(), "PNG")
+            write_bytes(path, file.getvalue())
+            break
+        with suppress(InputError):  # it is missing, or no image
+            if image_digest(open_image(path)) == digest:
+                break
     return str(path)
-
-
-def _digest_of(path: Path) -> str | None:
-    with suppress(InputError):
-        return image_digest(open_image(path))
-    return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbkit.core import checks
+from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
 
@@ -14,19 +15,51 @@ if TYPE_CHECKING:
 
 
 def explore(llm: LLM, gen: Generation) -> Explorer:
-    """A widget in which to click any token, see what else was likely, and follow another road."""
+    """Make a widget in which to click any token, see what else was likely, and branch from there.
+
+    Its sliders show what each sampling option does to that token's distribution. It needs an in-process engine.
+
+    Args:
+        llm: The model that gave the answer.
+        gen: The answer to explore.
+
+    Returns:
+        The widget. `branches` holds every answer so far, the original first, and `generation` the one on show.
+
+    Examples:
+        >>> gen = llm.generate("Name a colour.", temperature=0, max_tokens=3)
+        >>> explorer = nbkit.explore(llm, gen)  # display it, or end a cell with it
+        >>> explorer.generation is gen
+        True
+        >>> explorer.close()
+    """
     from nbkit.widgets.explorer import Explorer
 
     if not isinstance(llm, LLM):
         checks.refuse("llm", "a loaded model", llm)
     if not isinstance(gen, Generation):
         checks.refuse("gen", "a Generation", gen)
-    llm._engine_runner()
+    client_of(llm).engine_runner()
     return Explorer(llm, gen)
 
 
 def playground(llm: LLM | None = None) -> Playground:
-    """A chat with sampler controls, over any loaded model. It starts on `llm`, or the one loaded last."""
+    """Make a chat widget with sampler controls, over any loaded language model.
+
+    Any answer can be copied as a cell that gives it again.
+
+    Args:
+        llm: The model that it starts on. By default, the one loaded last.
+
+    Returns:
+        The widget. `chat` holds the conversation so far, and `generations` every answer in it.
+
+    Examples:
+        >>> playground = nbkit.playground(llm)  # display it, or end a cell with it
+        >>> len(playground.chat)
+        0
+        >>> playground.close()
+    """
     from nbkit.widgets.playground import Playground
 
     if llm is not None and not isinstance(llm, LLM):

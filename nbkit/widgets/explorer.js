@@ -29,7 +29,7 @@ function explorer(page) {
   const rows = make("div", "nbkit-rows");
   const own = make("input", "nbkit-own", { placeholder: "Or type your own, with its leading space", ariaLabel: "Your own text" });
   const count = make("div", "nbkit-quiet");
-  const sliders = make("div", "nbkit-sliders", {}, ...SLIDERS.map((each) => slider(each, settings, askLab)), count);
+  const sliders = make("div", "nbkit-sliders", {}, ...model.get("_sliders").map((each) => slider(each, settings, askLab)), count);
   const panel = make("div", "nbkit-panel", { hidden: true }, make("div", "nbkit-choices", {}, rows, own), sliders);
   page.root.classList.add("nbkit-explorer");
   page.root.append(tree, text, ending, make("div", "nbkit-line", {}, stop, page.status), panel);

@@ -11,15 +11,14 @@ import traitlets
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import Token
 from nbkit.decoding.jobs import GenerationJob
+from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
-from nbkit.results.views import markup
-from nbkit.results.views.markup import View, quoted, visible
-from nbkit.results.views.scales import SCALES
-from nbkit.widgets.base import Widget, as_shown, script
-from nbkit.widgets.lab import SLIDERS, Lab
-
-_OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+from nbkit.views import markup
+from nbkit.views.markup import View, quoted, visible
+from nbkit.views.scales import SCALES
+from nbkit.widgets.base import Widget, as_shown, script, slider_values
+from nbkit.widgets.sampling_lab import Lab
 
 
 class Explorer(Widget):
@@ -29,13 +28,11 @@ class Explorer(Widget):
     selected = traitlets.Int(0).tag(sync=True)
     # Traits carry the state, and messages the tokens.
     _tree: Any = traitlets.List().tag(sync=True)
-    _settings: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(self, llm: LLM, gen: Generation) -> None:
-        settings = {name: _OFF[name] if (value := getattr(gen.config, name)) is None else value for name in SLIDERS}
         view = gen.heatmap()
         original = {"parent": None, "at": 0, "label": "original", "ending": _ending(gen, view)}
-        super().__init__(_tree=[original], _settings=settings)
+        super().__init__(_tree=[original], _settings=slider_values(gen.config))
         self.branches = [gen]
         self._views = [_titled("Original answer", view)]
         self._first_recorded = 0
@@ -65,10 +62,6 @@ class Explorer(Widget):
         self._record(self._views[first:])
         super()._ipython_display_()
 
-    @traitlets.observe("selected")
-    def _on_selected(self, _: object) -> None:
-        self._send_selected()
-
     def _handle(self, message: dict[str, Any], buffers: Sequence[memoryview]) -> None:
         kind = message["type"]
         if kind == "ready":
@@ -81,7 +74,8 @@ class Explorer(Widget):
             self._latest_lab = message
             self._lab_thread.submit(self._reporting, lambda: self._answer_lab(message))
 
-    def _send_selected(self) -> None:
+    @traitlets.observe("selected")
+    def _send_selected(self, _: object = None) -> None:
         if self.selected < len(self.branches):
             self._send_tokens(self.selected, self.generation.tokens, 0)
         elif self._job:
@@ -94,12 +88,10 @@ class Explorer(Widget):
     def _branch(self, parent: int, at: int, token: int | str) -> None:
         if self._busy:
             raise InputError("Another branch is being generated. Wait for it, or stop it.")
-        job = self._llm._start_branch(self.branches[parent], at, token, {})
-        text = (
-            token
-            if isinstance(token, str)
-            else self._llm._engine_runner().piece(token).decode(errors="backslashreplace")
-        )
+        client = client_of(self._llm)
+        job = client.start_branch(self.branches[parent], at, token, {})
+        piece = token if isinstance(token, str) else client.engine_runner().piece(token)
+        text = piece if isinstance(piece, str) else piece.decode(errors="backslashreplace")
         index, sent = len(self.branches), 0
 
         def draw() -> None:
@@ -133,7 +125,7 @@ class Explorer(Widget):
         place = message["branch"], message["at"]
         if self._lab is None or self._lab[0] != place:
             self._lab = place, Lab(self._llm, self.branches[place[0]], place[1])
-        table = self._lab[1].table({name: message["settings"][name] for name in SLIDERS})
+        table = self._lab[1].table({name: message["settings"][name] for name in self._settings})
         self.send({"type": "lab", "branch": place[0], "at": place[1], **table})
 
 

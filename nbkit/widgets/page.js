@@ -1,11 +1,5 @@
 // What the page halves of both widgets share. Whatever a person or a model wrote goes in as text, never as markup.
 
-const SLIDERS = [
-  { name: "temperature", label: "temperature", max: 2, step: 0.05 },
-  { name: "top_k", label: "top-k", max: 100, step: 1 },
-  { name: "top_p", label: "top-p", max: 1, step: 0.01 },
-  { name: "min_p", label: "min-p", max: 1, step: 0.01 },
-];
 const PATIENCE_MS = 500;
 
 function make(tag, className, properties = {}, ...children) {
@@ -18,9 +12,10 @@ function button(textContent, onclick) {
   return make("button", "nbkit-button", { textContent, onclick });
 }
 
-function slider({ name, label, max, step }, settings, changed = () => {}) {
+function slider({ name, min, max, step }, settings, changed = () => {}) {
+  const label = name.replaceAll("_", "-");
   const value = make("span", "nbkit-number", { textContent: settings[name] });
-  const input = make("input", "", { type: "range", name, min: 0, max: Math.max(max, settings[name]), step, ariaLabel: label });
+  const input = make("input", "", { type: "range", name, min, max: Math.max(max, settings[name]), step, ariaLabel: label });
   input.value = settings[name];
   input.oninput = () => {
     value.textContent = settings[name] = input.valueAsNumber;

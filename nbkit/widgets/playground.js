@@ -12,7 +12,7 @@ function controlsOf(page, settings, onPick) {
     "div", "nbkit-controls", {},
     field("model", "select", "model"),
     field("system", "textarea", "system", { rows: 1, placeholder: "A system prompt (optional)" }),
-    ...SLIDERS.map((each) => slider(each, settings)),
+    ...page.model.get("_sliders").map((each) => slider(each, settings)),
     field("max tokens", "input", "max_tokens", { inputMode: "numeric" }),
     field("seed", "input", "seed", { inputMode: "numeric", placeholder: "drawn for each answer" }),
   );

@@ -12,23 +12,23 @@ import traitlets
 
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.core.messages import checked_prompt
 from nbkit.core.tokens import StopReason
-from nbkit.models.base import open_models
+from nbkit.media.images import open_image
+from nbkit.media.prompts import checked_prompt
+from nbkit.media.reading import MAX_BYTES
+from nbkit.models.base import client_of, open_models
 from nbkit.models.chat import Chat
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
-from nbkit.results.views import markup
-from nbkit.results.views.markup import View
-from nbkit.results.views.pictures import thumbnail
-from nbkit.results.views.scales import SCALES
-from nbkit.results.views.streaming import StreamingView, progress_view
-from nbkit.widgets.attaching import Attachment, Upload
-from nbkit.widgets.base import Widget, as_shown, script
-from nbkit.widgets.cell_source import cell_source, variable_of
-from nbkit.widgets.lab import SLIDERS
+from nbkit.views import markup
+from nbkit.views.markup import View
+from nbkit.views.pictures import thumbnail
+from nbkit.views.scales import SCALES
+from nbkit.views.streaming import StreamingView, progress_view
+from nbkit.widgets.base import Widget, as_shown, script, slider_values
+from nbkit.widgets.cell_source import Attachment, cell_source, variable_of
 
-_DEFAULTS = {name: getattr(GenerationConfig(), name) for name in (*SLIDERS, "max_tokens")} | {"seed": "", "system": ""}
+_DEFAULTS = {**slider_values(GenerationConfig()), "max_tokens": GenerationConfig.max_tokens, "seed": "", "system": ""}
 
 
 class Playground(Widget):
@@ -36,7 +36,6 @@ class Playground(Widget):
 
     _esm = script("playground")
     _models: Any = traitlets.List().tag(sync=True)
-    _settings: Any = traitlets.Dict().tag(sync=True)
     # HTML, from the views.
     _live = traitlets.Unicode("").tag(sync=True)
     _profile = traitlets.Unicode("").tag(sync=True)
@@ -50,7 +49,7 @@ class Playground(Widget):
         self.generations: list[Generation] = []
         self._views: list[View] = []
         self._source: Callable[[], str] = str
-        self._upload = Upload()
+        self._upload = bytearray()
         self._waiting: list[Attachment] = []
         self._sent: list[Attachment] = []
         self._numbers: weakref.WeakKeyDictionary[LLM, int] = weakref.WeakKeyDictionary()
@@ -67,9 +66,7 @@ class Playground(Widget):
         if kind == "send":
             self._send_message(message["text"], message["settings"])
         elif kind == "upload":
-            limit = self._chosen(message["model"])._max_pixels
-            if attachment := self._upload.take(message, b"".join(buffers), limit):
-                self._attach([*self._waiting, attachment])
+            self._take_piece(message, b"".join(buffers))
         elif kind == "detach":
             self._attach([])
         elif kind == "clear":
@@ -90,6 +87,19 @@ class Playground(Widget):
             raise InputError("That model has been closed. Pick another, or load one.")
         return found[0]
 
+    def _take_piece(self, message: dict[str, Any], piece: bytes) -> None:
+        """A file comes in pieces, since Jupyter's server drops the connection at a message of 10 MB."""
+        name, size, limit = message["name"], message["size"], client_of(self._chosen(message["model"])).max_pixels
+        if size > MAX_BYTES:
+            raise InputError(f"{name}: The limit is {MAX_BYTES:,} bytes, and it has {size:,}. Scale it down.")
+        self._upload[message["start"] :] = piece
+        if len(self._upload) >= size:
+            data, self._upload = self._upload, bytearray()
+            try:
+                self._attach([*self._waiting, (name, open_image(data, max_pixels=limit))])
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+
     def _attach(self, waiting: list[Attachment]) -> None:
         self._waiting = waiting
         self._thumbnails = " ".join(thumbnail(image, 56, name) for name, image in waiting)
@@ -97,15 +107,15 @@ class Playground(Widget):
     def _send_message(self, text: str, settings: dict[str, Any]) -> None:
         self._llm = llm = self._chosen(settings["model"])
         self._settings, options, attached = settings, _options(llm, settings), self._waiting
-        content = llm._reader().content("The message", [*(image for _, image in attached), text])
-        question = {"role": "user", "content": content}
+        client = client_of(llm)
+        reader = client.reader()  # with this model's limits: an image may have been uploaded for another
+        question = {"role": "user", "content": reader.content("The message", [*(image for _, image in attached), text])}
+        earlier: Any = checked_prompt(self.chat, None, reader) if self.chat else []
         # One message goes as text, which a base model can take too.
-        prompt = checked_prompt([*self.chat, question] if self.chat or attached else text, None, llm._reader())
-        job = llm._start_generating(prompt, options)
-        asked, view = (
-            self._asked(text, attached, options.get("system")),
-            StreamingView(job.model, SCALES["probability"]),
-        )
+        prompt = [*earlier, question] if earlier or attached else client.check_prompt(text)
+        job = client.submit(prompt, client.check_options(options))
+        asked = self._asked(text, attached, options.get("system"))
+        view = StreamingView(job.model, SCALES["probability"])
 
         def draw() -> None:
             self._live = asked.html + (view.of(job.tokens) if job.tokens else progress_view(job.progress())).html

@@ -10,8 +10,12 @@ _HOME = ROOT / ".venv" / "conversions"
 
 
 def folder():
-    """It has another name whenever a backend or a pinned release changes, so no test sees a stale conversion."""
-    files = [ROOT / "constraints.txt", *sorted(ROOT.glob("nbkit/backends/**/*.py"))]
+    """It has another name whenever an engine or a pinned release changes, so no test sees a stale conversion."""
+    files = [
+        ROOT / "constraints.txt",
+        *sorted(ROOT.glob("nbkit/engines/**/*.py")),
+        *sorted(ROOT.glob("nbkit/sources/*.py")),
+    ]
     return _HOME / hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

@@ -12,16 +12,15 @@ from nbkit import ModelInfo, ProfilingData, StopReason
 from nbkit.core.audio import Audio
 from nbkit.core.progress import Progress
 from nbkit.magics.listing import listing_view
-from nbkit.models.mapping.answering import Settings
-from nbkit.models.mapping.mapper import Mapper
-from nbkit.models.mapping.view import MapView
+from nbkit.models.base import client_of
+from nbkit.models.mapping.run import MapRun
 from nbkit.results.occlusion import Occlusion
-from nbkit.results.views.cards import generation_view
-from nbkit.results.views.formats import FORMATS
-from nbkit.results.views.streaming import progress_view
+from nbkit.views.formats import FORMATS
+from nbkit.views.generation import generation_view
+from nbkit.views.streaming import progress_view
 from tests.support.imaginer import PICTURE, scripted
 from tests.support.scripted import hashing, saying, with_logits
-from tests.test_embedding_views import made
+from tests.views.test_embedding_views import made
 
 GREEN = (20, 160, 90)
 TEXTS = (
@@ -54,10 +53,18 @@ def _found(*results):
     return nbkit.load(finder).infer(Image.new("RGB", (900, 500), GREEN))
 
 
+def _at_gpu_speed(row):
+    """A scripted model's own speed varies, and its digits decide how wide the table is."""
+    times = [row.prompt_tokens / speed for speed in (90_000, 110_000)]
+    runs = zip(row.profiles, times, strict=True)
+    return replace(row, profiles=tuple(replace(run, prompt_time_s=s, ttft_s=s, decode_time_s=0.01) for run, s in runs))
+
+
 def views():
     answer, marked = hashing().llm().generate("x", max_tokens=60, seed=0), saying(_MARKDOWN).llm().generate("x")
     models = {name: hashing(name=_LONG_NAME).llm() for name in ("full", "q8_0")} | {"q4_k_m": unsure()}
     bench = nbkit.bench(dict(list(models.items())[:2]), prompt_tokens=(8, 1024), new_tokens=3, repeats=2)
+    bench = replace(bench, rows=type(bench.rows)(map(_at_gpu_speed, bench.rows)))
     profile = ProfilingData(
         load_time_s=2, prompt_time_s=0.5, ttft_s=0.5, decode_time_s=0.3, prompt_tokens=5000, cached_tokens=1200,
         generated_tokens=3, token_times_s=(0.5, 0.6, 0.8), peak_memory_bytes=10**9,
@@ -65,10 +72,15 @@ def views():
     few, many = made(4, texts=TEXTS), made(12, texts=TEXTS * 3)
     frame = pd.DataFrame({"text": TEXTS * 3, "label": ["12", "34"] * 6})
     evaluation = nbkit.evaluate(unsure(), frame, "{{text}}", answers="label", choices=["12", "34"])
-    mapper = Mapper(unsure(), pd.DataFrame({"text": [*TEXTS, None]}), "{{text}}", Settings({"choices": ["12", "34"]}))
-    mapper.run()
+    run = MapRun(
+        client_of(unsure()),
+        pd.DataFrame({"text": [*TEXTS, None]}),
+        "{{text}}",
+        nbkit.GenerationConfig(choices=["12", "34"]),
+    )
+    run.run()
     return {
-        "map": MapView(mapper).ended("out"),
+        "map": run.view().ended("out"),
         "evaluation": evaluation,
         "calibration": evaluation.plot(),
         "neighbours": many.nearest(2, k=5),

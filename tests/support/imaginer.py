@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from PIL import Image
 
 import nbkit
-from nbkit.backends.base import OPTIONS
-from nbkit.backends.runner import BackendRunner
+from nbkit.engines.backend import OPTIONS
+from nbkit.engines.runner import BackendRunner
 from nbkit.plugin import Backend, Capabilities, Report, Step
 from nbkit.simit import SIMIT, SIMITConfig
 from tests.support.simit_specs import SPECS

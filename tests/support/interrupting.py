@@ -5,6 +5,8 @@ import signal
 import sys
 from contextlib import contextmanager
 
+from nbkit.models.base import client_of
+
 
 @contextmanager
 def interrupting(*moments):
@@ -27,7 +29,7 @@ def interrupting(*moments):
 @contextmanager
 def requests_of(llm):
     """Every job that the model starts within the block."""
-    jobs, runner = [], llm._open_runner()
+    jobs, runner = [], client_of(llm).runner()
 
     def start(*arguments):
         jobs.append(type(runner).start_generating(runner, *arguments))

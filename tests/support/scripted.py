@@ -2,12 +2,14 @@
 
 import threading
 import time
+import zlib
 
 import numpy as np
 
 from nbkit import LLM, ModelConfig, ModelInfo
-from nbkit.backends.local import EngineRunner
+from nbkit.core.errors import InputError
 from nbkit.decoding.arrays import NumpyOps
+from nbkit.engines.engine_runner import EngineRunner
 
 END = 256
 CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
@@ -41,7 +43,7 @@ class ScriptedEngine:
     ):
         self.vocabulary, self.logits, self.delay = vocabulary, logits, delay
         self.n_ctx, self.n_sequences, self.chunk = n_ctx, n_sequences, chunk
-        self.max_prompt, self.pool, self.senses = n_ctx, pool or n_ctx * n_sequences, None
+        self.max_prompt, self.pool, self.media_processor = n_ctx, pool or n_ctx * n_sequences, None
         self.weight_bytes = 1
         self.ops = NumpyOps()
         self.info = ModelInfo(source=name, backend="scripted", n_ctx=n_ctx)
@@ -115,7 +117,79 @@ def hashing(**options):
 
     def logits(history, _):
         row = np.full(vocabulary.size, -np.inf)
-        row[97:123] = np.random.default_rng(history).normal(size=26)
+        row[97:123] = np.random.default_rng(np.array(history, np.uint32)).normal(size=26)
         return row
 
     return ScriptedEngine(vocabulary, logits, **options)
+
+
+class LayeredEngine(ScriptedEngine):
+    """Applies contexts, gives captures and runs ahead.
+
+    As in a KV cache, each token is stored as the context of its feed left it. All numbers depend on all that is
+    stored, so one token that was computed under another context changes them.
+    """
+
+    LAYERS, WIDTH = 3, 4
+
+    def __init__(self, *, mixes_contexts=False, letters=26, **options):
+        def logits(history, _):
+            row = np.full(257, -np.inf)
+            row[97 : 97 + letters] = np.random.default_rng(history).normal(size=letters)
+            return row
+
+        super().__init__(ByteVocabulary(), logits, **options)
+        self.mixes_contexts = mixes_contexts
+        self.prepared, self.contexts, self.queued = [], {}, {}
+        self.layers_given = 0
+
+    @staticmethod
+    def stored(tokens, context):
+        return [token + 257 * zlib.crc32(repr(context).encode()) for token in tokens]
+
+    @classmethod
+    def residual(cls, stored, layer):
+        """After the last of the stored tokens."""
+        return np.random.default_rng([layer, *stored]).normal(size=cls.WIDTH)
+
+    def prepare(self, context):
+        self._require_layers(getattr(change, "layer", 0) for change in context)
+        self.prepared.append(context)
+
+    def check_capture(self, capture):
+        self._require_layers(capture.layers)
+
+    def _require_layers(self, layers):
+        self.threads.add(threading.get_ident())
+        if max(layers) >= self.LAYERS:
+            raise InputError(f"This model has {self.LAYERS} layers.")
+
+    def feed(self, feeds):
+        assert self.mixes_contexts or len({feed.context for feed in feeds}) == 1
+        return super().feed(feeds)
+
+    def _rows(self, feed):
+        self.contexts[feed.sequence] = feed.context
+        stored = self.queued.pop(feed.sequence, None) or self.stored(feed.tokens, feed.context)
+        return super()._rows(feed._replace(tokens=stored))
+
+    def queue(self, sequence, token):
+        self.queued[sequence] = self.stored([int(token)], self.contexts[sequence])
+
+    def rewind(self, sequence, keep):
+        self.queued.pop(sequence, None)
+        return super().rewind(sequence, keep)
+
+    def captured(self, feed):
+        history = self.histories[feed.sequence]
+        for layer in feed.capture.layers:
+            self.layers_given += 1
+            ends = range(len(history) - feed.rows + 1, len(history) + 1)
+            yield np.array([self.residual(history[:end], layer) for end in ends])
+
+
+def gated(engine):
+    """The engine's calls wait for the event, so that requests surely overlap."""
+    gate, feed = threading.Event(), engine.feed
+    engine.feed = lambda feeds: gate.wait(60) and feed(feeds)
+    return gate

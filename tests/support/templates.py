@@ -5,7 +5,7 @@ from functools import cache
 import tokenizers
 import transformers
 
-from nbkit.backends.llamacpp.convert import llama_cpp_source
+from nbkit.engines.llamacpp.convert import llama_cpp_source
 
 _THINK = ("<think>", "</think>", "")
 _HARMONY = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>", "")

@@ -1,9 +1,11 @@
 """Tiny vision models with random weights, each with its image processor."""
 
+import pytest
 import torch
 import transformers as hf
 from PIL import Image
 
+import nbkit
 from tests.support.photos import COFFEE
 
 LABELS = {"id2label": dict(enumerate(["sky", "road", "tree", "car"]))}
@@ -90,3 +92,17 @@ def saved(family, folder, **settings):
     for part in made(family, **settings):
         part.save_pretrained(folder)
     return str(folder)
+
+
+def labels(results):
+    return [result.label for result in results]
+
+
+def assert_as_pipeline(results, expected):
+    assert labels(results) == [each["label"] for each in expected]
+    assert [each.confidence for each in results] == pytest.approx([each["score"] for each in expected], abs=1e-5)
+
+
+def in_memory(family, **options):
+    model, processor = made(family)
+    return nbkit.load(model, tokenizer=processor, **options), model, processor

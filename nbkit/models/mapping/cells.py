@@ -1,4 +1,4 @@
-"""A cell as its author wrote it, without what pandas did to store it."""
+"""Writing a cell as its author typed it, undoing what pandas did to store it: 1969.0, or a date with 00:00."""
 
 from __future__ import annotations
 

@@ -12,18 +12,18 @@ import pickle
 import secrets
 import sys
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nbkit.backends.channel import Channel
 from nbkit.core import checks, interrupts
-from nbkit.core.config import ModelConfig
+from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import EngineError, InputError, NbkitError
-from nbkit.models.mapping.answering import Record, Settings, Tasks
+from nbkit.engines import registry
+from nbkit.models.mapping.answering import Record, Tasks, Tick
 from nbkit.models.mapping.keys import model_digest
-from nbkit.models.mapping.mapper import Mapper
+from nbkit.models.mapping.run import MapRun
+from nbkit.processes.child import Child, ChildError, search_path
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_USAGE_DISABLED": "1"}
 # Without this, Ray finds its own address by opening a socket towards a public DNS server, and listens there.
@@ -42,7 +42,7 @@ class Plan:
     source: str
     config: ModelConfig
     digest: str
-    settings: Settings
+    generation: GenerationConfig
     on_gpu: bool
     """Whether the model uses a GPU where there is one."""
     workers: int | None
@@ -51,48 +51,42 @@ class Plan:
 
 
 class RayExecutor:
-    """Making one checks the arguments, and starts nothing."""
+    """Answers the rows of a `map` on Ray. The constructor checks the arguments, and only `run` starts anything."""
 
-    def __init__(self, mapper: Mapper, workers: int | None, address: str | None) -> None:
-        llm, config, self._stage = mapper.llm, mapper.config, mapper.enter
+    def __init__(self, run: MapRun, workers: int | None, address: str | None) -> None:
+        client, config, info, self._stage = run.client, run.config, run.client.info, run.progress.enter
         if importlib.util.find_spec("ray") is None or importlib.util.find_spec("pyarrow") is None:
             raise NbkitError("executor='ray' needs Ray Data. Run: %pip install 'ray[data]'")
-        if (origin := llm._origin) is None or origin.source is None:
+        if (origin := client.origin) is None or origin.source is None:
             raise InputError("Ray's workers cannot load a model that is only in memory. Save it, and load the folder.")
         if origin.changed():
-            raise InputError(f"The files of {llm.info.name} have changed since it was loaded. Load it again.")
+            raise InputError(f"The files of {info.name} have changed since it was loaded. Load it again.")
         if config.accept is not None:
             raise InputError("accept cannot be sent to Ray's workers. Use choices, regex or grammar instead.")
         workers = None if workers is None else checks.whole("workers", workers, 1, 10_000)
         address, runtime_env = _cluster(address)
         config = replace(config, schema=config.schema and dict(config.schema))  # its class stays here, and parses
-        kind = (llm.info.device or "").partition(":")[0]
-        on_gpu = kind in _GPUS or (llm.info.backend == "vllm" and not kind)  # a vLLM that nbkit starts picks its own
+        kind, spec = (info.device or "").partition(":")[0], registry.find(info.backend)
+        on_gpu = kind in _GPUS or bool(not kind and spec and "url" in spec.sources)  # a server that nbkit starts
         device = origin.config.device
         if on_gpu:  # Ray numbers each worker's devices from 0
             device = "cuda" if kind == "cuda" else device and device.partition(":")[0]
-        pinned = replace(
-            origin.config,
-            backend=llm.info.backend,
-            revision=origin.config.revision if origin.on_disk else llm.info.revision or origin.config.revision,
-            device=device,
-        )
+        revision = origin.config.revision if origin.on_disk else info.revision or origin.config.revision
         self._plan = Plan(
             source=origin.source,
-            config=pinned,
-            digest=model_digest(llm),
-            settings=Settings.of(config, mapper.settings.options),
+            config=replace(origin.config, backend=info.backend, revision=revision, device=device),
+            digest=model_digest(client),
+            generation=config,
             on_gpu=on_gpu,
             workers=workers,
             address=address,
             runtime_env=runtime_env,
         )
 
-    def run(self, tasks: Tasks, record: Record, tick: Callable[[], None]) -> None:
+    def run(self, tasks: Tasks, record: Record, tick: Tick) -> None:
         # Ray keeps sockets in this folder, and a socket's path must be short.
-        parent = (
-            "/tmp" if sys.platform == "darwin" or (os.name == "posix" and len(tempfile.gettempdir()) > 20) else None
-        )
+        too_long = sys.platform == "darwin" or (os.name == "posix" and len(tempfile.gettempdir()) > 20)
+        parent = "/tmp" if too_long else None
         with tempfile.TemporaryDirectory(prefix="nbkit-", dir=parent, ignore_cleanup_errors=True) as folder:
             self._stage("reading the rows")
             count = 0
@@ -104,27 +98,30 @@ class RayExecutor:
                 self._stage("starting Ray" if self._plan.address is None else "connecting to Ray")
                 self._drive(Path(folder), count, record, tick)
 
-    def _drive(self, folder: Path, count: int, record: Record, tick: Callable[[], None]) -> None:
+    def _drive(self, folder: Path, count: int, record: Record, tick: Tick) -> None:
         address = self._plan.address
         if address is None:
             env = {**local_environment(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         else:
             env = {**_NO_REPORTS, **(_LOOPBACK if address.startswith(("127.", "localhost:")) else {})}
-        with Channel("nbkit.models.mapping.driver", (self._plan, folder, count), env) as channel:
-            for message in channel.messages(tick):
-                if isinstance(message, NbkitError):
-                    raise message
-                if isinstance(message, str):
-                    self._stage(message)
-                    continue
-                with interrupts.held():
-                    for position, row in message:
-                        record(position, row)
-                count -= len(message)
-                self._stage("")
-                tick()
-            if count > 0:
-                raise EngineError(f"Ray's driver ended early ({channel.cause()}). Check the cluster, and run it again.")
+        env["PYTHONPATH"] = os.pathsep.join(search_path())  # for the processes that Ray starts
+        cause = "it left rows unanswered"
+        try:
+            with Child("nbkit.models.ray_driver", "drive", self._plan, folder, count, env=env) as driver:
+                for message in driver.messages(tick):
+                    if isinstance(message, str):
+                        self._stage(message)
+                        continue
+                    with interrupts.held():
+                        for position, row in message:
+                            record(position, row)
+                    count -= len(message)
+                    self._stage("")
+                    tick()
+        except ChildError as error:
+            cause = error.cause()
+        if count > 0:
+            raise EngineError(f"Ray's driver ended early ({cause}). Check the cluster, and run it again.")
 
 
 def local_environment(home: Path) -> dict[str, str]:

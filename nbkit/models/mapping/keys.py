@@ -10,19 +10,17 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbkit.backends.hf.state import global_hooks
-from nbkit.backends.runner import BackendRunner
 from nbkit.core.config import GenerationConfig, changed_options
 from nbkit.core.errors import InputError
 from nbkit.core.filled import spans_of
-from nbkit.core.images import image_digest
+from nbkit.engines.registry import ENGINES
+from nbkit.engines.runner import BackendRunner
+from nbkit.media.images import image_digest
+from nbkit.models.client import LLMClient
+from nbkit.models.mapping.fingerprint import Fingerprint, agree, fingerprint_from_json, take_fingerprint
 from nbkit.models.mapping.prompts import ImageFile, Parts
-from nbkit.models.mapping.samples import Sample, agree, sample_from_json, take_sample
-
-if TYPE_CHECKING:
-    from nbkit.models.llm import LLM
 
 # The rest are off by default, and count only when set, so that a new option leaves old keys as they are.
 _ALWAYS = {"temperature", "top_k", "top_p", "max_tokens"}
@@ -31,44 +29,47 @@ _FACT_DIGITS = 16
 
 @dataclass(frozen=True)
 class Setup:
-    """All that the rows of a run share. `facts` has a digest for each thing, under the name that a message gives it."""
+    """The model and settings that a run's rows share. `facts` has a digest of each, under its name in messages."""
 
     facts: dict[str, str]
-    sample: Sample
+    fingerprint: Fingerprint
 
     @classmethod
-    def of(cls, llm: LLM, config: GenerationConfig, known: Sequence[Setup]) -> Setup:
-        """The one of those `known` that holds now, or a new one. `config` is from before any seed is drawn."""
+    def of(cls, client: LLMClient, config: GenerationConfig, known: Sequence[Setup]) -> Setup:
+        """The `known` setup that matches the model now, or a new one. `config` is from before any seed is drawn."""
         if config.accept is not None:
             raise InputError("A checkpoint cannot tell whether accept has changed. Leave one of them out.")
-        facts, origin, runner = {**_model_facts(llm), **dict(settings_of(config))}, llm._origin, llm._open_runner()
+        facts, origin, runner = {**_model_facts(client), **dict(settings_of(config))}, client.origin, client.runner()
         if remote := isinstance(runner, BackendRunner) and not (origin and origin.on_disk):
-            from nbkit.backends.servers.served import served
+            from nbkit.engines.servers.identity import served
 
             facts["the server's model"] = served(runner)
         digests = {name: digest(fact)[:_FACT_DIGITS] for name, fact in facts.items() if fact not in (None, [])}
-        sample = take_sample(llm, raw=config.raw) if remote or (origin and origin.in_memory) else []
-        new = cls(digests, sample)
+        fingerprint = take_fingerprint(client, raw=config.raw) if remote or (origin and origin.in_memory) else []
+        new = cls(digests, fingerprint)
         return next((each for each in known if not new.differences(each)), new)
 
     def differences(self, other: Setup) -> list[str]:
         names = [name for name in {**self.facts, **other.facts} if self.facts.get(name) != other.facts.get(name)]
-        return names if names or agree(self.sample, other.sample) else ["the model's answers to two test prompts"]
+        if names or agree(self.fingerprint, other.fingerprint):
+            return names
+        return ["the model's answers to two test prompts"]
 
     def to_json(self) -> dict[str, Any]:
-        return {"setup": list(self.facts.items()), **({"sample": self.sample} if self.sample else {})}
+        return {"setup": list(self.facts.items()), **({"sample": self.fingerprint} if self.fingerprint else {})}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Setup:
-        return cls({str(name): str(fact) for name, fact in data["setup"]}, sample_from_json(data.get("sample", ())))
+        facts = {str(name): str(fact) for name, fact in data["setup"]}
+        return cls(facts, fingerprint_from_json(data.get("sample", ())))
 
 
 class RowKeys:
-    def __init__(self, llm: LLM, config: GenerationConfig, setup: Setup) -> None:
-        self._run = digest([sorted(setup.facts.items()), setup.sample])
-        encoder = llm._open_runner().encoder
+    def __init__(self, client: LLMClient, config: GenerationConfig, setup: Setup) -> None:
+        self._run = digest([sorted(setup.facts.items()), setup.fingerprint])
+        encoder = client.runner().encoder
         self._raw = config.raw or (encoder is not None and not encoder.has_template)
-        self._detail = config.detail if config.detail != "auto" else "low" if llm.info.device == "cpu" else "auto"
+        self._detail = config.detail if config.detail != "auto" else "low" if client.info.device == "cpu" else "auto"
         self._seen: Counter[str] = Counter()
 
     def next(self, parts: Parts) -> str:
@@ -92,16 +93,16 @@ def settings_of(config: GenerationConfig) -> list[tuple[str, object]]:
     return [(name, getattr(config, name)) for name in sorted(_ALWAYS | changed_options(config))]
 
 
-def model_digest(llm: LLM) -> str:
-    return digest(_model_facts(llm))
+def model_digest(client: LLMClient) -> str:
+    return digest(_model_facts(client))
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()[:32]
 
 
-def _model_facts(llm: LLM) -> dict[str, object]:
-    info, origin = llm.info, llm._origin
+def _model_facts(client: LLMClient) -> dict[str, object]:
+    info, origin = client.info, client.origin
     # Weights on disk are known by their content, wherever they have been moved.
     name = None if origin and origin.on_disk else info.source
     return {
@@ -109,6 +110,6 @@ def _model_facts(llm: LLM) -> dict[str, object]:
         "the backend": info.backend,
         "the precision": info.precision,
         "n_ctx": info.n_ctx,
-        "the hooks": global_hooks() if info.backend == "transformers" else [],
+        "the hooks": [state for spec in ENGINES if spec.name == info.backend for state in spec.global_state()],
         **(origin.surroundings() if origin else {}),
     }

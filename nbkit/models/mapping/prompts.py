@@ -12,11 +12,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from nbkit.core import checks, media, placeholders
-from nbkit.core.errors import InputError, did_you_mean
-from nbkit.core.images import is_image, open_image
-from nbkit.core.parts import MAX_MEDIA, PartReader
+from nbkit.core import checks, placeholders
+from nbkit.core.errors import InputError, NbkitError, did_you_mean
+from nbkit.core.messages import is_image
 from nbkit.core.placeholders import Placeholder
+from nbkit.media import reading
+from nbkit.media.images import open_image
+from nbkit.media.parts import MAX_MEDIA, PartReader
 from nbkit.models.mapping.cells import CellWriter
 
 if TYPE_CHECKING:
@@ -30,14 +32,17 @@ class ImageFile(NamedTuple):
     name: str
     data: bytes
 
-    def opened(self, max_pixels: int | None = None) -> Image:
-        try:
-            return open_image(self.data, max_pixels=max_pixels)
-        except InputError as error:
-            raise InputError(str(error).replace("the image", self.name, 1)) from None
-
 
 Parts: TypeAlias = "list[str | ImageFile | Image]"
+
+
+def decoded(image: ImageFile | Image, max_pixels: int | None) -> Image:
+    if not isinstance(image, ImageFile):
+        return image
+    try:
+        return open_image(image.data, max_pixels=max_pixels)
+    except InputError as error:
+        raise InputError(str(error).replace("the image", image.name, 1)) from None
 
 
 class _Slot(NamedTuple):
@@ -99,24 +104,26 @@ class RowPrompts:
         groups = itertools.groupby(itertools.chain.from_iterable(filled), lambda part: isinstance(part, str))
         return [part for is_text, group in groups for part in (placeholders.as_parts(group) if is_text else group)]
 
-    def own_parts(self, position: int) -> Parts:
-        """What one row puts into the template."""
-        return [part for slot in self._slots for part in self._filled(slot, position)]
+    def images(self, position: int, most: int = 1) -> list[Image]:
+        """The first images that one row puts into the template, for display. One that cannot be read ends the list."""
+        images = []
+        with suppress(NbkitError):
+            parts = (part for slot in self._slots for part in self._filled(slot, position) if not isinstance(part, str))
+            for part in itertools.islice(parts, most):
+                images.append(decoded(part, self._reader.max_pixels))
+        return images
 
     def texts(self, position: int) -> list[str]:
-        """The same for display: an image is its name, if it has one. It reads no file, and never fails."""
+        """The texts that one row puts into the template, for display. An image is its name. It never fails."""
         texts = []
         for slot in self._slots:
             with suppress(InputError):
                 value = self._value(slot, position)
-                if not slot.pictures and not _holds_pictures(value):
+                if not slot.pictures and not _is_images(value):
                     texts += _as_text(slot, value)
                 elif isinstance(value, (str, os.PathLike)):
-                    texts.append(re.split(r"[/\\]", media.name_of(value, "image"))[-1])
+                    texts.append(re.split(r"[/\\]", reading.name_of(value, "image"))[-1])
         return texts
-
-    def first_image(self, position: int) -> ImageFile | Image | None:
-        return next((part for part in self.own_parts(position) if not isinstance(part, str)), None)
 
     def _is_column(self, name: object) -> bool:
         return isinstance(name, (str, int)) and str(name) in self._names
@@ -129,23 +136,23 @@ class RowPrompts:
         if variables is None or piece.name not in variables:
             raise self._no_column(piece.text, piece.name, "column" if variables is None else "column or variable")
         value = piece.value(variables)
-        with _writing(piece):
+        with _naming_errors(piece):
             parts = placeholders.as_parts([placeholders.filled_in(value)])
-        return [part if isinstance(part, str) else self._new_reader().images(part)[0]["image"] for part in parts]
+        return [part if isinstance(part, str) else self._opened(part)[0] for part in parts]
 
     def _slot(self, placeholder: Placeholder, *, pictures: bool) -> _Slot:
         if self._names.count(placeholder.name) > 1:
             raise InputError(f"The frame has several columns called {placeholder.name}. Rename or drop all but one.")
         column = self._frame.iloc[:, self._names.index(placeholder.name)]
-        writer = CellWriter(column, placeholder)
-        return _Slot(placeholder, column.array, writer, pictures or (not placeholder.steps and _has_pictures(column)))
+        pictures = pictures or (not placeholder.steps and _column_has_images(column))
+        return _Slot(placeholder, column.array, CellWriter(column, placeholder), pictures)
 
     def _shared_images(self, source: Any) -> Parts:
-        if isinstance(source, str) and not media.is_url(source) and not set(source) & set("./\\"):
+        if isinstance(source, str) and not reading.is_url(source) and not set(source) & set("./\\"):
             raise self._no_column(f"The image {source}", source, "column")
         if hasattr(source, "iloc"):
             raise InputError("images takes the name of a column, not the column itself. Pass its name.")
-        return [part["image"] for part in self._new_reader().images(source)]
+        return self._opened(source)
 
     def _no_column(self, typed: str, name: str, kind: str) -> InputError:
         columns = ", ".join(self._names[:20]) + (", …" if len(self._names) > 20 else "")
@@ -159,7 +166,7 @@ class RowPrompts:
 
     def _filled(self, slot: _Slot, position: int) -> Parts:
         name, value = slot.placeholder.name, self._value(slot, position)
-        if not slot.pictures and not _holds_pictures(value):
+        if not slot.pictures and not _is_images(value):
             return list(_as_text(slot, value))
         if len(sources := _listed(value)) > MAX_MEDIA:
             raise InputError(f"The limit is {MAX_MEDIA} images in one prompt, and {name} has more. Send fewer.")
@@ -168,12 +175,13 @@ class RowPrompts:
     def _read(self, source: Any, column: str) -> Parts:
         if _is_dataset_image(source):
             source = source["bytes"] or source["path"]
-        if not media.is_encoded(source) or _kind_by_name(source) == "video":
-            return [part["image"] for part in self._new_reader().images([source])]
-        return [ImageFile(media.name_of(source, f"picture in {column}"), media.read_media(source, "image"))]
+        if not reading.is_encoded(source) or _kind_by_name(source) == "video":
+            return self._opened([source])
+        return [ImageFile(reading.name_of(source, f"picture in {column}"), reading.read_media(source, "image"))]
 
-    def _new_reader(self) -> PartReader:
-        return PartReader(self._reader.require, self._reader.max_pixels)
+    def _opened(self, source: Any) -> Parts:
+        """With a new reader, since one counts all that it has read towards the limits of a single prompt."""
+        return [part["image"] for part in PartReader(self._reader.require, self._reader.max_pixels).images(source)]
 
     def _hints(self, template: str, variables: Mapping[str, Any]) -> list[str]:
         if hint := placeholders.hint(template, dict.fromkeys(self._names)):
@@ -192,19 +200,18 @@ class RowPrompts:
 def shows_pictures(frame: pd.DataFrame, template: str) -> bool:
     """Whether the template names a column that holds images."""
     names = [str(column) for column in frame.columns]
-    whole = {
-        piece.name for piece in placeholders.split(template, names) if not isinstance(piece, str) and not piece.steps
-    }
-    return any(_has_pictures(frame.iloc[:, place]) for place, name in enumerate(names) if name in whole)
+    pieces = placeholders.split(template, names)
+    whole = {piece.name for piece in pieces if isinstance(piece, Placeholder) and not piece.steps}
+    return any(_column_has_images(frame.iloc[:, place]) for place, name in enumerate(names) if name in whole)
 
 
 def _as_text(slot: _Slot, value: object) -> list[str]:
-    with _writing(slot.placeholder):
+    with _naming_errors(slot.placeholder):
         return placeholders.as_parts([placeholders.filled_in(slot.writer.plain(value))])
 
 
 @contextmanager
-def _writing(placeholder: Placeholder) -> Iterator[None]:
+def _naming_errors(placeholder: Placeholder) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -214,8 +221,8 @@ def _writing(placeholder: Placeholder) -> Iterator[None]:
         raise InputError(f"{placeholder.text} cannot be written as text ({cause}). Put text in its place.") from None
 
 
-def _has_pictures(column: pd.Series[Any]) -> bool:
-    return column.dtype == object and any(_holds_pictures(cell) for cell in column if not isinstance(cell, str))
+def _column_has_images(column: pd.Series[Any]) -> bool:
+    return column.dtype == object and any(_is_images(cell) for cell in column if not isinstance(cell, str))
 
 
 def as_frame(frame: Any, name: str = "The frame") -> pd.DataFrame:
@@ -246,8 +253,8 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if several else [value]
 
 
-def _holds_pictures(value: object) -> bool:
-    """A string never does: text from a table must not make nbkit open a file or an address."""
+def _is_images(value: object) -> bool:
+    """A string is never taken for an image: text from a table must not make nbkit open a file or an address."""
     sources = _listed(value)
     return bool(sources) and all(
         is_image(each)
@@ -264,6 +271,6 @@ def _is_dataset_image(value: object) -> bool:
 
 
 def _kind_by_name(source: object) -> str:
-    name = media.name_of(source, "").lower()
+    name = reading.name_of(source, "").lower()
     kind = "image/" if name.endswith((".webp", ".avif")) else mimetypes.guess_type("a" + name[-8:])[0]
     return (kind or "").partition("/")[0]

@@ -3,58 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from nbkit.core.config import GenerationConfig
+from nbkit.models.client import LLMClient
 from nbkit.models.mapping.checkpoint import Checkpoint
-from nbkit.models.mapping.first_release import FirstRelease
 from nbkit.models.mapping.keys import RowKeys, Setup
+from nbkit.models.mapping.migration import FirstRelease
 from nbkit.models.mapping.prompts import Parts
 from nbkit.results.rows import Row
-from nbkit.results.views.markup import counted, visible
-
-if TYPE_CHECKING:
-    from nbkit.models.llm import LLM
+from nbkit.views.markup import counted, visible
 
 
 class SavedRows:
-    """`say` gets each remark as soon as it is certain, so that a run that redoes hours of work can be stopped."""
+    """`remark` is called as early as it can be, so that a run that redoes hours of work can be stopped."""
 
-    def __init__(self, file: Checkpoint, llm: LLM, config: GenerationConfig, say: Callable[[str], None]) -> None:
-        self._file, self._say = file, say
-        self._setup = Setup.of(llm, config, file.setups)
-        self._keys = RowKeys(llm, config, self._setup)
-        self._older = FirstRelease(llm, config, file.rows) if file.begins_without_setup else None
-        self._open: dict[int, str] = {}
+    def __init__(
+        self, file: Checkpoint, client: LLMClient, config: GenerationConfig, remark: Callable[[str], None]
+    ) -> None:
+        self._file, self._remark = file, remark
+        self._setup = Setup.of(client, config, file.setups)
+        self._keys = RowKeys(client, config, self._setup)
+        self._first_release = FirstRelease(client, config, file.rows) if file.begins_without_setup else None
+        self._pending_keys: dict[int, str] = {}
         self._added = 0
-        self._to_explain = len(file.rows)
+        self._unused = len(file.rows)
         if file.damaged:
-            say(f"Skipped {counted(file.damaged, 'damaged line')} of the checkpoint.")
-        if self._setup not in file.setups and not file.damaged and (self._older is None or self._older.flaw):
+            remark(f"Skipped {counted(file.damaged, 'damaged line')} of the checkpoint.")
+        elif self._setup not in file.setups and (self._first_release is None or self._first_release.flaw):
             self.explain()
 
     def take(self, position: int, parts: Parts) -> Row | None:
         """The saved answer to a row. If there is none, `keep` will save it."""
-        key, older = self._keys.next(parts), self._older.take(parts) if self._older else None
+        key, older = self._keys.next(parts), self._first_release.take(parts) if self._first_release else None
         if row := self._file.rows.pop(key, older):
-            self._to_explain = 0
+            self._unused = 0
         else:
-            self._open[position] = key
+            self._pending_keys[position] = key
         return row
 
     def keep(self, position: int, row: Row) -> None:
         """A row that failed is not saved, so the next run tries it again."""
-        if position in self._open and row.error is None:
+        if position in self._pending_keys and row.error is None:
             self._added += 1
             # The setup goes with two rows, so that no one damaged line loses it.
-            self._file.add(self._open[position], row, self._setup if self._added <= 2 else None)
-        self._open.pop(position, None)
+            self._file.add(self._pending_keys[position], row, self._setup if self._added <= 2 else None)
+        self._pending_keys.pop(position, None)
 
     def explain(self) -> None:
         """Say why, if the file has rows and none has been taken."""
-        count, self._to_explain = self._to_explain, 0
+        count, self._unused = self._unused, 0
         if count:
-            self._say(f"The checkpoint has {counted(count, 'row')}, and none is reused: {self._cause()}.")
+            self._remark(f"The checkpoint has {counted(count, 'row')}, and none is reused: {self._cause()}.")
 
     def _cause(self) -> str:
         changes = [self._setup.differences(each) for each in reversed(self._file.setups)]
@@ -62,6 +61,6 @@ class SavedRows:
             return visible(f"{', '.join(names[:-1])}{' and ' * (len(names) > 1)}{names[-1]} changed")
         if changes:
             return "the model and the settings are the same, but the prompts changed"
-        if self._older and self._older.flaw:
-            return f"it is from an earlier release, which {self._older.flaw}"
+        if self._first_release and self._first_release.flaw:
+            return f"it is from an earlier release, which {self._first_release.flaw}"
         return "it is from an earlier release, and from another model, other settings or other prompts"

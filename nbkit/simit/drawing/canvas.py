@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from PIL.Image import Image, frombuffer
 
 from nbkit.simit.specs import one_of
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 SIDE = 512
 COLOURS = {
@@ -65,12 +64,11 @@ def shrink(texts: Iterable[Any], width: float, height: float) -> None:
 
 def picture(axes: Any) -> Image:
     from matplotlib.text import Text
-    from PIL import Image
 
     for text in axes.figure.findobj(Text):
         _plain(text)
     axes.figure.canvas.draw()
-    return Image.frombuffer("RGBA", (SIDE, SIDE), axes.figure.canvas.buffer_rgba()).convert("RGB")
+    return frombuffer("RGBA", (SIDE, SIDE), axes.figure.canvas.buffer_rgba()).convert("RGB")
 
 
 def _figure() -> Any:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from PIL.Image import Image
 
 from nbkit.simit.drawing.canvas import COLOURS, PALE, blank, picture, shrink, wrapped, write
 from nbkit.simit.skill import Skill
 from nbkit.simit.specs import record, several, words
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _MOST_NODES = 8
 _BEHIND_LABEL = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
@@ -84,13 +83,11 @@ def _network(graph: Any, places: Any, box: str, width: float, height: float) -> 
     shrink(nodes.values(), width, height)
     for text in nodes.values():
         text.update_bbox_position_size(axes.figure.canvas.get_renderer())
+    directed = graph.is_directed()
     for start, end, edge in graph.edges(data=True):
-        bend = edge.get("bend", 0.2 * (graph.is_directed() and graph.has_edge(end, start)))
+        bend = edge.get("bend", 0.2 * (directed and graph.has_edge(end, start)))
         ends = {"patchA": nodes[start].get_bbox_patch(), "patchB": nodes[end].get_bbox_patch()}
-        looks: dict[str, Any] = {
-            "arrowstyle": "-|>" if graph.is_directed() else "-",
-            "connectionstyle": f"arc3,rad={bend}",
-        }
+        looks: dict[str, Any] = {"arrowstyle": "-|>" if directed else "-", "connectionstyle": f"arc3,rad={bend}"}
         (x0, y0), (x1, y1) = places[start], places[end]
         axes.add_patch(FancyArrowPatch((x0, y0), (x1, y1), mutation_scale=20, color="black", lw=1.8, **ends, **looks))
         if label := wrapped(edge["label"], 10):

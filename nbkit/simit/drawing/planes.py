@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 
 from nbkit.simit.drawing.canvas import COLOUR, COLOURS, PALE, blank, framed, picture, write
 from nbkit.simit.skill import Skill
 from nbkit.simit.specs import one_of, record, several, whole, words
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _PLACES = ("center", "left", "right", "top", "bottom", "top left", "top right", "bottom left", "bottom right")
 _SIZES = {"small": 0.5, "medium": 0.75, "large": 1.0}

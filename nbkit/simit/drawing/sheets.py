@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from PIL.Image import Image
 
 from nbkit.simit.drawing.canvas import COLOURS, PALE, blank, framed, picture, shrink, wrapped, write
 from nbkit.simit.skill import Skill
 from nbkit.simit.specs import one_of, record, several, words
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 def _table(spec: dict[str, Any]) -> Image:

@@ -1,0 +1,84 @@
+"""Finding the columns and rows of a table, whatever the case, spaces and punctuation of its headers."""
+
+from __future__ import annotations
+
+import re
+from itertools import takewhile
+from string import ascii_lowercase
+from typing import TYPE_CHECKING, Any
+
+from nbkit.core import checks, placeholders
+from nbkit.core.errors import InputError, did_you_mean
+from nbkit.metrics.values import is_missing
+from nbkit.models.mapping.prompts import as_frame
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LISTS = ("choices", "options", "endings", "answerchoices", "answeroptions")
+_STEMS = ("", "option", "choice", "opt", "ending", "alternative", "op", "sol", "answer")
+_VAGUE_STEMS = ("", "op", "sol", "answer")
+_NUMBERINGS = (ascii_lowercase, range(26), range(1, 27))
+
+
+def normalized(name: object) -> str:
+    return re.sub(r"[\W_]", "", str(name).casefold())
+
+
+def is_blank(cell: object) -> bool:
+    return is_missing(cell) or (isinstance(cell, str) and not cell.strip())
+
+
+def tidied(given: Any, template: str, table: str) -> pd.DataFrame:
+    """The frame without its empty rows, and with its headers spelt as in the template."""
+    frame = as_frame(given, table)
+    filled = [not all(map(is_blank, row)) for row in frame.itertuples(index=False, name=None)]
+    if not any(filled):
+        raise InputError(f"{table} has no rows. Give some.")
+    if len(frame.columns) == 1 and (separator := re.search(r"[;\t]", str(frame.columns[0]))):
+        raise InputError(f"The {table} has only one column. Read its file with sep={separator[0]!r}.")
+    used = template_columns(checks.text("The template", template), frame)
+    matches = {name: _columns_named(frame, name) for name in used}
+    spelt = {found[0]: name for name, found in matches.items() if len(found) == 1 and str(found[0]) not in used}
+    return frame.loc[filled].rename(columns=spelt)
+
+
+def template_columns(template: str, frame: pd.DataFrame) -> list[str]:
+    return [piece.name for piece in placeholders.split(template, map(str, frame.columns)) if not isinstance(piece, str)]
+
+
+def column(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame") -> list[Any]:
+    """The cells of the one column with this name."""
+    if len(found := _columns_named(frame, name)) != 1:
+        typed = name if isinstance(name, (str, int)) else f"this {type(name).__name__}"
+        others = [str(each) for each in frame.columns if each != typed]
+        hint = did_you_mean(str(typed), others) or f" Its columns are {', '.join(others[:20])[:400]}."
+        raise InputError(f"The {table} must have one column called {typed}.{hint} Name the column with {keyword}=.")
+    return list(frame[found[0]].array)
+
+
+def option_columns(frame: pd.DataFrame, answers: object) -> tuple[list[Any], bool]:
+    """The columns that hold a set's options under their usual names, and whether those are vague, as a and b are."""
+    taken = _columns_named(frame, answers)
+    headers = [name for name in frame.columns if isinstance(name, str) and name not in taken]
+    names = {normalized(name): name for name in sorted(headers, reverse=True)}  # so that A comes before a
+    if lists := [names[name] for name in _LISTS if name in names]:
+        return lists[:1], False
+    found: list[tuple[list[Any], bool]] = [([], False)]
+    for stem in _STEMS:
+        # answer1 and answer2 are more often references, and 0, 1, 2 the headers of a file that had none.
+        for marks in _NUMBERINGS[:1] if stem in ("", "answer") else _NUMBERINGS:
+            if len(run := list(takewhile(names.__contains__, (f"{stem}{mark}" for mark in marks)))) > 1:
+                found.append(([names[name] for name in run], stem in _VAGUE_STEMS and len(run) < 4))
+    return max(found, key=lambda each: len(each[0]))
+
+
+def row_name(frame: pd.DataFrame, at: int) -> str:
+    return f"row {frame.index[at : at + 1].tolist()[0]!r}"
+
+
+def _columns_named(frame: pd.DataFrame, name: object) -> list[Any]:
+    names: list[Any] = list(frame.columns)
+    if not isinstance(name, (str, int)):
+        return []
+    return [each for each in names if each == name] or [each for each in names if normalized(each) == normalized(name)]

@@ -1,1 +1,0 @@
-"""Speech recognition with Whisper, through transformers."""

@@ -1,0 +1,1 @@
+"""JSON schemas, as people bring them."""

@@ -1,0 +1,1 @@
+"""Chat templates: rendering them safely, and learning how they mark a thought."""

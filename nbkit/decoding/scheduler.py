@@ -1,0 +1,296 @@
+"""The decode loop. Each step schedules batches, runs them on the engine, and hands their logits to the sequences."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from nbkit.core.errors import EngineError, detached
+from nbkit.core.tokens import StopReason
+from nbkit.decoding.arrays import Array
+from nbkit.decoding.context import Context
+from nbkit.decoding.engine import AppliesContexts, Captures, Engine, Feed, Rescales, RunsAhead
+from nbkit.decoding.sequences import CaptureSequence, TokenSequence
+from nbkit.decoding.slots import Regime, Slot
+
+_MEMORY_SAMPLE_S = 0.1
+_HEADROOM = 32  # tokens that each request should have room to add, before another is admitted
+_CHUNKS_A_STEP = 2
+
+Batch = dict[TokenSequence, Feed]
+"""One call of the engine: a token for each of several sequences, or one sequence's prefill chunk or draft."""
+
+
+class Scheduler:
+    """Continuous batching: requests join and leave between steps. Prefill runs in fixed chunks, one a call.
+
+    A request that is alone reuses only whole chunks that were computed alone. So it does the very arithmetic of a
+    cold run, whatever ran before it. Requests that overlap share any prefix that they have in common.
+    """
+
+    def __init__(self, engine: Engine, *, reuse: bool = True, keeps: int = 1) -> None:
+        """At most `keeps` finished requests leave their KV cache behind, for later ones to reuse."""
+        np.seterr(all="ignore")  # for the engine's thread only: NaN logits get an error of their own
+        self.engine = engine
+        self._reuse = reuse
+        self._keeps = keeps
+        self._ahead = engine if isinstance(engine, RunsAhead) else None
+        self._rescaling = engine if isinstance(engine, Rescales) else None
+        self._short_context = self._rescaling.short_context if self._rescaling else None
+        self._splits_by_context = isinstance(engine, AppliesContexts) and not engine.mixes_contexts
+        self._slots = [Slot(number) for number in range(engine.n_sequences)]
+        self._free = list(self._slots)
+        self._waiting: deque[TokenSequence] = deque()
+        self._running: dict[TokenSequence, Slot] = {}
+        self._memory_sampled = 0.0
+
+    def add(self, sequence: TokenSequence) -> None:
+        self._waiting.append(sequence)
+
+    def step(self) -> bool:
+        """Advance the requests, and return whether any is left."""
+        for batch in self._schedule():
+            if (logits := self._run(batch)) is not None:
+                self._postprocess(batch, logits)
+        self._retire()
+        return bool(self._waiting or self._running)
+
+    def cached_tokens(self) -> int:
+        """Any thread may ask."""
+        return sum(len(slot.tokens) for slot in self._slots)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    # Schedule
+
+    def _schedule(self) -> Iterator[Batch]:
+        """A token for every decoding sequence, then a little prefill. Each chunk is chosen once the last has run."""
+        self._retire()
+        for sequence in self._unfinished():
+            if sequence.rewind_to is None and self._is_long(sequence) != self._running[sequence].regime.long:
+                sequence.replace_from(sequence.fed, sequence.ids[sequence.fed :])
+            if sequence.rewind_to is not None:
+                self._rewind(sequence, sequence.rewind_to)
+        self._make_room()
+        decoding = [sequence for sequence in self._unfinished() if sequence.fed >= sequence.n_prefill]
+        decoding.sort(key=lambda sequence: self._running[sequence].number)
+        batches: dict[Context, Batch] = {}
+        for sequence in decoding:
+            tokens = sequence.ids[-1:] + (self._draft(sequence) if len(decoding) == 1 else [])
+            batch = batches.setdefault(sequence.context if self._splits_by_context else (), {})
+            batch[sequence] = Feed(self._running[sequence].number, tokens, len(tokens), sequence.context)
+        yield from batches.values()
+        budget = _CHUNKS_A_STEP * self.engine.chunk
+        while budget > 0 and (next_up := self._next_to_prefill()):
+            slot, start = self._running[next_up], next_up.fed
+            end = slot.chunk_end(next_up, start, self.engine.chunk)
+            n_rows = max(0, end - max(start, next_up.first_row))
+            yield {next_up: Feed(slot.number, next_up.ids[start:end], n_rows, next_up.context, next_up.capture)}
+            budget -= end - start
+
+    def _unfinished(self) -> list[TokenSequence]:
+        return [sequence for sequence in self._running if not sequence.job.done]
+
+    def _is_long(self, sequence: TokenSequence) -> bool:
+        """Whether LongRoPE gives it the long factors. They hold for every token, so a change means a new prefill."""
+        if self._short_context is None:
+            return False
+        prefilling = sequence.rewind_to is not None or sequence.fed < sequence.n_prefill
+        return (sequence.n_prefill if prefilling else len(sequence.ids)) > self._short_context
+
+    def _regime(self, sequence: TokenSequence) -> Regime:
+        return Regime(sequence.context, sequence.capture is not None, self._is_long(sequence))
+
+    def _draft(self, sequence: TokenSequence) -> list[int]:
+        if sequence.drafter is None:
+            return []
+        room = min(self.engine.pool - self.cached_tokens(), self.engine.n_ctx - sequence.fed, self.engine.chunk)
+        if self._short_context is not None and not self._is_long(sequence):
+            room = min(room, self._short_context - len(sequence.ids))
+        return sequence.drafter.guess(sequence.ids, room - 1)
+
+    def _next_to_prefill(self) -> TokenSequence | None:
+        """Prompts are prefilled one at a time, so that each can reuse those before it. What fits is admitted."""
+        while True:
+            for sequence in self._unfinished():
+                if sequence.rewind_to is not None:
+                    return None
+                if sequence.fed < sequence.n_prefill:
+                    return sequence
+            self._retire()
+            while self._waiting and self._waiting[0].job.done:
+                self._waiting.popleft()
+            if not (self._waiting and self._free):
+                return None
+            room = self.engine.pool - self._tokens_needed() - _HEADROOM * (len(self._running) + 1)
+            if self._running and len(self._waiting[0].ids) > room:
+                return None
+            self._admit(self._waiting.popleft())
+
+    def _admit(self, sequence: TokenSequence) -> None:
+        """Give it a slot, and the longest cached prefix that it may use: that slot's own, or a running one's."""
+        alone, regime = not (self._running or self._waiting), self._regime(sequence)
+
+        def reusable(slot: Slot) -> int:
+            if slot.regime != regime:
+                return 0
+            if sequence.resumes or (not alone and (self._reuse or slot not in self._free)):
+                return slot.shared(sequence)
+            return slot.shared_exactly(sequence, self.engine.chunk) if self._reuse else 0
+
+        # On a tie: the only cache that is kept, which this one replaces; or else an empty slot, or the oldest.
+        slot = max(self._free, key=lambda slot: (reusable(slot), bool(slot.tokens) == (self._keeps == 1)))
+        source = max([slot, *self._running.values()], key=reusable)
+        keep = reusable(source)
+        self._free.remove(slot)
+        self._running[sequence], sequence.job.admitted = slot, True
+        if source is not slot:
+            self._rewind(sequence, 0)
+            keep = keep if self._copy(sequence, source) else 0
+        self._rewind(sequence, keep)
+        self._make_room()
+        if sequence.job.cached_tokens is None:
+            sequence.job.cached_tokens = sequence.job.prefilled = sequence.fed
+
+    # Run
+
+    def _run(self, batch: Batch) -> list[Sequence[Array]] | None:
+        """Each feed's logits; or `None` if the engine failed, which ends these requests."""
+        started = time.perf_counter()
+        try:
+            logits = self.engine.feed(list(batch.values()))
+        except Exception as error:
+            self._fail(list(batch), error)
+            return None
+        now = time.perf_counter()
+        for sequence, feed in batch.items():
+            slot, start = self._running[sequence], sequence.fed
+            sequence.fed += len(feed.tokens)
+            slot.tokens += feed.tokens
+            slot.ahead = False
+            if start < sequence.n_prefill:
+                sequence.note_prefill(now - started)
+                if len(self._running) == 1:
+                    slot.note_prefill(start)
+        if now - self._memory_sampled > _MEMORY_SAMPLE_S or any(each.job.peak_memory_bytes is None for each in batch):
+            self._memory_sampled, used = now, self.engine.memory_bytes()
+            for sequence in batch:
+                sequence.job.peak_memory_bytes = max(sequence.job.peak_memory_bytes or 0, used)
+        return logits
+
+    # Postprocess
+
+    def _postprocess(self, batch: Batch, logits: list[Sequence[Array]]) -> None:
+        for (sequence, feed), rows in zip(batch.items(), logits, strict=True):
+            queue = partial(self._queue, self._running[sequence]) if self._ahead else None
+            try:
+                if sequence.fed > sequence.n_prefill and feed.rows > 1:
+                    self._verify_draft(sequence, feed.tokens[1:], rows)
+                elif feed.capture and feed.rows:
+                    cast(CaptureSequence, sequence).take_chunk(rows, cast(Captures, self.engine).captured(feed))
+                else:
+                    for position, row in enumerate(rows, sequence.fed - len(rows)):
+                        sequence.take(row, position, queue)
+            except BaseException as error:
+                # Such as one from the caller's `accept`. Its frames hold views of the engine's own memory.
+                traceback.clear_frames(error.__traceback__)
+                sequence.job.finish(StopReason.ERROR, error)
+
+    def _verify_draft(self, sequence: TokenSequence, draft: Sequence[int], rows: Sequence[Array]) -> None:
+        """Tokens are sampled as ever. For as long as they are the drafted ones, the next row is already there."""
+        start, job = sequence.fed - len(rows), sequence.job
+        for accepted, row in enumerate(rows):
+            sequence.fed = start + accepted + 1
+            job.drafted += bool(accepted)
+            sequence.take(row, start + accepted, None)
+            if job.done:
+                return
+            if sequence.ids[-1:] != draft[accepted : accepted + 1]:
+                break
+        assert sequence.drafter is not None
+        sequence.drafter.learn(accepted)
+        self._rewind(sequence, keep := sequence.fed)
+        if sequence.fed < keep:
+            job.notes.append("Drafting was switched off, since this model's cache cannot take back a wrong guess.")
+            sequence.drafter, sequence.n_prefill, sequence.first_row = None, keep + 1, keep
+
+    def _queue(self, slot: Slot, token: Array) -> None:
+        if self._ahead:
+            slot.ahead = True
+            self._ahead.queue(slot.number, token)
+
+    def _retire(self) -> None:
+        """Free the slots of finished requests."""
+        for sequence in [sequence for sequence in self._running if sequence.job.done]:
+            self._free.append(slot := self._running.pop(sequence))
+            # Alone, a cancelled request is about to be edited and run again, so its prompt is worth keeping.
+            if sequence.job.stop_reason == StopReason.USER and (self._running or self._waiting or not slot.chunk_ends):
+                self._evict(slot)
+            for older in [each for each in self._free if each.tokens][: -self._keeps]:
+                self._evict(older)
+
+    def _fail(self, sequences: list[TokenSequence], error: Exception) -> None:
+        doing = f"The {self.engine.info.backend} engine failed"
+        cure = "The model is still loaded; if this happens again, try a shorter prompt or another backend."
+        for sequence in sequences:
+            self._evict(self._running[sequence])
+            sequence.job.finish(StopReason.ERROR, detached(error, EngineError, doing, cure))
+
+    # The KV cache
+
+    def _tokens_needed(self) -> int:
+        return sum(max(len(slot.tokens), len(sequence.ids)) + 1 for sequence, slot in self._running.items())
+
+    def _make_room(self) -> None:
+        """When the pool is full, idle caches go first. Then the newest request is preempted, and recomputed later."""
+        while self._tokens_needed() + sum(len(slot.tokens) for slot in self._free) > self.engine.pool:
+            if idle := next((slot for slot in self._free if slot.tokens), None):
+                self._evict(idle)
+            elif len(self._running) > 1:
+                sequence, slot = self._running.popitem()
+                self._evict(slot)
+                self._free.append(slot)
+                if not sequence.job.done:
+                    sequence.preempt()
+                    self._waiting.appendleft(sequence)
+            else:
+                return
+
+    def _evict(self, slot: Slot) -> None:
+        with suppress(Exception):  # it is rewound again before its next use, where a failure is reported
+            self.engine.rewind(slot.number, 0)
+        slot.truncate(0)
+
+    def _copy(self, sequence: TokenSequence, source: Slot) -> bool:
+        slot = self._running[sequence]
+        try:
+            if self.engine.copy(source.number, slot.number):
+                slot.tokens, slot.ahead = list(source.tokens), True  # so that it is rewound in any case
+        except Exception as error:
+            self._fail([sequence], error)
+        return bool(slot.tokens)
+
+    def _rewind(self, sequence: TokenSequence, keep: int) -> None:
+        """Keep at most this many of its slot's tokens, and none that were computed under another regime."""
+        slot, regime = self._running[sequence], self._regime(sequence)
+        kept = keep = keep if regime == slot.regime else 0
+        try:
+            if not keep or slot.ahead or keep < len(slot.tokens):
+                kept = self.engine.rewind(slot.number, keep)
+            if 0 < kept < keep and kept not in slot.chunk_ends:
+                kept = self.engine.rewind(slot.number, 0)
+            if self._rescaling and regime.long != slot.regime.long:
+                slot.first_chunk = self._rescaling.rescale(slot.number, regime.long)
+        except Exception as error:
+            self._fail([sequence], error)
+            return
+        slot.truncate(kept)
+        slot.regime, sequence.fed, sequence.rewind_to = regime, kept, None

@@ -1,0 +1,319 @@
+"""The runner of every in-process engine: the shared decode loop, on the engine's own thread."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, cast
+
+from nbkit.core import checks, progress
+from nbkit.core.config import GenerationConfig, ModelConfig
+from nbkit.core.errors import InputError
+from nbkit.core.messages import Prompt, media_in
+from nbkit.core.options import derive
+from nbkit.core.templates.chat_template import template_text
+from nbkit.core.thinking import detect_format
+from nbkit.core.tokens import StopReason
+from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_choices
+from nbkit.decoding.context import Capture, Context
+from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
+from nbkit.decoding.engine import AppliesContexts, Captures, Engine
+from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
+from nbkit.decoding.multimodal import Attachments, MediaCache
+from nbkit.decoding.prompts import PromptEncoder, require_room
+from nbkit.decoding.rules import Rules, Suppression
+from nbkit.decoding.scheduler import Scheduler
+from nbkit.decoding.scoring import ScoringPlan, plan_ids
+from nbkit.decoding.sequences import (
+    CaptureSequence,
+    GenerationSequence,
+    ModelFacts,
+    NextLogitsSequence,
+    Reduce,
+    ScoringSequence,
+    TokenSequence,
+)
+from nbkit.decoding.thoughts import OpenThought
+from nbkit.engines.backend import OPTIONS, Capabilities
+from nbkit.engines.runner import Runner
+from nbkit.processes.owner import Owner
+from nbkit.results.generation import Generation, reply_format
+from nbkit.sources.generation_config import recommended
+
+if TYPE_CHECKING:
+    from nbkit.decoding.grammars import Grammars
+
+IN_PROCESS = Capabilities(
+    logprobs=True,
+    entropy=True,
+    token_ids=True,
+    score=True,
+    tokenize=True,
+    logits=True,
+    images=None,
+    audio=None,
+    detail=True,
+    options=OPTIONS,
+)
+
+
+class EngineRunner(Runner):
+    encoder: PromptEncoder
+    context: Context = ()
+
+    def __init__(
+        self,
+        open_engine: Callable[[], Engine],
+        config: ModelConfig,
+        *,
+        reuse: bool = True,
+        declared: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`declared` is the model's generation config. A vocabulary that is read from a GGUF file has its own."""
+        template = template_text(config.chat_template) if config.chat_template else None
+        progress.report(progress.Progress("Loading the model"))
+        started = time.perf_counter()
+        keeps = config.n_seq_max or 1
+        self._owner = Owner(lambda: Scheduler(open_engine(), reuse=reuse, keeps=keeps), Scheduler.step)
+        self._load_time_s: float | None = time.perf_counter() - started
+        self._reuse = reuse
+        try:
+            self._describe(self._owner.call(lambda scheduler: scheduler.engine), template, declared or {})
+        except BaseException:
+            self._owner.close(wait=False)
+            raise
+
+    def _describe(self, engine: Engine, template: str | None, declared: Mapping[str, Any]) -> None:
+        self.info, self.weight_bytes, self._vocabulary = engine.info, engine.weight_bytes, engine.vocabulary
+        self._model = ModelFacts(engine.ops, engine.vocabulary, engine.n_ctx)
+        self._n_ctx, self._max_prompt, self._pool = engine.n_ctx, engine.max_prompt, engine.pool
+        self._applies_contexts, self._captures = isinstance(engine, AppliesContexts), isinstance(engine, Captures)
+        declared = {**getattr(engine.vocabulary, "declared", {}), **declared}
+        self.recommended = recommended(declared)
+        self._suppression = Suppression(declared, engine.vocabulary.size, engine.vocabulary.end_ids)
+        self.suppresses_tokens = self._suppression.active
+        self._media = MediaCache(engine.media_processor, remember=self._reuse) if engine.media_processor else None
+        self.encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template, self._media)
+        self._grammars = cache(partial(_grammars, self.encoder))
+        kinds = engine.media_processor.kinds if engine.media_processor else frozenset()
+        self._capabilities = replace(IN_PROCESS, images="image" in kinds, audio="audio" in kinds)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._capabilities
+
+    def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
+        encoder = self.encoder
+        kept = config.system is None or "system" in asked or (encoder.has_template and encoder.template.has_system_role)
+        return config if kept else derive(config, system=None)
+
+    def check(self, config: GenerationConfig) -> None:
+        self.encoder.check_ids(config.stop_ids)
+        self.encoder.check_template_options(config)
+        if config.choices:
+            encoded_choices(config, self.encoder, 0, self._n_ctx)
+        elif config.constraint:
+            self._grammars().constraint(config)
+
+    def start_generating(self, prompt: Prompt, config: GenerationConfig) -> GenerationJob:
+        job = GenerationJob(self.info, config := self._with_detail(prompt, config))
+        self.encoder.check_ids(config.stop_ids)
+        encoded = self.encoder.encode(prompt, config)
+        job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
+        job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
+        job.reply_format = encoded.format
+        continuations = are_continuations(prompt, config, self.encoder, encoded.format)
+        self._submit(self._sequence(job, encoded.ids, [], [], continuations=continuations), encoded.note)
+        return job
+
+    def start_branch(
+        self, parent: Generation, at: int, token: int | str | None, config: GenerationConfig
+    ) -> GenerationJob:
+        """With no `token`, the job only fetches the logits at that position, into its `rows`."""
+        kept, forced = self._kept(parent, at), [] if token is None else self._forced_ids(token)
+        job = GenerationJob(self.info, derive(config, max_tokens=max(config.max_tokens, at + len(forced))))
+        job.prompt, job.prompt_ids, ids = parent.prompt, parent.prompt_ids, self.prompt_of(parent)
+        job.images, job.audio = parent.images, parent.audio
+        require_room(len(ids) + at + max(0, len(forced) - 1), self._n_ctx)
+        kept_text = "".join(each.text for each in parent.tokens[:at])
+        job.reply_format = known = detect_format(reply_format(parent), kept_text)
+        if config.constraint:
+            free = reply_format(parent).begins == "thought" or not parent.config.constraint  # of the constraint
+            job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
+        unended = bool(parent.choice_probs) and parent.stop_reason == StopReason.EOS and parent.end_token is None
+        continuations = unended or config.raw or not self.encoder.has_template
+        sequence = self._sequence(job, ids, kept, forced or None, continuations=continuations)
+        sequence.resumes = self._reuse and not config.choices
+        other = at and (parent.model.source, parent.model.engine) != (self.info.source, self.info.engine)
+        self._submit(sequence, f"The numbers of the first {at} tokens are from {parent.model}." if other else None)
+        return job
+
+    def prompt_of(self, answer: Generation, images: Sequence[Any] | None = None) -> list[int]:
+        """The ids of an answer's prompt, with its media, or with other images of the same sizes."""
+        items = {kind: each for kind, each in (("image", images or answer.images), ("audio", answer.audio)) if each}
+        if not items:
+            return answer.prompt_ids or []
+        takes = self._media is not None and items.keys() <= self._media.processor.kinds
+        ids = self.encoder.with_media(answer.prompt, Attachments(items, answer.config.detail)) if takes else []
+        if len(ids) != len(answer.prompt_ids or ()):
+            raise InputError(f"That answer's media were read by {answer.model}. Use that model.")
+        return ids
+
+    def start_scoring(self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool) -> ScoringJob:
+        return self._score(ScoringJob(self.info, config.top_logprobs), self.plan_scoring(text, prompt, config, echo))
+
+    def plan_scoring(
+        self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool = False
+    ) -> ScoringPlan:
+        return self.encoder.plan_scoring(text, prompt, self._with_detail(prompt, config), echo)
+
+    def start_rescoring(self, answer: Generation, images: Sequence[Any]) -> ScoringJob:
+        """Score an answer's own tokens, with these images in place of its own."""
+        kept, prompt = self._kept(answer, len(answer.tokens)), self.prompt_of(answer, images)
+        plan = ScoringPlan([*prompt, *(step.id or 0 for step in kept)], len(prompt), [step.piece for step in kept])
+        require_room(len(plan.ids) - 1, self._n_ctx)
+        return self._score(ScoringJob(self.info, top_logprobs=0), plan)
+
+    def max_scored_tokens(self) -> int:
+        return min(self._n_ctx, self._max_prompt)
+
+    def start_scoring_ids(self, ids: list[int], first: int) -> ScoringJob:
+        return self._score(ScoringJob(self.info, top_logprobs=0), plan_ids(ids, first))
+
+    def start_scoring_with_logits(self, ids: list[int], first: int, *, resumes: bool) -> ScoringJob:
+        """Like `start_scoring_ids`, and the job's `rows` get each token's whole row of logits."""
+        return self._score(ScoringJob(self.info, 5), plan_ids(ids, first), keep_logits=True, resumes=resumes)
+
+    def start_capturing(self, ids: list[int], capture: Capture, reduce: Reduce, first: int = 0) -> Job:
+        if not self._captures:
+            return super().start_capturing(ids, capture, reduce, first)
+        checks.whole("The first position", first, 0, len(ids) - 1)
+        self.encoder.check_ids(ids)
+        self._owner.call(lambda scheduler: cast(Captures, scheduler.engine).check_capture(capture))
+        self._submit(CaptureSequence(job := Job(self.info, Detokenizer()), ids, first, capture, reduce))
+        return job
+
+    def with_context(self, context: Context) -> Runner:
+        if not self._applies_contexts:
+            return super().with_context(context)
+        whole = self.context + context
+        self._owner.call(lambda scheduler: cast(AppliesContexts, scheduler.engine).prepare(whole))
+        return _VariantRunner(self, whole)
+
+    def next_in_choices(self, choices: Sequence[str], start: Sequence[int | None]) -> list[int | None]:
+        """For each choice, the token that follows `start` in it; `None` if it does not begin so."""
+        whole = [[*self.encoder.data_ids(text), *sorted(self._vocabulary.end_ids)[:1]] for text in choices]
+        return [ids[len(start)] if ids[: len(start)] == list(start) and ids[len(start) :] else None for ids in whole]
+
+    def piece(self, token: int) -> bytes:
+        return self._vocabulary.piece(token)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._vocabulary.encode(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.encoder.decode(ids)
+
+    def cache_use(self) -> tuple[int, int]:
+        return scheduler.cached_tokens() if (scheduler := self._owner.owned) else 0, self._pool
+
+    def close(self) -> None:
+        if self._media:
+            self._media.clear()
+        self._owner.close()
+
+    def _with_detail(self, prompt: Prompt | None, config: GenerationConfig) -> GenerationConfig:
+        if config.detail != "auto" or not media_in(prompt, "image"):
+            return config
+        return derive(config, detail="low" if self.info.device == "cpu" else "high")
+
+    def _sequence(
+        self, job: GenerationJob, ids: list[int], kept: list[Step], forced: list[int] | None, *, continuations: bool
+    ) -> GenerationSequence:
+        """With `None` for `forced`, it only fetches the logits after the kept tokens."""
+        config = job.config
+        rules = Rules(
+            self.encoder.answer_end_ids if config.constraint else self._vocabulary.end_ids,
+            self._grammars().constraint(config) if config.constraint and not config.choices else None,
+            self._open_thought(job),
+            self._suppression,
+        )
+        shared = job, ids, self._model, rules
+        if forced is None:
+            return NextLogitsSequence(*shared, kept, [])
+        if not config.choices:
+            return GenerationSequence(*shared, kept, forced)
+        # A branch keeps what it has of the thought, and picks among the choices that begin as the rest does.
+        given, thought, split = [*(step.id or 0 for step in kept), *forced], self._open_thought(job), 0
+        while thought and not thought.over and split < len(given) and thought.take(self.piece(given[split])):
+            split += 1
+        choices = encoded_choices(config, self.encoder, len(ids), self._n_ctx)
+        begun = b"".join(self.piece(token) for token in given[split:] if token not in rules.end_ids)
+        whole = not rules.end_ids.isdisjoint(given[split:])
+        texts = [text.encode() for text in config.choices]
+        allowed = [text == begun if whole else text.startswith(begun) for text in texts]
+        if not any(allowed):
+            raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
+        thinking = kept[:split], given[len(kept) : split]
+        return ChoiceSequence(*shared, *thinking, choices=choices, allowed=allowed, continuations=continuations)
+
+    def _score(self, job: ScoringJob, plan: ScoringPlan, **options: bool) -> ScoringJob:
+        job.prompt = plan.prompt
+        self._submit(ScoringSequence(job, plan, self._model, **options), plan.note)
+        return job
+
+    def _open_thought(self, job: GenerationJob) -> OpenThought | None:
+        waits = job.config.constraint and job.reply_format.begins == "thought"
+        return OpenThought(job.reply_format, self.encoder.continuation) if waits else None
+
+    def _forced_ids(self, token: int | str) -> list[int]:
+        ids = [token] if isinstance(token, int) else self.encoder.data_ids(token)
+        self.encoder.check_ids(ids)
+        if not ids:
+            raise InputError(f"This tokenizer has no tokens for {token!r}. Use other text.")
+        return ids
+
+    def _kept(self, parent: Generation, at: int) -> list[Step]:
+        ids = [token.id for token in parent.tokens]
+        if not parent.prompt_ids or None in ids:
+            raise InputError("That answer has no token ids to branch from. Generate it with an in-process backend.")
+        known = [token for token in ids if token is not None]
+        readable = max([*([] if parent.images else parent.prompt_ids), *known], default=0) < self._vocabulary.size
+        if not (readable and b"".join(map(self.piece, known)).decode(errors="replace").startswith(parent.text)):
+            raise InputError(f"That answer is in the tokens of {parent.model.name}. Branch it with that model.")
+        return [step_of(token, self.piece(i)) for i, token in zip(known, parent.tokens[:at], strict=False)]
+
+    def _submit(self, sequence: TokenSequence, note: str | None = None) -> None:
+        if sequence.n_prefill > (limit := self.max_scored_tokens()):
+            raise InputError(f"There are {sequence.n_prefill} tokens to read, and this model takes {limit}. Use fewer.")
+        job, sequence.context = sequence.job, self.context
+        job.prompt_tokens = len(sequence.ids)
+        job.load_time_s, self._load_time_s = self._load_time_s, None
+        job.notes += [note] if note else []
+        self._owner.submit(job, lambda scheduler: scheduler.add(sequence))
+
+
+class _VariantRunner(EngineRunner):
+    """Shares all that its parent has, but for the context. Closing it cancels only its own requests."""
+
+    def __init__(self, parent: EngineRunner, context: Context) -> None:
+        vars(self).update(vars(parent))
+        self.context, self._load_time_s = context, None
+        self._jobs: set[Job] = set()
+
+    def close(self) -> None:
+        for job in self._jobs.copy():
+            job.cancel()
+
+    def _submit(self, sequence: TokenSequence, note: str | None = None) -> None:
+        super()._submit(sequence, note)
+        self._jobs.add(sequence.job)
+        sequence.job.when_done(partial(self._jobs.discard, sequence.job))
+
+
+def _grammars(encoder: PromptEncoder) -> Grammars:
+    from nbkit.decoding.grammars import Grammars  # llguidance is slow to import
+
+    return Grammars(encoder)

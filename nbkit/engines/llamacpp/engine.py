@@ -1,0 +1,171 @@
+"""A llama.cpp context under the decode loop. All sequences of a step share one `llama_decode` call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as lib
+import numpy as np
+
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
+from nbkit.decoding.engine import Feed, Vocabulary
+from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
+from nbkit.engines.llamacpp import attention, native
+from nbkit.engines.llamacpp.inspection import GgufFacts
+from nbkit.engines.llamacpp.vocabulary import LlamaVocabulary
+from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
+from nbkit.sources.source import Source
+
+
+class LlamaEngine:
+    def __init__(
+        self,
+        source: Source,
+        path: Path,
+        projector: Path | None,
+        facts: GgufFacts,
+        end_ids: frozenset[int],
+        windows: Sequence[int | None],
+        config: ModelConfig,
+    ) -> None:
+        native.start()
+        gpu_layers = native.layers_on_gpu(config)
+        self.ops: ArrayOps = NumpyOps()
+        self.n_ctx = self.max_prompt = context_length(config, facts.trained_context)
+        self.weight_bytes = facts.weight_bytes + (projector.stat().st_size if projector else 0)
+        self._positions = SequencePositions()
+        self.chunk = config.n_batch or (GPU_CHUNK if gpu_layers else CPU_CHUNK)
+        self.info = source.info("llama_cpp", facts.quant, "gpu" if gpu_layers else "cpu", self.n_ctx)
+        # An F32 file is chosen to be exact, so it gets a float32 cache in place of the usual float16.
+        exact = facts.quant == "f32"
+        token_bytes = facts.cache_values * (4 if exact else 2)
+        # Recurrent state is allocated for every sequence, whether it runs or not.
+        alone = facts.recurrent and not config.n_seq_max
+        self.n_sequences, self.pool = (1, self.n_ctx) if alone else sequence_limits(config, self.n_ctx, token_bytes)
+        self._cache_bytes = token_bytes * self.pool if config.check_memory and not gpu_layers else None
+        self._require_memory(self.weight_bytes)
+        self._params = params = self._context_params(config, exact, projector is not None)
+        self._streams = 1 if params.kv_unified else self.n_sequences
+        self._long: set[int] = set()
+
+        with ExitStack() as stack:
+            overrides = attention.short_factors_up_to(params.n_ctx // self._streams)
+            self._model = model = native.load_model(stack, path, gpu_layers, overrides)
+            vocabulary = LlamaVocabulary(model, end_ids)
+            stack.callback(vocabulary.close)
+            self.short_context = attention.short_context(model)
+            self._window = attention.ignored_window(model, windows, self.n_ctx)
+            attention.set_yarn(params, model, not gpu_layers)
+            self._contexts = [native.new_context(stack, model, params)]
+            self._batch = lib.llama_batch_init(params.n_batch, 0, 1)
+            stack.callback(lib.llama_batch_free, self._batch)
+            self.vocabulary: Vocabulary = vocabulary
+            self._projector = None
+            if projector:
+                from nbkit.engines.llamacpp.projector import Projector  # which loads the mtmd library
+
+                self._projector = Projector(projector, model, vocabulary, params, bool(gpu_layers))
+                stack.callback(self._projector.close)
+            self.media_processor: MediaProcessor | None = self._projector
+            self._resources = stack.pop_all()
+
+    def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
+        number, tokens, n_rows = feeds[0].sequence, feeds[0].tokens, feeds[0].rows
+        if self._projector and (tile := tile_at(tokens, 0)):
+            self._slide(number)
+            native.check(self._projector.decode(tile, self._context(number), number, self._positions.position(number)))
+            self._positions.advance(number, tile.length, tile)
+            return [[]]
+        if self._window and len(tokens) > 1 and self._positions.length(number) + len(tokens) > self._window:
+            # Past the window each token sees other ones, so each needs a call of its own.
+            singles = (Feed(number, [token], int(at >= len(tokens) - n_rows)) for at, token in enumerate(tokens))
+            return [[row.copy() for single in singles for row in self._decode([single])[number]]]
+        rows: dict[int, Sequence[Array]] = {}
+        for long in (False, True):
+            if alike := [feed for feed in feeds if (feed.sequence in self._long) == long]:
+                rows |= self._decode(alike)
+        return [rows[feed.sequence] for feed in feeds]
+
+    def copy(self, source: int, target: int) -> bool:
+        lib.llama_memory_seq_cp(self._memory(source), source, target, -1, -1)
+        self._positions.keep(target, self._positions.length(source), source)
+        return True
+
+    def rewind(self, sequence: int, keep: int) -> int:
+        # Recurrent state refuses a partial removal, and a sliding window may have dropped the start.
+        memory = self._memory(sequence)
+        intact = lib.llama_memory_seq_pos_min(memory, sequence) == 0
+        if keep and intact and lib.llama_memory_seq_rm(memory, sequence, self._positions.position(sequence, keep), -1):
+            return self._positions.keep(sequence, keep)
+        lib.llama_memory_seq_rm(memory, sequence, -1, -1)
+        return self._positions.keep(sequence, 0)
+
+    def rescale(self, sequence: int, long: bool) -> int:
+        """Long sequences have a context of their own, made when first needed. Being larger, it has the long factors."""
+        if long and len(self._contexts) == 1:
+            self._require_memory(0)
+            self._params.n_ctx += native.padded(1) * self._streams
+            self._contexts.append(native.new_context(self._resources, self._model, self._params))
+        self._long = self._long | {sequence} if long else self._long - {sequence}
+        return 0
+
+    def memory_bytes(self) -> int:
+        return machine.resident_memory()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _require_memory(self, weight_bytes: int) -> None:
+        if self._cache_bytes is not None:
+            machine.require_memory(weight_bytes, self._cache_bytes, machine.available_memory(), "use a smaller quant")
+
+    def _context(self, sequence: int) -> Any:
+        return self._contexts[sequence in self._long]
+
+    def _memory(self, sequence: int) -> Any:
+        return lib.llama_get_memory(self._context(sequence))
+
+    def _slide(self, sequence: int) -> None:
+        """Forget what is outside the next token's window, where llama.cpp would still attend to it."""
+        if self._window and (start := self._positions.position(sequence) + 1 - self._window) > 0:
+            lib.llama_memory_seq_rm(self._memory(sequence), sequence, 0, start)
+
+    def _decode(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
+        batch, wanted, context = self._batch, {}, self._context(feeds[0].sequence)
+        batch.n_tokens = 0
+        for feed in feeds:
+            self._slide(feed.sequence)
+            start = self._positions.position(feed.sequence)
+            self._positions.advance(feed.sequence, len(feed.tokens))
+            native.add_to_batch(batch, feed.sequence, start, feed.tokens, feed.rows)
+            wanted[feed.sequence] = range(batch.n_tokens - feed.rows, batch.n_tokens)
+        native.check(lib.llama_decode(context, batch))
+        lib.llama_synchronize(context)
+        return {number: [self._row(context, index) for index in indices] for number, indices in wanted.items()}
+
+    def _row(self, context: Any, index: int) -> Array:
+        logits = lib.llama_get_logits_ith(context, index)
+        row = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(logits.contents))
+        return np.frombuffer(memoryview(row), dtype=np.float32)
+
+    def _context_params(self, config: ModelConfig, exact: bool, takes_media: bool) -> Any:
+        params = lib.llama_context_default_params()
+        params.n_seq_max = self.n_sequences
+        params.kv_unified = not config.n_seq_max  # one pool; or else a whole context for each sequence
+        params.n_ctx = native.padded(self.pool) if params.kv_unified else native.padded(self.n_ctx) * self.n_sequences
+        self.chunk = min(self.chunk, self.n_ctx)
+        tile = min(config.n_ubatch or GPU_CHUNK, native.padded(self.n_ctx)) if takes_media else 0
+        params.n_batch = max(self.chunk, self.n_sequences, tile)
+        params.n_ubatch = min(config.n_ubatch or GPU_CHUNK, params.n_batch)
+        params.n_threads = config.n_threads or machine.cpu_count()
+        params.n_threads_batch = config.n_threads_batch or params.n_threads
+        if exact:
+            params.type_k = params.type_v = lib.GGML_TYPE_F32
+            params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED  # which would round them to 16 bits
+        return params

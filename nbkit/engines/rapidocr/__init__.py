@@ -1,0 +1,1 @@
+"""Reading text in images, with rapidocr."""

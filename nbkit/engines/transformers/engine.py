@@ -1,0 +1,210 @@
+"""A transformers language model as an `Engine`. Each sequence has its own KV cache, or a row of the batch's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import LoadError
+from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
+from nbkit.decoding.batching import batch_of
+from nbkit.decoding.engine import Feed, Vocabulary
+from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
+from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, sequence_limits
+from nbkit.engines.transformers import kv_cache
+from nbkit.engines.transformers.causal_lm import load_causal_lm
+from nbkit.engines.transformers.devices import TORCH_THREADS
+from nbkit.engines.transformers.ops import TorchOps
+from nbkit.engines.transformers.processor import TransformersProcessor, placeholder_ids
+from nbkit.engines.transformers.rotary import long_factors
+from nbkit.engines.transformers.tile_inputs import TileInputs
+from nbkit.engines.transformers.tokenizer import TokenizerVocabulary
+from nbkit.engines.transformers.weight_layout import weight_bytes
+from nbkit.sources.positions import short_context
+from nbkit.sources.source import Source
+from nbkit.sources.weights import declared_end_ids
+
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache", "state")
+
+
+class TransformersEngine:
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        self._loaded, tokenizer = load_causal_lm(source, config)
+        model, self._device, self.info = self._loaded.model, self._loaded.device, self._loaded.info
+        self._on_cpu = self._device.type == "cpu"
+        # Wrappers such as PEFT's pass their arguments on to the model inside.
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else getattr(model, "_orig_mod", model)
+        arguments = inspect.signature(inner.forward).parameters
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), "")
+        if not self._cache_argument:
+            raise LoadError(f"{type(model).__name__} keeps no cache between tokens. Choose another model.")
+        self._trims_logits = "logits_to_keep" in arguments
+        self._caches: dict[int, Any] = {}
+        self._batch: kv_cache.BatchedCache | None = None
+        self._can_batch = {"position_ids", "attention_mask"} <= arguments.keys()
+        self._positions = SequencePositions()
+        self._long_rope: set[int] = set()  # the sequences that use LongRoPE's long factors
+        self.short_context = short_context(model.config.get_text_config().to_dict())
+        self._prefill_threads = config.n_threads_batch or self._loaded.threads
+
+        end_ids = declared_end_ids(
+            getattr(model.config.get_text_config(), "eos_token_id", None), model.generation_config.eos_token_id
+        )
+        size = model.config.get_text_config().vocab_size
+        processor = tokenizer if hasattr(tokenizer, "tokenizer") else None
+        self.vocabulary: Vocabulary = TokenizerVocabulary(
+            processor.tokenizer if processor else tokenizer, size, end_ids
+        )
+        self._tiles: TileInputs | None = None
+        self.media_processor: MediaProcessor | None = None
+        if placeholders := placeholder_ids(model.config.to_dict()):
+            self._tiles = TileInputs(inner, placeholders.get("image"))
+            if given := source.folder if source.model is None else processor:
+                self.media_processor = TransformersProcessor(
+                    given, config.trust_remote_code, placeholders, self.vocabulary, self._tiles.positions
+                )
+        self.ops: ArrayOps = NumpyOps() if self._on_cpu else TorchOps(self._device)
+        assert self.info.n_ctx is not None
+        self.n_ctx = self.max_prompt = self.info.n_ctx
+        self.weight_bytes = weight_bytes(model)
+        token_bytes = kv_cache.token_bytes(model.config, model.dtype)
+        self.n_sequences, self.pool = sequence_limits(config, self.n_ctx, token_bytes)
+        self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
+
+    def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
+        with torch.inference_mode(), self._loaded.eval_mode() if self._loaded.model.training else nullcontext():
+            rows = self._decode_batch(feeds) if len(feeds) > 1 else {}
+            for feed in feeds:
+                if feed.sequence not in rows:
+                    self._leave_batch(feed.sequence)
+                    rows[feed.sequence] = [row for part in self._parts(feed) for row in self._forward(part)]
+            return [rows[feed.sequence] for feed in feeds]
+
+    def copy(self, source: int, target: int) -> bool:
+        self._leave_batch(source)
+        cache, length = self._caches.get(source), self._positions.length(source)
+        if not kv_cache.holds_every_token(cache, length):
+            return False
+        self._caches[target] = kv_cache.shared_copy(cache)
+        self._positions.keep(target, length, source)
+        return True
+
+    def rewind(self, sequence: int, keep: int) -> int:
+        self._leave_batch(sequence)
+        cache, length = self._caches.pop(sequence, None), self._positions.length(sequence)
+        if keep == 0 or (keep < length and not kv_cache.holds_every_token(cache, length)):
+            return self._positions.keep(sequence, 0)
+        if keep < length:
+            with torch.inference_mode():
+                cache.crop(keep - length)
+        self._caches[sequence] = cache
+        return self._positions.keep(sequence, keep)
+
+    def rescale(self, sequence: int, long: bool) -> int:
+        self._long_rope = self._long_rope | {sequence} if long else self._long_rope - {sequence}
+        return 0
+
+    def memory_bytes(self) -> int:
+        return self._loaded.memory_bytes()
+
+    def close(self) -> None:
+        self._batch = self._tiles = self.media_processor = None
+        self._caches.clear()
+        torch.set_num_threads(TORCH_THREADS)
+        self._loaded.close()
+
+    def _decode_batch(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
+        """One forward pass for the sequences that can share it. The batch is kept until its members change."""
+        tokens = {feed.sequence: list(feed.tokens) for feed in feeds}
+        lengths = {number: self._positions.length(number) for number in tokens if self._can_batch}
+        able = {n: size for n, size in lengths.items() if kv_cache.holds_every_token(self._caches.get(n), size + 1)}
+        if not (members := batch_of(able, self._long_rope)):
+            return {}
+        if self._batch is None or self._batch.sequences != members:
+            self._leave_batch()
+            self._batch = kv_cache.BatchedCache({number: self._caches[number] for number in members})
+        output = self._run(
+            [tokens[number] for number in members],
+            1,
+            self._loaded.threads,
+            members[0] in self._long_rope,
+            attention_mask=self._batch.mask(self._device),
+            position_ids=self._position_ids(members, 1),
+            **{self._cache_argument: self._batch.cache},
+        )
+        for number in members:
+            self._positions.advance(number, 1)
+        return {number: [row] for number, row in zip(members, self._rows(output.logits[:, -1]), strict=True)}
+
+    def _leave_batch(self, sequence: int | None = None) -> None:
+        if (batch := self._batch) and sequence in (None, *batch.sequences):
+            self._batch = None
+            with torch.inference_mode():
+                batch.split()
+
+    def _parts(self, feed: Feed) -> list[Feed]:
+        """The feed as it is, or token by token for a recurrent model that cannot take a chunk."""
+        cache = self._caches.get(feed.sequence)
+        if (
+            len(feed.tokens) == 1
+            or cache is None
+            or kv_cache.is_attention_only(cache)
+            or tile_at(feed.tokens, 0)
+            or self._resumes_chunks
+        ):
+            return [feed]
+        first_row = len(feed.tokens) - feed.rows
+        return [Feed(feed.sequence, [token], int(index >= first_row)) for index, token in enumerate(feed.tokens)]
+
+    @cached_property
+    def _resumes_chunks(self) -> bool:
+        """Whether a chunk continues from the recurrent state. Models like Mamba silently reset it."""
+
+        def last_logits(*sizes: int) -> Array:
+            ids = iter(range(20, 32))
+            rows = [self._forward(Feed(-1, [next(ids) for _ in range(size)], 1)) for size in sizes]
+            self.rewind(-1, 0)
+            return rows[-1][0]
+
+        whole, stepwise, chunked = last_logits(12), last_logits(10, 1, 1), last_logits(10, 2)
+        rounding = float(abs(whole - stepwise).max())
+        return float(abs(whole - chunked).max()) <= 3 * rounding + 1e-4
+
+    def _forward(self, feed: Feed) -> Sequence[Array]:
+        number, positions, tile = feed.sequence, self._positions, tile_at(feed.tokens, 0)
+        options = {self._cache_argument: self._caches.get(number)}
+        if self._tiles and tile:
+            length, position = positions.length(number), positions.position(number)
+            options |= self._tiles.forward_arguments(tile, feed.tokens, length, position)
+        if self._tiles and self._tiles.spatial and options.get("position_ids") is None:
+            options["position_ids"] = self._position_ids([number], len(feed.tokens))
+        threads = self._loaded.threads if len(feed.tokens) == 1 else self._prefill_threads
+        ids = [list(map(int, feed.tokens))]
+        output = self._run(ids, max(feed.rows, 1), threads, number in self._long_rope, **options)
+        cache = output[self._cache_argument]
+        self._caches[number] = cache if cache is options[self._cache_argument] else kv_cache.preallocated(cache)
+        positions.advance(number, len(feed.tokens), tile)
+        return self._rows(output.logits[0, -feed.rows :]) if feed.rows else []
+
+    def _run(self, ids: list[list[int]], rows: int, threads: int, long: bool, **options: Any) -> Any:
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        if self._trims_logits:
+            options["logits_to_keep"] = rows
+        model = self._loaded.model
+        with long_factors(model, self.short_context) if long and self.short_context else nullcontext():
+            return model(input_ids=torch.tensor(ids, device=self._device), use_cache=True, return_dict=True, **options)
+
+    def _rows(self, logits: torch.Tensor) -> list[Array]:
+        return list(logits.float().numpy() if self._on_cpu else logits.float().to(self._device))
+
+    def _position_ids(self, sequences: list[int], count: int) -> torch.Tensor:
+        starts = torch.tensor([[self._positions.position(number)] for number in sequences], device=self._device)
+        positions = starts + torch.arange(count, device=self._device)
+        return positions.expand(3, -1, -1) if self._tiles and self._tiles.spatial else positions

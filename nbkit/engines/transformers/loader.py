@@ -1,0 +1,176 @@
+"""The one loader of transformers models, whatever their task: check, load, label, run and free."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils.generic import is_timm_config_dict
+
+from nbkit.core import machine
+from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError, LoadError
+from nbkit.engines.settings import dtype_for
+from nbkit.engines.transformers import devices, quantization
+from nbkit.engines.transformers.checkpoint import read_checkpoint
+from nbkit.engines.transformers.kv_cache import token_bytes
+from nbkit.sources import weights
+from nbkit.sources.source import Source
+
+_OPTIONAL_PACKAGES = ("timm", "torchvision", "scipy")
+
+
+def read_config(source: Source, config: ModelConfig) -> Any:
+    """The model's `PreTrainedConfig`, which this package calls `settings` to tell it from nbkit's own config."""
+    if source.model is not None:
+        return source.model.config
+    raw = source.settings()
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING and not is_timm_config_dict(raw):
+        if "auto_map" not in raw:
+            raise LoadError(f"transformers does not know the model type {raw.get('model_type')}. Upgrade transformers.")
+        if not config.trust_remote_code:
+            raise weights.refuse_remote_code(source.name)
+    with explained(source), muted():  # some releases warn needlessly about SmolVLM's token ids
+        return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=config.trust_remote_code)
+
+
+class LoadedModel:
+    """A model on its device. One that the caller passed in memory is used as it is.
+
+    Args:
+        source: Where the model is.
+        config: The options of `load`.
+        settings: What `read_config` gave.
+        auto_class: The class that loads it, such as `AutoModel`.
+        n_ctx: The context of a language model, whose KV cache must fit in memory too.
+        optional: Prefixes of the weights that the checkpoint may lack. Those that it does lack are in `missing`.
+        cure: What to tell the user if it lacks any other.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        config: ModelConfig,
+        settings: Any,
+        auto_class: Any,
+        *,
+        n_ctx: int | None = None,
+        optional: tuple[str, ...] = (),
+        cure: str = "Name another model.",
+    ) -> None:
+        self.model: Any = source.model
+        self.missing: list[str] = []
+        if source.model is None:
+            self.model, self.missing = _load(source, config, settings, auto_class, n_ctx)
+        else:
+            _require_as_it_is(source.model, config)
+        if needed := [name for name in self.missing if not name.startswith(optional)]:
+            raise LoadError(f"The weights lack {needed[0]}, so part of the model would be random. {cure}")
+        self.device: torch.device = self.model.device
+        self.threads = config.n_threads or devices.default_threads()
+        stored = weights.text_settings(source.folder).get("quantization_config") if source.model is None else None
+        self.info = source.info("transformers", quantization.precision(self.model, stored), str(self.device), n_ctx)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inference mode, eval mode and the model's thread count, all undone afterwards."""
+        previous = torch.get_num_threads()
+        try:
+            torch.set_num_threads(self.threads)
+            with torch.inference_mode(), self.eval_mode():
+                yield
+        finally:
+            torch.set_num_threads(previous)
+
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """A model in memory may be in training mode, where dropout would scramble its numbers."""
+        training = [module for module in self.model.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def memory_bytes(self) -> int:
+        return devices.used_memory(self.device)
+
+    def close(self) -> None:
+        self.model = None
+        if self.device.type != "cpu":
+            machine.release_memory()
+            getattr(torch, self.device.type).empty_cache()
+
+
+def load_unwrapped(source: Source, config: ModelConfig, auto_class: Any, optional: tuple[str, ...] = ()) -> LoadedModel:
+    """For engines that call a model's parts, such as its encoder, and so need the very class that its authors use."""
+    if source.model is None:
+        # An embedding model's own code often changes a known architecture, such as to make its attention bidirectional.
+        if "AutoModel" in source.settings().get("auto_map", {}) and not config.trust_remote_code:
+            raise weights.refuse_remote_code(source.name)
+    elif not isinstance(source.model, transformers.PreTrainedModel):
+        raise InputError(f"A {type(source.model).__name__} is not a transformers model. Save it, and name the folder.")
+    return LoadedModel(source, config, read_config(source, config), auto_class, optional=optional)
+
+
+def stored_dtype(settings: Any) -> torch.dtype:
+    return settings.dtype if isinstance(settings.dtype, torch.dtype) else torch.float32
+
+
+@contextmanager
+def explained(source: Source) -> Iterator[None]:
+    """Restates transformers' demands for `trust_remote_code` or for another package."""
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        if "trust_remote_code" in str(error) and not source.trust_remote_code:
+            raise weights.refuse_remote_code(source.name) from None
+        for name in _OPTIONAL_PACKAGES:
+            if name in str(error).lower() and not importlib.util.find_spec(name):
+                raise LoadError(f"This model needs {name}. Run: %pip install {name}, and restart the kernel.") from None
+        raise
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Silences transformers' warnings."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n_ctx: int | None) -> tuple[Any, Any]:
+    device = devices.torch_device(config.device)
+    # 16-bit arithmetic is slow on most CPUs, and moves logprobs by tenths.
+    default = stored_dtype(settings) if n_ctx and device.type != "cpu" else torch.float32
+    dtype = getattr(torch, name) if (name := dtype_for(config)) else default
+    if getattr(settings.get_text_config(), "attn_logit_softcapping", None):
+        settings._attn_implementation = "eager"  # noqa: SLF001 (the default leaves out the cap)
+    # The other tasks often load a model without its head, and transformers would list the head's weights as unused.
+    with explained(source), nullcontext() if n_ctx else muted():
+        quantization.prepare(settings, device)
+        if config.check_memory:
+            size = quantization.loaded_bytes(auto_class, source.folder, settings, dtype, device)
+            if n_ctx:
+                cache = n_ctx * (config.n_seq_max or 1) * token_bytes(settings, dtype)
+                smaller = "use dtype bfloat16 or a quant such as q4_k_m"
+                machine.require_memory(size, cache, devices.free_memory(device), smaller)
+            else:
+                weights.require_room(size, devices.free_memory(device))
+        return read_checkpoint(auto_class, source.folder, settings, dtype, device, config)
+
+
+def _require_as_it_is(model: Any, config: ModelConfig) -> None:
+    other_dtype = (name := dtype_for(config)) and getattr(torch, name) != model.dtype
+    if other_dtype or (config.device and devices.torch_device(config.device).type != model.device.type):
+        raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")

@@ -1,0 +1,16 @@
+"""Reading a small file of PyTorch weights as NumPy arrays."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file
+
+
+def read_arrays(folder: Path) -> dict[str, NDArray[np.float32]]:
+    safe = folder / "model.safetensors"
+    tensors = load_file(safe) if safe.exists() else torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+    return {key: tensor.float().numpy().copy() for key, tensor in tensors.items()}  # copied, or they stay mapped

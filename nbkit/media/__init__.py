@@ -1,0 +1,1 @@
+"""Opening images, audio and video."""

@@ -1,0 +1,152 @@
+"""`executor="ray"`, from Ray's side: the driver process, and the workers that hold the model."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from nbkit.core import machine
+from nbkit.core.errors import EngineError, InputError, LoadError, NbkitError, detached
+from nbkit.engines import registry
+from nbkit.models.base import client_of
+from nbkit.models.loading import load
+from nbkit.models.mapping.answering import answer_rows
+from nbkit.models.mapping.cluster import Plan
+from nbkit.models.mapping.keys import model_digest
+from nbkit.processes.parent import Parent
+from nbkit.results.rows import Row
+
+_BATCH = 16
+_LOCAL_WORKERS = 2
+_RETRIES = 3
+_STORE_BYTES = 256 << 20  # the rest of the rows spill to disk
+
+
+class Worker:
+    """Loads the model once, and answers a batch a call. An error is returned, since Ray would wrap a raised one."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._config = plan.generation
+        self._error: NbkitError | None = None
+        try:
+            self._llm = load(plan.source, config=plan.config)
+            if model_digest(client_of(self._llm)) != plan.digest:
+                raise LoadError(
+                    f"It got {self._llm.info}, which differs from the model here. Load it with dtype or quant, and "
+                    "give every node the same files."
+                )
+        except NbkitError as error:
+            self._error = LoadError(f"A Ray worker could not load the model. {error}")
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        if self._error:
+            return _table(self._error)
+        rows: dict[int, Row] = {}
+        try:
+            for tasks in _contents(batch):
+                answer_rows(client_of(self._llm), self._config, tasks, rows.__setitem__)
+        except NbkitError as error:
+            return _table(error)
+        return _table(list(rows.items()))
+
+
+def drive(parent: Parent, plan: Plan, folder: Path, count: int) -> None:
+    """Runs in the child. Sends the stage as text, lists of finished rows, or a worker's error."""
+    parent.cleanup.append(lambda: shutil.rmtree(folder, ignore_errors=True))
+    try:
+        _join(plan, folder)
+        for message in _answers(plan, folder, count):
+            parent.send(message)
+    except Exception as error:
+        cure = "Check the cluster and its memory, and run it again."
+        raise detached(error, EngineError, "Ray failed", cure) from None
+    if plan.address:
+        ray.shutdown()
+
+
+def _join(plan: Plan, folder: Path) -> None:
+    if plan.address:
+        ray.init(plan.address, runtime_env=plan.runtime_env, log_to_driver=False)
+        return
+    ray.init(
+        "local",
+        num_cpus=max(machine.cpu_count(), plan.workers or 1),
+        resources={"TPU": 0},  # on finding one, Ray would ask a metadata service about it
+        object_store_memory=_STORE_BYTES,
+        include_dashboard=False,
+        runtime_env=plan.runtime_env,
+        log_to_driver=False,
+        _temp_dir=str(folder),
+    )
+
+
+def _answers(plan: Plan, folder: Path, count: int) -> Iterator[object]:
+    workers, cpus, gpus = _resources(plan)
+    workers = min(workers, count)
+    size = min(max(_BATCH, plan.config.n_seq_max or 0), math.ceil(count / workers))
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    rows = ray.data.from_blocks(_blocks(folder, count, size))
+    yield f"loading the model on {workers} worker{'s' * (workers > 1)}"
+    spec = registry.find(plan.config.backend or "")
+    if spec and spec.sources and "n_threads" in spec.options and plan.config.n_threads is None:
+        plan = replace(plan, config=replace(plan.config, n_threads=cpus))
+    answered = rows.map_batches(
+        Worker,
+        fn_constructor_args=(plan,),
+        batch_size=1,  # a row of the table is a batch already. With GPUs, Ray insists on a size
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(size=workers),
+        num_cpus=cpus,
+        num_gpus=gpus,
+        max_restarts=_RETRIES,
+        max_task_retries=_RETRIES,
+    )
+    for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        yield from _contents(batch)
+
+
+def _blocks(folder: Path, count: int, size: int) -> list[pa.Table]:
+    """A block a batch. They are mapped from a file, so that a frame's images are never all in memory."""
+    path = str(folder / "batches.arrow")
+    with (folder / "rows").open("rb") as file, pa.ipc.new_stream(path, _table(None).schema) as writer:
+        for start in range(0, count, size):
+            writer.write_table(_table([pickle.load(file) for _ in range(min(size, count - start))]))
+    (folder / "rows").unlink()
+    return [pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(pa.memory_map(path))]
+
+
+def _resources(plan: Plan) -> tuple[int, int, float]:
+    """The number of workers, and the cores and GPUs of each: as many cores as still lets all the workers fit."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    total = int(sum(node.get("GPU", 0) for node in nodes))
+    # A worker would wait for ever for a GPU of a kind that Ray does not count. A given cluster may yet add CUDA ones.
+    on_gpu = plan.on_gpu and bool(total or (plan.address and plan.config.device == "cuda"))
+    cores = [int(node["CPU"]) for node in nodes if node.get("GPU") or not on_gpu]
+    gpus: float = (plan.config.tensor_parallel_size or 1) if on_gpu else 0
+    without_gpus = len(nodes) if plan.address else min(_LOCAL_WORKERS, sum(cores))
+    workers = plan.workers or max(1, int(total // gpus) if on_gpu else without_gpus)
+    if not plan.address and workers * gpus > total:
+        if gpus > 1:
+            raise InputError(f"The workers need {workers * gpus} GPUs, and Ray finds {total}. Lower workers.")
+        gpus = 10_000 // math.ceil(workers / total) / 10_000  # Ray counts in ten-thousandths
+    free = int(ray.available_resources().get("CPU", 0))
+    fitting = (share for share in range(free // workers, 1, -1) if sum(each // share for each in cores) >= workers)
+    return workers, min(next(fitting, 1), 512), gpus
+
+
+def _table(value: object) -> pa.Table:
+    return pa.table({"pickled": pa.array([pickle.dumps(value)], pa.large_binary())})
+
+
+def _contents(table: pa.Table) -> Iterator[Any]:
+    return map(pickle.loads, table["pickled"].to_pylist())

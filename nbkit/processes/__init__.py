@@ -1,0 +1,1 @@
+"""The thread that owns a model, and child processes."""

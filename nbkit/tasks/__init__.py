@@ -1,0 +1,1 @@
+"""What is the same on every engine for embedding, vision and speech."""

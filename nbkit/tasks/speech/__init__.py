@@ -1,0 +1,1 @@
+"""Transcribing speech, on any engine: options, jobs and timing."""

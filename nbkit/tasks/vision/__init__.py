@@ -1,0 +1,1 @@
+"""Vision tasks on any engine: options and timing."""
