@@ -87,6 +87,7 @@ nav:
           - reference/options.md
           - reference/answers.md
           - reference/analyses.md
+          - reference/inside.md
           - reference/media.md
           - reference/metrics.md
           - reference/simit.md

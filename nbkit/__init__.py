@@ -29,12 +29,17 @@ from nbkit.models.run import Run
 from nbkit.models.stats import Stats
 from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import VLM
+from nbkit.results.activations import Activations
+from nbkit.results.attention import Attention
 from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
+from nbkit.results.direction import Direction
 from nbkit.results.embeddings import Embeddings, Neighbours
 from nbkit.results.evaluation import Evaluation
 from nbkit.results.generation import Generation
+from nbkit.results.lens import Lens
 from nbkit.results.occlusion import Occlusion
+from nbkit.results.patching import Patching
 from nbkit.results.perplexity import Perplexity
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scores import Scores
@@ -46,7 +51,9 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "VLM",
+    "Activations",
     "Alternative",
+    "Attention",
     "Audio",
     "Benchmark",
     "BoundingBox",
@@ -56,17 +63,20 @@ __all__ = [
     "Capabilities",
     "Chat",
     "Comparison",
+    "Direction",
     "Embedder",
     "EmbeddingConfig",
     "Embeddings",
     "Evaluation",
     "Generation",
     "GenerationConfig",
+    "Lens",
     "ModelConfig",
     "ModelInfo",
     "NbkitError",
     "Neighbours",
     "Occlusion",
+    "Patching",
     "Perplexity",
     "ProfilingData",
     "Run",

@@ -17,6 +17,7 @@ class ModelInfo:
         device: Where it runs, such as `cpu`.
         n_ctx: Its context length, in tokens.
         revision: Its hub commit.
+        changes: For a variant, what was changed, in words.
 
     Examples:
         >>> llm.info.source, llm.info.backend
@@ -29,6 +30,7 @@ class ModelInfo:
     device: str | None = None
     n_ctx: int | None = None
     revision: str | None = None
+    changes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -42,13 +44,14 @@ class ModelInfo:
 
     @property
     def engine(self) -> str:
-        """The backend with its precision and device, for display.
+        """The backend with its precision and device, and a variant's changes, for display.
 
         Examples:
             >>> nbkit.ModelInfo(source="model.gguf", backend="llama_cpp", precision="q4_0", device="cpu").engine
             'llama_cpp q4_0 cpu'
         """
-        return " ".join(part for part in (self.backend, self.precision, self.device) if part)
+        parts = (self.backend, self.precision, self.device)
+        return ", ".join([" ".join(part for part in parts if part), *self.changes])
 
     def __str__(self) -> str:
         return f"{self.source} ({self.engine})"

@@ -1,10 +1,12 @@
-"""What a request may ask of a model besides reading tokens: changes to its computation, and its activations."""
+"""The changes to a model's computation under which a request runs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import TypeAlias
+
+_NAMED_HEADS = 8
 
 
 @dataclass(frozen=True)
@@ -14,13 +16,20 @@ class Adapter:
     path: Path
     scale: float = 1.0
 
+    def __str__(self) -> str:
+        return f"adapter {self.path.name} × {self.scale:g}"
+
 
 @dataclass(frozen=True)
 class Steering:
-    """Adds a vector to the residual stream after a block, at every position. `vector` is its float32 bytes."""
+    """Adds `strength` times a vector, given as float32 bytes, to the stream after a block, at every position."""
 
     layer: int
     vector: bytes
+    strength: float = 1.0
+
+    def __str__(self) -> str:
+        return f"steered at layer {self.layer} × {self.strength:g}"
 
 
 @dataclass(frozen=True)
@@ -29,19 +38,12 @@ class HeadsOff:
 
     heads: frozenset[tuple[int, int]]
 
+    def __str__(self) -> str:
+        names = [f"{layer}.{head}" for layer, head in sorted(self.heads)]
+        if not 0 < len(names) <= _NAMED_HEADS:
+            return f"without {len(names)} heads"
+        return f"without head{'s' * (len(names) > 1)} {', '.join(names)}"
+
 
 Context: TypeAlias = tuple[Adapter | Steering | HeadsOff, ...]
 """The changes under which a request runs; `()` for the plain model. Only equal contexts share cached tokens."""
-
-
-@dataclass(frozen=True)
-class Capture:
-    """Activations to read from these layers. For each layer, an engine gives one array, with these axes:
-
-    - `residual`: (positions, width), the stream after the block.
-    - `lens`: (positions, vocabulary), that stream through the model's final norm and unembedding.
-    - `attention`: (heads, positions, all positions so far), after the softmax.
-    """
-
-    kind: Literal["residual", "lens", "attention"]
-    layers: tuple[int, ...]

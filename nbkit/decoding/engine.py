@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from nbkit.core.filled import joined
 from nbkit.core.identity import ModelInfo
 from nbkit.decoding.arrays import Array, ArrayOps
-from nbkit.decoding.context import Capture, Context
+from nbkit.decoding.captures import Anatomy, Capture, Floats
+from nbkit.decoding.context import Context
+from nbkit.decoding.edits import Sweep
 from nbkit.decoding.multimodal import MediaProcessor
 
 
@@ -51,7 +53,7 @@ class Feed(NamedTuple):
     context: Context = ()
     """Empty, unless the engine `AppliesContexts`."""
     capture: Capture | None = None
-    """Wanted at the same positions as the logits, if the engine `Captures`."""
+    """Wanted at the last `rows` positions, if the engine `Inspects`. Then only the last row of logits is needed."""
 
 
 class Engine(Protocol):
@@ -108,14 +110,30 @@ class AppliesContexts(Protocol):
 
 
 @runtime_checkable
-class Captures(Protocol):
-    """An engine that honours `Feed.capture`. Either all the feeds of a sequence have one, or none has."""
+class Inspects(Protocol):
+    """An engine that honours `Feed.capture`, and can patch.
 
-    def check_capture(self, capture: Capture) -> None:
-        """Raise an `InputError` if this model cannot give it."""
+    Either all the feeds of a sequence have a capture, or none has. A tile's feed then has no rows. For what it
+    cannot read or change in this model, any method may raise an `InputError`.
+    """
 
-    def captured(self, feed: Feed) -> Iterator[Array]:
-        """For the feed that has just run, each layer's array in turn. One is valid until the next is taken."""
+    def anatomy(self) -> Anatomy:
+        """Asked before any capture, edit or sweep, so a model that is never looked into pays nothing."""
+
+    def captured(self, feed: Feed) -> Iterator[Floats]:
+        """For the feed that has just run, each layer's array in turn. `unembed` may be called between two."""
+
+    def unembed(self, stream: Floats) -> Sequence[Array]:
+        """Rows of the stream, at most `chunk`, through the model's own final norm, unembedding, and scale or cap.
+
+        Returns their float32 logit rows, which are valid until the next call.
+        """
+
+    def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:
+        """For each batch, its runs' float32 logits at the last position. Other requests are fed between two.
+
+        It may end early, even within a batch, once `cancelled`. It is always closed before the engine is.
+        """
 
 
 @runtime_checkable

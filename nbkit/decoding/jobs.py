@@ -43,7 +43,7 @@ class Job:
         self.drafted = 0
         """Tokens whose logits came with those of an earlier one."""
         self.rows: list[Any] = []
-        """For the few jobs that ask for them: whole rows of logits, or what was kept of each captured chunk."""
+        """For the few jobs that ask for them: whole rows of logits, or what a sweep keeps of each run's."""
         self._detokenizer = detokenizer
         self._started = time.perf_counter()
         self._total_time_s: float | None = None

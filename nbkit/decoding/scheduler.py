@@ -5,18 +5,20 @@ from __future__ import annotations
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import cast
 
 import numpy as np
 
-from nbkit.core.errors import EngineError, detached
+from nbkit.core.errors import EngineError, NbkitError, detached
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.context import Context
-from nbkit.decoding.engine import AppliesContexts, Captures, Engine, Feed, Rescales, RunsAhead
+from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, Rescales, RunsAhead
+from nbkit.decoding.jobs import Job
+from nbkit.decoding.multimodal import tile_at
 from nbkit.decoding.sequences import CaptureSequence, TokenSequence
 from nbkit.decoding.slots import Regime, Slot
 
@@ -49,10 +51,15 @@ class Scheduler:
         self._free = list(self._slots)
         self._waiting: deque[TokenSequence] = deque()
         self._running: dict[TokenSequence, Slot] = {}
+        self._tasks: dict[Job, Generator[None, None, None]] = {}
         self._memory_sampled = 0.0
 
     def add(self, sequence: TokenSequence) -> None:
         self._waiting.append(sequence)
+
+    def add_task(self, job: Job, task: Generator[None, None, None]) -> None:
+        """Work that needs no slot, such as a sweep. It advances once a step, and is closed when its job ends."""
+        self._tasks[job] = task
 
     def step(self) -> bool:
         """Advance the requests, and return whether any is left."""
@@ -60,13 +67,17 @@ class Scheduler:
             if (logits := self._run(batch)) is not None:
                 self._postprocess(batch, logits)
         self._retire()
-        return bool(self._waiting or self._running)
+        for job in list(self._tasks):
+            self._advance(job)
+        return bool(self._waiting or self._running or self._tasks)
 
     def cached_tokens(self) -> int:
         """Any thread may ask."""
         return sum(len(slot.tokens) for slot in self._slots)
 
     def close(self) -> None:
+        for task in self._tasks.values():
+            task.close()
         self.engine.close()
 
     # Schedule
@@ -92,7 +103,9 @@ class Scheduler:
         while budget > 0 and (next_up := self._next_to_prefill()):
             slot, start = self._running[next_up], next_up.fed
             end = slot.chunk_end(next_up, start, self.engine.chunk)
-            n_rows = max(0, end - max(start, next_up.first_row))
+            n_rows = (
+                0 if next_up.capture and tile_at(next_up.ids, start) else max(0, end - max(start, next_up.first_row))
+            )
             yield {next_up: Feed(slot.number, next_up.ids[start:end], n_rows, next_up.context, next_up.capture)}
             budget -= end - start
 
@@ -186,6 +199,17 @@ class Scheduler:
                 sequence.job.peak_memory_bytes = max(sequence.job.peak_memory_bytes or 0, used)
         return logits
 
+    def _advance(self, job: Job) -> None:
+        try:
+            if not job.done:
+                next(self._tasks[job])
+        except StopIteration:
+            job.finish(StopReason.COMPLETED)
+        except Exception as error:
+            job.finish(StopReason.ERROR, self._failure(error))
+        if job.done:
+            self._tasks.pop(job).close()
+
     # Postprocess
 
     def _postprocess(self, batch: Batch, logits: list[Sequence[Array]]) -> None:
@@ -195,7 +219,7 @@ class Scheduler:
                 if sequence.fed > sequence.n_prefill and feed.rows > 1:
                     self._verify_draft(sequence, feed.tokens[1:], rows)
                 elif feed.capture and feed.rows:
-                    cast(CaptureSequence, sequence).take_chunk(rows, cast(Captures, self.engine).captured(feed))
+                    cast(CaptureSequence, sequence).take_chunk(feed, rows[-1], cast(Inspects, self.engine))
                 else:
                     for position, row in enumerate(rows, sequence.fed - len(rows)):
                         sequence.take(row, position, queue)
@@ -238,11 +262,13 @@ class Scheduler:
                 self._evict(older)
 
     def _fail(self, sequences: list[TokenSequence], error: Exception) -> None:
-        doing = f"The {self.engine.info.backend} engine failed"
-        cure = "The model is still loaded; if this happens again, try a shorter prompt or another backend."
         for sequence in sequences:
             self._evict(self._running[sequence])
-            sequence.job.finish(StopReason.ERROR, detached(error, EngineError, doing, cure))
+            sequence.job.finish(StopReason.ERROR, self._failure(error))
+
+    def _failure(self, error: Exception) -> NbkitError:
+        cure = "The model is still loaded; if this happens again, try a shorter prompt or another backend."
+        return detached(error, EngineError, f"The {self.engine.info.backend} engine failed", cure)
 
     # The KV cache
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
@@ -12,10 +12,11 @@ from typing import NamedTuple, TypeAlias
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array, ArrayOps
-from nbkit.decoding.context import Capture, Context
+from nbkit.decoding.captures import Capture, Chunk, Reduce
+from nbkit.decoding.context import Context
 from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.drafting import Drafter
-from nbkit.decoding.engine import Vocabulary
+from nbkit.decoding.engine import Feed, Inspects, Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.logprobs import Measurement, logprob_among
 from nbkit.decoding.rules import Rules
@@ -23,8 +24,6 @@ from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.scoring import ScoringPlan
 
 Queue: TypeAlias = Callable[[Array], None]
-Reduce: TypeAlias = Callable[[int, Sequence[Array], Iterator[Array]], object]
-"""Takes a chunk's first position, its logits and each layer's array, on the engine's thread. Returns what to keep."""
 
 
 class ModelFacts(NamedTuple):
@@ -194,16 +193,14 @@ class ScoringSequence(TokenSequence):
 
 
 class CaptureSequence(TokenSequence):
-    """Reads activations from position `first` on. They are reduced chunk by chunk, so the whole is never held."""
+    """Reads activations from position `first` on, but for those of images and sounds."""
 
     def __init__(self, job: Job, ids: Sequence[int], first: int, capture: Capture, reduce: Reduce) -> None:
         super().__init__(job, ids, first)
         self.capture, self._reduce = capture, reduce
 
-    def take_chunk(self, logits: Sequence[Array], layers: Iterator[Array]) -> None:
-        until_cancelled = takewhile(lambda _: not self.job.done, layers)
-        kept = self._reduce(self.fed - len(logits), logits, until_cancelled)
-        if not self.job.done:
-            self.job.rows.append(kept)
+    def take_chunk(self, feed: Feed, logits: Array, engine: Inspects) -> None:
+        until_cancelled = takewhile(lambda _: not self.job.done, engine.captured(feed))
+        self._reduce(Chunk(self.fed - feed.rows, self.fed, until_cancelled, logits, engine.unembed))
         if self.fed == self.n_prefill:
             self.job.finish(StopReason.COMPLETED)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
-from nbkit.core import checks, progress
+from nbkit.core import progress
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Prompt, media_in
@@ -16,10 +17,12 @@ from nbkit.core.options import derive
 from nbkit.core.templates.chat_template import template_text
 from nbkit.core.thinking import detect_format
 from nbkit.core.tokens import StopReason
+from nbkit.decoding.captures import Anatomy, Capture, Reduce
 from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_choices
-from nbkit.decoding.context import Capture, Context
+from nbkit.decoding.context import Context
 from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
-from nbkit.decoding.engine import AppliesContexts, Captures, Engine
+from nbkit.decoding.edits import Sweep
+from nbkit.decoding.engine import AppliesContexts, Engine, Inspects
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.multimodal import Attachments, MediaCache
 from nbkit.decoding.prompts import PromptEncoder, require_room
@@ -31,7 +34,6 @@ from nbkit.decoding.sequences import (
     GenerationSequence,
     ModelFacts,
     NextLogitsSequence,
-    Reduce,
     ScoringSequence,
     TokenSequence,
 )
@@ -87,9 +89,9 @@ class EngineRunner(Runner):
 
     def _describe(self, engine: Engine, template: str | None, declared: Mapping[str, Any]) -> None:
         self.info, self.weight_bytes, self._vocabulary = engine.info, engine.weight_bytes, engine.vocabulary
-        self._model = ModelFacts(engine.ops, engine.vocabulary, engine.n_ctx)
+        self.model = ModelFacts(engine.ops, engine.vocabulary, engine.n_ctx)
         self._n_ctx, self._max_prompt, self._pool = engine.n_ctx, engine.max_prompt, engine.pool
-        self._applies_contexts, self._captures = isinstance(engine, AppliesContexts), isinstance(engine, Captures)
+        self.inspects, self.chunk = isinstance(engine, Inspects), engine.chunk
         declared = {**getattr(engine.vocabulary, "declared", {}), **declared}
         self.recommended = recommended(declared)
         self._suppression = Suppression(declared, engine.vocabulary.size, engine.vocabulary.end_ids)
@@ -186,21 +188,46 @@ class EngineRunner(Runner):
         """Like `start_scoring_ids`, and the job's `rows` get each token's whole row of logits."""
         return self._score(ScoringJob(self.info, 5), plan_ids(ids, first), keep_logits=True, resumes=resumes)
 
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The ids that an answer to this prompt would follow, with its media."""
+        if isinstance(prompt, tuple):
+            self.encoder.check_ids(prompt)
+            return list(prompt)
+        return self.encoder.encode(prompt, self._with_detail(prompt, GenerationConfig())).ids
+
+    def ids_of(self, answer: Generation) -> list[int]:
+        """The ids of an answer's prompt, with its media, and then its own."""
+        kept = self._kept(answer, len(answer.tokens))
+        return [*self.prompt_of(answer), *(step.id or 0 for step in kept)]
+
+    def anatomy(self) -> Anatomy:
+        """This and the next three methods are only for an engine that `inspects`."""
+        return self._owner.call(lambda scheduler: cast(Inspects, scheduler.engine).anatomy())
+
     def start_capturing(self, ids: list[int], capture: Capture, reduce: Reduce, first: int = 0) -> Job:
-        if not self._captures:
-            return super().start_capturing(ids, capture, reduce, first)
-        checks.whole("The first position", first, 0, len(ids) - 1)
-        self.encoder.check_ids(ids)
-        self._owner.call(lambda scheduler: cast(Captures, scheduler.engine).check_capture(capture))
-        self._submit(CaptureSequence(job := Job(self.info, Detokenizer()), ids, first, capture, reduce))
+        """Read activations from position `first` on. What comes before it may be taken from the KV cache."""
+        sequence = CaptureSequence(Job(self.info, Detokenizer()), ids, first, capture, reduce)
+        sequence.resumes = self._reuse
+        self._submit(sequence)
+        return sequence.job
+
+    def start_sweep(self, sweep: Sweep, answer: int, foil: int) -> Job:
+        """The job's `rows` get each run's lead: the logit of `answer` minus that of `foil`."""
+        job = Job(self.info, Detokenizer())
+
+        def run(engine: Inspects) -> Generator[None, None, None]:
+            with closing(engine.patched(sweep, lambda: job.done)) as batches:
+                for rows in batches:
+                    job.rows += [] if job.done else [float((row[answer] - row[foil]).item()) for row in rows]
+                    yield
+
+        self._start(job, lambda scheduler: scheduler.add_task(job, run(cast(Inspects, scheduler.engine))))
         return job
 
-    def with_context(self, context: Context) -> Runner:
-        if not self._applies_contexts:
-            return super().with_context(context)
-        whole = self.context + context
-        self._owner.call(lambda scheduler: cast(AppliesContexts, scheduler.engine).prepare(whole))
-        return _VariantRunner(self, whole)
+    def with_context(self, context: Context) -> EngineRunner:
+        """A runner on the same weights and thread, whose requests all have this context."""
+        self._owner.call(lambda scheduler: cast(AppliesContexts, scheduler.engine).prepare(context))
+        return _VariantRunner(self, context)
 
     def next_in_choices(self, choices: Sequence[str], start: Sequence[int | None]) -> list[int | None]:
         """For each choice, the token that follows `start` in it; `None` if it does not begin so."""
@@ -240,7 +267,7 @@ class EngineRunner(Runner):
             self._open_thought(job),
             self._suppression,
         )
-        shared = job, ids, self._model, rules
+        shared = job, ids, self.model, rules
         if forced is None:
             return NextLogitsSequence(*shared, kept, [])
         if not config.choices:
@@ -261,7 +288,7 @@ class EngineRunner(Runner):
 
     def _score(self, job: ScoringJob, plan: ScoringPlan, **options: bool) -> ScoringJob:
         job.prompt = plan.prompt
-        self._submit(ScoringSequence(job, plan, self._model, **options), plan.note)
+        self._submit(ScoringSequence(job, plan, self.model, **options), plan.note)
         return job
 
     def _open_thought(self, job: GenerationJob) -> OpenThought | None:
@@ -278,11 +305,11 @@ class EngineRunner(Runner):
     def _kept(self, parent: Generation, at: int) -> list[Step]:
         ids = [token.id for token in parent.tokens]
         if not parent.prompt_ids or None in ids:
-            raise InputError("That answer has no token ids to branch from. Generate it with an in-process backend.")
+            raise InputError("That answer has no token ids. Generate it with an in-process backend.")
         known = [token for token in ids if token is not None]
         readable = max([*([] if parent.images else parent.prompt_ids), *known], default=0) < self._vocabulary.size
         if not (readable and b"".join(map(self.piece, known)).decode(errors="replace").startswith(parent.text)):
-            raise InputError(f"That answer is in the tokens of {parent.model.name}. Branch it with that model.")
+            raise InputError(f"That answer is in the tokens of {parent.model.name}. Use that model.")
         return [step_of(token, self.piece(i)) for i, token in zip(known, parent.tokens[:at], strict=False)]
 
     def _submit(self, sequence: TokenSequence, note: str | None = None) -> None:
@@ -292,7 +319,10 @@ class EngineRunner(Runner):
         job.prompt_tokens = len(sequence.ids)
         job.load_time_s, self._load_time_s = self._load_time_s, None
         job.notes += [note] if note else []
-        self._owner.submit(job, lambda scheduler: scheduler.add(sequence))
+        self._start(job, lambda scheduler: scheduler.add(sequence))
+
+    def _start(self, job: Job, start: Callable[[Scheduler], object]) -> None:
+        self._owner.submit(job, start)
 
 
 class _VariantRunner(EngineRunner):
@@ -300,6 +330,7 @@ class _VariantRunner(EngineRunner):
 
     def __init__(self, parent: EngineRunner, context: Context) -> None:
         vars(self).update(vars(parent))
+        self.info = replace(parent.info, changes=tuple(map(str, context)))
         self.context, self._load_time_s = context, None
         self._jobs: set[Job] = set()
 
@@ -307,10 +338,10 @@ class _VariantRunner(EngineRunner):
         for job in self._jobs.copy():
             job.cancel()
 
-    def _submit(self, sequence: TokenSequence, note: str | None = None) -> None:
-        super()._submit(sequence, note)
-        self._jobs.add(sequence.job)
-        sequence.job.when_done(partial(self._jobs.discard, sequence.job))
+    def _start(self, job: Job, start: Callable[[Scheduler], object]) -> None:
+        super()._start(job, start)
+        self._jobs.add(job)
+        job.when_done(partial(self._jobs.discard, job))
 
 
 def _grammars(encoder: PromptEncoder) -> Grammars:

@@ -14,12 +14,10 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt, media_in, text_of
 from nbkit.core.thinking import format_after
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.context import Capture, Context
 from nbkit.decoding.detokenizer import Step
-from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
+from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.decoding.prompts import PromptEncoder
 from nbkit.decoding.scoring import ScoringPlan, plan_ids
-from nbkit.decoding.sequences import Reduce
 from nbkit.engines.backend import Backend, Capabilities, Report, Request
 from nbkit.processes.owner import CLOSED
 
@@ -63,14 +61,6 @@ class Runner(Protocol):
 
     def start_scoring_ids(self, ids: list[int], first: int) -> ScoringJob:
         """Score `ids[first:]`, where `first` is 1 or more. The tokens have numbers, but no text."""
-
-    def start_capturing(self, ids: list[int], capture: Capture, reduce: Reduce, first: int = 0) -> Job:
-        """Read activations from position `first` on. The job's `rows` get what `reduce` keeps of each chunk."""
-        raise InputError(f"The {self.info.backend} backend cannot show a model's activations. Use another backend.")
-
-    def with_context(self, context: Context) -> Runner:
-        """A runner on the same weights and thread, whose requests all have `context` after this runner's own."""
-        raise InputError(f"The {self.info.backend} backend cannot apply an adapter or steering. Use another backend.")
 
     def tokenize(self, text: str) -> list[int]: ...
 

@@ -12,13 +12,12 @@ from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.messages import PromptLike, token_ids
 from nbkit.core.options import build, options_of
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.context import Context
 from nbkit.decoding.jobs import GenerationJob
 from nbkit.engines.backend import Capabilities
 from nbkit.engines.runner import Runner
 from nbkit.media.parts import Opened
-from nbkit.models.base import Model, client_of
 from nbkit.models.client import LLMClient
+from nbkit.models.inside.methods import Inspectable
 from nbkit.models.mapping.cluster import RayExecutor
 from nbkit.models.mapping.run import MapRun, progress_reporter, unanswered_frame
 from nbkit.models.run import Run
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 _QUIET_S = 1.0  # a batch shorter than this shows no progress
 
 
-class LLM(Model[LLMClient]):
+class LLM(Inspectable):
     """A language model, from `nbkit.load`. Any thread may call it, and requests that overlap are run as a batch.
 
     Attributes:
@@ -385,11 +384,3 @@ class LLM(Model[LLMClient]):
             nbkit.core.errors.InputError: This model runs in this process, so there is no server. ...
         """
         return self._client.runner().server_stats()
-
-
-def variant_of(llm: LLM, context: Context) -> LLM:
-    """A model on the same weights and thread, all of whose requests run under `context`, after `llm`'s own."""
-    parent = client_of(llm)
-    client = client_of(variant := type(llm)(parent.runner().with_context(context)))
-    client.parent, client.max_pixels = parent.parent or parent, parent.max_pixels
-    return variant

@@ -222,7 +222,7 @@ class Generation(ScoredText):
             return cls(
                 tokens=[token_from_json(token) for token in data["tokens"]],
                 stop_reason=StopReason(data["stop_reason"]),
-                model=ModelInfo(**data["model"]),
+                model=ModelInfo(**{**data["model"], "changes": tuple(data["model"].get("changes", ()))}),
                 config=config,
                 _format=ReplyFormat(**stored) if stored else _unrecorded_format(data["prompt"], config),
                 prompt=with_spans(data["prompt"], ((int(a), int(b)) for a, b in data.get("prompt_data", ()))),

@@ -68,7 +68,7 @@ def test_a_branch_keeps_its_constraint_and_refuses_what_cannot_be():
     for at, token, message in [(1, "z", "regex does not allow 'z'"), (4, "a", "at must be"), (0, 9999, "no token id")]:
         with pytest.raises(NbkitError, match=message):
             llm.branch(answer, at, token)
-    with pytest.raises(NbkitError, match="Branch it with that model"):
+    with pytest.raises(NbkitError, match="Use that model"):
         llm.branch(saying("other").llm().generate("x"), 0, "a")
 
 

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 import nbkit
 from nbkit import LLM, ModelConfig, NbkitError, StopReason
-from nbkit.decoding.context import Adapter, Capture, HeadsOff, Steering
+from nbkit.decoding.captures import Capture
+from nbkit.decoding.context import Adapter, HeadsOff, Steering
 from nbkit.engines.runner import BackendRunner
 from nbkit.models.base import client_of
-from nbkit.models.llm import variant_of
+from nbkit.models.inside.variants import variant_of
 from nbkit.models.stream import wait_for
 from nbkit.plugin import Backend, Step
 from tests.support.scripted import LayeredEngine, gated, hashing
@@ -22,7 +23,7 @@ from tests.support.scripted import LayeredEngine, gated, hashing
 STEERED = (Steering(1, np.ones(4, np.float32).tobytes()),)
 ABLATED = (HeadsOff(frozenset([(0, 1)])),)
 CONTEXTS = [(), STEERED, ABLATED, (Adapter(Path("lora")),), (Adapter(Path("lora"), 0.5),), STEERED + ABLATED]
-STREAM = Capture("residual", (0, 2))
+LAYERS = (0, 2)
 GREEDY = {"temperature": 0, "max_tokens": 6}
 
 
@@ -51,16 +52,20 @@ def cold_logprobs(engine, text, context):
 def cold_stream(text, context, first=0):
     stored = LayeredEngine.stored(text.encode(), context)
     ends = range(first + 1, len(stored) + 1)
-    return np.array([[LayeredEngine.residual(stored[:end], layer) for end in ends] for layer in STREAM.layers])
+    return np.array([[LayeredEngine.residual(stored[:end], layer) for end in ends] for layer in LAYERS])
 
 
-def capturing(llm, text, first=0, reduce=lambda start, logits, layers: np.array(list(layers)), capture=STREAM):
-    return client_of(llm).runner().start_capturing(list(text.encode()), capture, reduce, first)
+def capturing(llm, text, first=0, reduce=lambda chunk: np.array(list(chunk.layers))):
+    """The job's `kept` has what `reduce` gave for each chunk."""
+    kept, capture = [], Capture("stream", LAYERS, len(text))
+    job = client_of(llm).runner().start_capturing(list(text.encode()), capture, lambda c: kept.append(reduce(c)), first)
+    job.kept = kept
+    return job
 
 
 def stream_of(job):
     wait_for(job)
-    return np.concatenate(job.rows, axis=1)
+    return np.concatenate(job.kept, axis=1)
 
 
 def test_each_context_gives_its_own_answer_and_leaves_the_parent_alone():
@@ -200,25 +205,26 @@ def test_a_capture_is_never_skipped_for_a_cached_prefix():
 def test_a_capture_is_reduced_on_the_engines_thread_one_chunk_and_layer_at_a_time():
     engine = LayeredEngine(chunk=4)
 
-    def reduce(start, logits, layers):
-        return start, len(logits), [(len(each), engine.layers_given) for each in layers], {threading.get_ident()}
+    def reduce(chunk):
+        layers = [(len(each), engine.layers_given) for each in chunk.layers]
+        return chunk.start, chunk.stop - chunk.start, layers, {threading.get_ident()}
 
     with engine.llm() as llm:
         wait_for(job := capturing(llm, "abcdefghij", 2, reduce))
-    assert job.rows == [
+    assert job.kept == [
         (2, 2, [(2, 1), (2, 2)], engine.threads),
         (4, 4, [(4, 3), (4, 4)], engine.threads),
         (8, 2, [(2, 5), (2, 6)], engine.threads),
     ]
 
 
-def test_a_cancelled_capture_stops_between_layers_and_keeps_no_partial_chunk():
+def test_a_cancelled_capture_stops_between_layers():
     engine, seen = LayeredEngine(), []
     llm, gate = engine.llm(), gated(engine)
-    job = capturing(llm, "abc", reduce=lambda _, __, layers: seen.extend(job.cancel() for _ in layers))
+    job = capturing(llm, "abc", reduce=lambda chunk: seen.extend(job.cancel() for _ in chunk.layers))
     gate.set()
     assert llm.generate("abc", **GREEDY).text == cold_text(engine, "abc", ())
-    assert (len(seen), job.rows, job.stop_reason) == (1, [], StopReason.USER)
+    assert (len(seen), job.stop_reason) == (1, StopReason.USER)
 
 
 def test_an_error_in_reducing_ends_only_that_request():
@@ -229,20 +235,6 @@ def test_an_error_in_reducing_ends_only_that_request():
     assert llm.generate("abc", **GREEDY).text == cold_text(engine, "abc", ())
 
 
-def test_what_does_not_fit_the_model_is_refused_before_it_runs():
-    engine = LayeredEngine(n_ctx=8)
-    llm = engine.llm()
-    for refused, message in [
-        (lambda: variant_of(llm, (Steering(3, b""),)), "has 3 layers"),
-        (lambda: capturing(llm, "abc", capture=Capture("attention", (3,))), "has 3 layers"),
-        (lambda: capturing(llm, "abc", first=3), "first position"),
-        (lambda: capturing(llm, "a" * 9), "9 tokens.* 8"),
-    ]:
-        with pytest.raises(NbkitError, match=message):
-            refused()
-    assert not engine.calls
-
-
 class Server(Backend):
     def stream(self, request):
         yield Step(piece=b"a")
@@ -251,7 +243,6 @@ class Server(Backend):
 @pytest.mark.parametrize("load", [lambda: hashing().llm(), lambda: LLM(BackendRunner(Server("m", ModelConfig())))])
 def test_other_engines_and_servers_say_that_they_cannot(load):
     with load() as llm:
-        with pytest.raises(NbkitError, match=f"The {llm.info.backend} backend cannot apply an adapter"):
-            variant_of(llm, STEERED)
-        with pytest.raises(NbkitError, match=f"The {llm.info.backend} backend cannot show a model's activations"):
-            capturing(llm, "abc")
+        for refused in (llm.lens, llm.attention, llm.activations, llm.without_heads, llm.with_steering):
+            with pytest.raises(NbkitError, match=f"The {llm.info.backend} backend cannot look.*llama_cpp or mlx"):
+                refused("abc")

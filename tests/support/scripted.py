@@ -7,7 +7,6 @@ import zlib
 import numpy as np
 
 from nbkit import LLM, ModelConfig, ModelInfo
-from nbkit.core.errors import InputError
 from nbkit.decoding.arrays import NumpyOps
 from nbkit.engines.engine_runner import EngineRunner
 
@@ -153,16 +152,8 @@ class LayeredEngine(ScriptedEngine):
         return np.random.default_rng([layer, *stored]).normal(size=cls.WIDTH)
 
     def prepare(self, context):
-        self._require_layers(getattr(change, "layer", 0) for change in context)
-        self.prepared.append(context)
-
-    def check_capture(self, capture):
-        self._require_layers(capture.layers)
-
-    def _require_layers(self, layers):
         self.threads.add(threading.get_ident())
-        if max(layers) >= self.LAYERS:
-            raise InputError(f"This model has {self.LAYERS} layers.")
+        self.prepared.append(context)
 
     def feed(self, feeds):
         assert self.mixes_contexts or len({feed.context for feed in feeds}) == 1
@@ -179,6 +170,9 @@ class LayeredEngine(ScriptedEngine):
     def rewind(self, sequence, keep):
         self.queued.pop(sequence, None)
         return super().rewind(sequence, keep)
+
+    def unembed(self, stream):
+        raise NotImplementedError("Its logits do not come from its stream.")
 
     def captured(self, feed):
         history = self.histories[feed.sequence]
