@@ -11,7 +11,7 @@ from tests.support.kernel import ROOT
 from tests.support.lab import chromium, jupyter_lab
 from tests.support.reference import SMOL
 
-pytest.register_assert_rewrite("nbkit.conformance", "tests.support.agreement")
+pytest.register_assert_rewrite("nbkit.conformance", "tests.support.agreement", "tests.support.inside")
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 

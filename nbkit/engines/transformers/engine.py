@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from nbkit.core.config import ModelConfig
-from nbkit.core.errors import LoadError
+from nbkit.core.errors import InputError, LoadError
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.batching import batch_of
+from nbkit.decoding.captures import Anatomy, Floats
+from nbkit.decoding.context import Adapter, Context, HeadsOff
+from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
 from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, sequence_limits
 from nbkit.engines.transformers import kv_cache
 from nbkit.engines.transformers.causal_lm import load_causal_lm
 from nbkit.engines.transformers.devices import TORCH_THREADS
+from nbkit.engines.transformers.inside import Inside, Taps, joined
 from nbkit.engines.transformers.ops import TorchOps
 from nbkit.engines.transformers.processor import TransformersProcessor, placeholder_ids
 from nbkit.engines.transformers.rotary import long_factors
+from nbkit.engines.transformers.sweeps import CancelledError, SweepRunner
 from nbkit.engines.transformers.tile_inputs import TileInputs
 from nbkit.engines.transformers.tokenizer import TokenizerVocabulary
 from nbkit.engines.transformers.weight_layout import weight_bytes
@@ -31,9 +38,14 @@ from nbkit.sources.source import Source
 from nbkit.sources.weights import declared_end_ids
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache", "state")
+_SWEEP_CHUNKS = 4  # the positions in one pass of a sweep
+# A model in memory may be loaded twice, and one engine must not run it while the other has switched its attention.
+_locks: WeakKeyDictionary[Any, threading.Lock] = WeakKeyDictionary()
 
 
 class TransformersEngine:
+    mixes_contexts = True
+
     def __init__(self, source: Source, config: ModelConfig) -> None:
         self._loaded, tokenizer = load_causal_lm(source, config)
         model, self._device, self.info = self._loaded.model, self._loaded.device, self._loaded.info
@@ -52,6 +64,9 @@ class TransformersEngine:
         self._long_rope: set[int] = set()  # the sequences that use LongRoPE's long factors
         self.short_context = short_context(model.config.get_text_config().to_dict())
         self._prefill_threads = config.n_threads_batch or self._loaded.threads
+        self._lock = _locks.setdefault(inner, threading.Lock())
+        self._found: Inside | None = None
+        self._recorded: dict[int, list[torch.Tensor]] = {}  # by layer, from each pass of the last feed
 
         end_ids = declared_end_ids(
             getattr(model.config.get_text_config(), "eos_token_id", None), model.generation_config.eos_token_id
@@ -78,7 +93,8 @@ class TransformersEngine:
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
-        with torch.inference_mode(), self._loaded.eval_mode() if self._loaded.model.training else nullcontext():
+        self._recorded = {}
+        with self._running():
             rows = self._decode_batch(feeds) if len(feeds) > 1 else {}
             for feed in feeds:
                 if feed.sequence not in rows:
@@ -110,34 +126,85 @@ class TransformersEngine:
         self._long_rope = self._long_rope | {sequence} if long else self._long_rope - {sequence}
         return 0
 
+    def prepare(self, context: Context) -> None:
+        self.anatomy()
+        for change in context:
+            if isinstance(change, Adapter):
+                raise InputError("The transformers backend cannot switch adapters. Load the PEFT model itself.")
+            for layer, _ in change.heads if isinstance(change, HeadsOff) else ():
+                self._inside().projection(layer)
+
+    def anatomy(self) -> Anatomy:
+        with self._running():
+            return self._inside().anatomy
+
+    def captured(self, feed: Feed) -> Iterator[Floats]:
+        assert feed.capture is not None
+        recorded, self._recorded, length = self._recorded, {}, self._positions.length(feed.sequence)
+        for layer in feed.capture.layers:
+            yield joined(recorded.pop(layer), feed.capture.site, length).numpy()
+
+    def unembed(self, stream: Floats) -> Sequence[Array]:
+        with self._running():
+            return self._rows(self._inside().unembed(torch.tensor(stream)))
+
+    def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:
+        length, span = len(sweep.ids), _SWEEP_CHUNKS * self.chunk
+        with self._running():
+            inside = self._inside()
+            if length > span and not (kv_cache.is_attention_only(inside.sample_cache) or self._resumes_chunks):
+                span = length
+        long = self.short_context is not None and length > self.short_context
+        runner = SweepRunner(inside, sweep, cancelled, span=span, pool=self.pool, long=long)
+        with suppress(CancelledError):
+            for patch in sweep.patches:
+                with self._running():
+                    rows = self._rows(runner.logits(patch))
+                yield rows
+
     def memory_bytes(self) -> int:
         return self._loaded.memory_bytes()
 
     def close(self) -> None:
-        self._batch = self._tiles = self.media_processor = None
+        self._batch = self._tiles = self.media_processor = self._found = None
         self._caches.clear()
         torch.set_num_threads(TORCH_THREADS)
         self._loaded.close()
 
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        loaded = self._loaded
+        with self._lock, torch.inference_mode(), loaded.eval_mode() if loaded.model.training else nullcontext():
+            yield
+
+    def _inside(self) -> Inside:
+        if self._found is None:
+            self._found = Inside(self._loaded.model, self._run_unnumbered, self.info.name, self.n_ctx)
+        return self._found
+
+    def _hooked(self, contexts: list[Context], capturing: bool = False) -> AbstractContextManager[Taps | None]:
+        return self._inside().hooked(contexts) if capturing or any(contexts) else nullcontext()
+
     def _decode_batch(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
         """One forward pass for the sequences that can share it. The batch is kept until its members change."""
-        tokens = {feed.sequence: list(feed.tokens) for feed in feeds}
-        lengths = {number: self._positions.length(number) for number in tokens if self._can_batch}
+        by_number = {feed.sequence: feed for feed in feeds}
+        lengths = {number: self._positions.length(number) for number in by_number if self._can_batch}
         able = {n: size for n, size in lengths.items() if kv_cache.holds_every_token(self._caches.get(n), size + 1)}
         if not (members := batch_of(able, self._long_rope)):
             return {}
         if self._batch is None or self._batch.sequences != members:
             self._leave_batch()
             self._batch = kv_cache.BatchedCache({number: self._caches[number] for number in members})
-        output = self._run(
-            [tokens[number] for number in members],
-            1,
-            self._loaded.threads,
-            members[0] in self._long_rope,
-            attention_mask=self._batch.mask(self._device),
-            position_ids=self._position_ids(members, 1),
-            **{self._cache_argument: self._batch.cache},
-        )
+        with self._hooked([by_number[number].context for number in members]):
+            output = self._run(
+                [list(by_number[number].tokens) for number in members],
+                1,
+                self._loaded.threads,
+                members[0] in self._long_rope,
+                attention_mask=self._batch.mask(self._device),
+                position_ids=self._position_ids(list(map(self._positions.position, members)), 1),
+                **{self._cache_argument: self._batch.cache},
+            )
         for number in members:
             self._positions.advance(number, 1)
         return {number: [row] for number, row in zip(members, self._rows(output.logits[:, -1]), strict=True)}
@@ -160,7 +227,7 @@ class TransformersEngine:
         ):
             return [feed]
         first_row = len(feed.tokens) - feed.rows
-        return [Feed(feed.sequence, [token], int(index >= first_row)) for index, token in enumerate(feed.tokens)]
+        return [feed._replace(tokens=[token], rows=int(at >= first_row)) for at, token in enumerate(feed.tokens)]
 
     @cached_property
     def _resumes_chunks(self) -> bool:
@@ -183,16 +250,32 @@ class TransformersEngine:
             length, position = positions.length(number), positions.position(number)
             options |= self._tiles.forward_arguments(tile, feed.tokens, length, position)
         if self._tiles and self._tiles.spatial and options.get("position_ids") is None:
-            options["position_ids"] = self._position_ids([number], len(feed.tokens))
+            options["position_ids"] = self._position_ids([positions.position(number)], len(feed.tokens))
         threads = self._loaded.threads if len(feed.tokens) == 1 else self._prefill_threads
         ids = [list(map(int, feed.tokens))]
-        output = self._run(ids, max(feed.rows, 1), threads, number in self._long_rope, **options)
+        capture = feed.capture if feed.rows else None
+        with self._hooked([feed.context], capture is not None) as taps:
+            if taps and capture:
+                taps.record(capture, feed.rows, lambda layer, part: self._recorded.setdefault(layer, []).append(part))
+                taps.last_logits_only()
+            output = self._run(ids, 0 if capture else max(feed.rows, 1), threads, number in self._long_rope, **options)
         cache = output[self._cache_argument]
         self._caches[number] = cache if cache is options[self._cache_argument] else kv_cache.preallocated(cache)
         positions.advance(number, len(feed.tokens), tile)
         return self._rows(output.logits[0, -feed.rows :]) if feed.rows else []
 
+    def _run_unnumbered(
+        self, ids: list[list[int]], cache: Any = None, start: int = 0, long: bool = False
+    ) -> tuple[Any, Any]:
+        """A `Run`, for text that belongs to no sequence."""
+        options = {self._cache_argument: cache}
+        if self._tiles and self._tiles.spatial:
+            options["position_ids"] = self._position_ids([start] * len(ids), len(ids[0]))
+        output = self._run(ids, 0, self._prefill_threads, long, **options)
+        return output.logits, output.get(self._cache_argument)
+
     def _run(self, ids: list[list[int]], rows: int, threads: int, long: bool, **options: Any) -> Any:
+        """Logits are wanted at the last `rows` positions, or with 0 at all."""
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         if self._trims_logits:
@@ -204,7 +287,6 @@ class TransformersEngine:
     def _rows(self, logits: torch.Tensor) -> list[Array]:
         return list(logits.float().numpy() if self._on_cpu else logits.float().to(self._device))
 
-    def _position_ids(self, sequences: list[int], count: int) -> torch.Tensor:
-        starts = torch.tensor([[self._positions.position(number)] for number in sequences], device=self._device)
-        positions = starts + torch.arange(count, device=self._device)
+    def _position_ids(self, starts: list[int], count: int) -> torch.Tensor:
+        positions = torch.tensor(starts, device=self._device)[:, None] + torch.arange(count, device=self._device)
         return positions.expand(3, -1, -1) if self._tiles and self._tiles.spatial else positions

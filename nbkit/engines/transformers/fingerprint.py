@@ -20,7 +20,8 @@ from nbkit.sources.source import Source
 
 _ADAPTER = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _BOOKKEEPING = ("_name_or_path", "_from_model_config", "transformers_version", "architectures", "use_cache", "dtype")
-_LIBRARY_HOOKS = ("transformers", "accelerate")  # they record outputs and move tensors, and are added on first use
+# These record outputs and move tensors, and are added on first use; nbkit's own last for one forward pass.
+_LIBRARY_HOOKS = ("transformers", "accelerate", "nbkit")
 _MAX_VALUES = 10_000
 _BLOCK = 1 << 22
 

@@ -83,6 +83,15 @@ def shared_copy(cache: Any) -> Any:
     return other
 
 
+def repeated(cache: Any, count: int) -> Any:
+    """Another cache, with `count` rows that each hold this one's sequence."""
+    other = shared_copy(cache)
+    for layer in other.layers:
+        if not _is_placeholder(layer) and layer.get_seq_length():
+            layer.keys, layer.values = (each.expand(count, *each.shape[1:]) for each in (layer.keys, layer.values))
+    return other
+
+
 class BatchedCache:
     """Several sequences' caches as one, padded on the left. It takes over their tensors until `split`."""
 
