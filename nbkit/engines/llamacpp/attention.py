@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import llama_cpp as lib
 
 from nbkit.core.errors import LoadError
-from nbkit.engines.llamacpp.native import metadata
+from nbkit.engines.llamacpp.native import ggml_function, metadata
 
 _LONG_ROPE = ("phi3", "phimoe")
 _ORIGINAL = "rope.scaling.original_context_length"
@@ -56,9 +55,8 @@ def set_yarn(params: Any, model: Any, on_cpu: bool) -> None:
 
 def _untruncating() -> Any:
     """An eval callback that turns off YaRN's truncation in each RoPE operation, before it runs."""
-    ggml = ctypes.CDLL("ggml-base") if sys.platform == "win32" else lib.llama_cpp._lib  # noqa: SLF001
-    describe = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(("ggml_op_desc", ggml))
-    truncate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_bool)(("ggml_rope_set_truncate", ggml))
+    describe = ggml_function("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
+    truncate = ggml_function("ggml_rope_set_truncate", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_bool)
 
     def before(tensor: int, *_: object) -> bool:
         if describe(tensor) == b"ROPE":

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import llama_cpp as lib
-import numpy as np
 
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
+from nbkit.decoding.captures import Anatomy, Floats
+from nbkit.decoding.context import Context
+from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
 from nbkit.engines.llamacpp import attention, native
+from nbkit.engines.llamacpp.inside.hook import Hook
+from nbkit.engines.llamacpp.inside.interior import Interior
+from nbkit.engines.llamacpp.inside.scratch import Loaded
+from nbkit.engines.llamacpp.inside.sweeps import run_sweep
 from nbkit.engines.llamacpp.inspection import GgufFacts
 from nbkit.engines.llamacpp.vocabulary import LlamaVocabulary
 from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
@@ -24,6 +29,8 @@ from nbkit.sources.source import Source
 
 
 class LlamaEngine:
+    mixes_contexts = True
+
     def __init__(
         self,
         source: Source,
@@ -48,14 +55,16 @@ class LlamaEngine:
         # Recurrent state is allocated for every sequence, whether it runs or not.
         alone = facts.recurrent and not config.n_seq_max
         self.n_sequences, self.pool = (1, self.n_ctx) if alone else sequence_limits(config, self.n_ctx, token_bytes)
-        self._cache_bytes = token_bytes * self.pool if config.check_memory and not gpu_layers else None
-        self._require_memory(self.weight_bytes)
+        self._token_bytes = token_bytes if config.check_memory and not gpu_layers else None
+        self._require_memory(self.pool, self.weight_bytes)
         self._params = params = self._context_params(config, exact, projector is not None)
         self._streams = 1 if params.kv_unified else self.n_sequences
+        self._sequence_cells = params.n_ctx // self._streams
         self._long: set[int] = set()
+        self._interior: Interior | None = None
 
         with ExitStack() as stack:
-            overrides = attention.short_factors_up_to(params.n_ctx // self._streams)
+            overrides = attention.short_factors_up_to(self._sequence_cells)
             self._model = model = native.load_model(stack, path, gpu_layers, overrides)
             vocabulary = LlamaVocabulary(model, end_ids)
             stack.callback(vocabulary.close)
@@ -77,14 +86,18 @@ class LlamaEngine:
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         number, tokens, n_rows = feeds[0].sequence, feeds[0].tokens, feeds[0].rows
+        if self._interior:
+            self._interior.recorder.clear()
         if self._projector and (tile := tile_at(tokens, 0)):
             self._slide(number)
-            native.check(self._projector.decode(tile, self._context(number), number, self._positions.position(number)))
+            with self._applying(context := self._context(number), feeds):
+                native.check(self._projector.decode(tile, context, number, self._positions.position(number)))
             self._positions.advance(number, tile.length, tile)
             return [[]]
         if self._window and len(tokens) > 1 and self._positions.length(number) + len(tokens) > self._window:
             # Past the window each token sees other ones, so each needs a call of its own.
-            singles = (Feed(number, [token], int(at >= len(tokens) - n_rows)) for at, token in enumerate(tokens))
+            first_row = len(tokens) - n_rows
+            singles = (feeds[0]._replace(tokens=[token], rows=int(at >= first_row)) for at, token in enumerate(tokens))
             return [[row.copy() for single in singles for row in self._decode([single])[number]]]
         rows: dict[int, Sequence[Array]] = {}
         for long in (False, True):
@@ -94,7 +107,7 @@ class LlamaEngine:
 
     def copy(self, source: int, target: int) -> bool:
         lib.llama_memory_seq_cp(self._memory(source), source, target, -1, -1)
-        self._positions.keep(target, self._positions.length(source), source)
+        self._keep(target, self._positions.length(source), source)
         return True
 
     def rewind(self, sequence: int, keep: int) -> int:
@@ -102,18 +115,36 @@ class LlamaEngine:
         memory = self._memory(sequence)
         intact = lib.llama_memory_seq_pos_min(memory, sequence) == 0
         if keep and intact and lib.llama_memory_seq_rm(memory, sequence, self._positions.position(sequence, keep), -1):
-            return self._positions.keep(sequence, keep)
+            return self._keep(sequence, keep, sequence)
         lib.llama_memory_seq_rm(memory, sequence, -1, -1)
-        return self._positions.keep(sequence, 0)
+        return self._keep(sequence, 0, sequence)
 
     def rescale(self, sequence: int, long: bool) -> int:
         """Long sequences have a context of their own, made when first needed. Being larger, it has the long factors."""
         if long and len(self._contexts) == 1:
-            self._require_memory(0)
+            self._require_memory(self.pool)
             self._params.n_ctx += native.padded(1) * self._streams
             self._contexts.append(native.new_context(self._resources, self._model, self._params))
         self._long = self._long | {sequence} if long else self._long - {sequence}
         return 0
+
+    def buffer_of(self, context: Context, capturing: bool) -> object:
+        return self if self._params.kv_unified else None
+
+    def prepare(self, context: Context) -> None:
+        self._inside().prepare(context)
+
+    def anatomy(self) -> Anatomy:
+        return self._inside().sites.anatomy
+
+    def captured(self, feed: Feed) -> Iterator[Floats]:
+        return self._inside().captured(feed)
+
+    def unembed(self, stream: Floats) -> Sequence[Array]:
+        return self._inside().unembed(stream)
+
+    def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:
+        return run_sweep(self._inside().loaded, self._inside().sites, sweep, cancelled)
 
     def memory_bytes(self) -> int:
         return machine.resident_memory()
@@ -121,9 +152,35 @@ class LlamaEngine:
     def close(self) -> None:
         self._resources.close()
 
-    def _require_memory(self, weight_bytes: int) -> None:
-        if self._cache_bytes is not None:
-            machine.require_memory(weight_bytes, self._cache_bytes, machine.available_memory(), "use a smaller quant")
+    def _inside(self) -> Interior:
+        if not self._interior:
+            loaded = Loaded(
+                model=self._model,
+                params=self._params,
+                hook=Hook(self._params),
+                vocabulary_size=self.vocabulary.size,
+                sequence_cells=self._sequence_cells,
+                short_context=self.short_context,
+                window=self._window,
+                require_cache=self._require_memory,
+            )
+            self._interior = Interior(loaded)
+            self._resources.callback(self._interior.free)
+        return self._interior
+
+    def _applying(self, context: Any, feeds: Sequence[Feed]) -> AbstractContextManager[None]:
+        plain = not (self._interior or any(feed.context or feed.capture for feed in feeds))
+        return nullcontext() if plain else self._inside().applying(context, feeds)
+
+    def _keep(self, sequence: int, count: int, source: int) -> int:
+        if self._interior:
+            self._interior.recorder.keep(sequence, count, source)
+        return self._positions.keep(sequence, count, source)
+
+    def _require_memory(self, cells: int, weight_bytes: int = 0) -> None:
+        if self._token_bytes is not None:
+            cache_bytes = cells * self._token_bytes
+            machine.require_memory(weight_bytes, cache_bytes, machine.available_memory(), "use a smaller quant")
 
     def _context(self, sequence: int) -> Any:
         return self._contexts[sequence in self._long]
@@ -145,14 +202,11 @@ class LlamaEngine:
             self._positions.advance(feed.sequence, len(feed.tokens))
             native.add_to_batch(batch, feed.sequence, start, feed.tokens, feed.rows)
             wanted[feed.sequence] = range(batch.n_tokens - feed.rows, batch.n_tokens)
-        native.check(lib.llama_decode(context, batch))
+        with self._applying(context, feeds):
+            native.check(lib.llama_decode(context, batch))
         lib.llama_synchronize(context)
-        return {number: [self._row(context, index) for index in indices] for number, indices in wanted.items()}
-
-    def _row(self, context: Any, index: int) -> Array:
-        logits = lib.llama_get_logits_ith(context, index)
-        row = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(logits.contents))
-        return np.frombuffer(memoryview(row), dtype=np.float32)
+        size = self.vocabulary.size
+        return {number: [native.logits(context, at, size) for at in indices] for number, indices in wanted.items()}
 
     def _context_params(self, config: ModelConfig, exact: bool, takes_media: bool) -> Any:
         params = lib.llama_context_default_params()
@@ -165,6 +219,7 @@ class LlamaEngine:
         params.n_ubatch = min(config.n_ubatch or GPU_CHUNK, params.n_batch)
         params.n_threads = config.n_threads or machine.cpu_count()
         params.n_threads_batch = config.n_threads_batch or params.n_threads
+        params.cb_eval_user_data = id(self)  # by which `Hook` finds the callback's place in a context
         if exact:
             params.type_k = params.type_v = lib.GGML_TYPE_F32
             params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED  # which would round them to 16 bits

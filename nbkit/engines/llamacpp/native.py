@@ -7,6 +7,7 @@ import glob
 import logging
 import os
 import re
+import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp as lib
+import numpy as np
 
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
+from nbkit.decoding.arrays import Array
 from nbkit.engines.llamacpp import inspection
 from nbkit.sources.private_copies import private_copy
 
@@ -88,6 +91,18 @@ def add_to_batch(batch: Any, sequence: int, start: int, tokens: Sequence[int], r
         batch.token[at], batch.pos[at], batch.logits[at] = token, start + index, index >= len(tokens) - rows
         batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
     batch.n_tokens = first + len(tokens)
+
+
+def logits(context: Any, index: int, size: int) -> Array:
+    """Those after a token of the last batch, which are valid until the context's next call."""
+    row = (ctypes.c_float * size).from_address(ctypes.addressof(lib.llama_get_logits_ith(context, index).contents))
+    return np.frombuffer(memoryview(row), dtype=np.float32)
+
+
+def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
+    """One of ggml's, which llama-cpp-python does not bind. It keeps the GIL."""
+    ggml = ctypes.CDLL("ggml-base") if sys.platform == "win32" else lib.llama_cpp._lib  # noqa: SLF001
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ggml))
 
 
 def check(code: int) -> None:

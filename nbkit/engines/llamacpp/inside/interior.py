@@ -1,0 +1,66 @@
+"""What the engine needs to look inside its model. Captures and edits run in the engine's own contexts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import lru_cache, partial
+from typing import Any
+
+from nbkit.core.errors import InputError
+from nbkit.decoding.arrays import Array
+from nbkit.decoding.captures import Floats
+from nbkit.decoding.context import Adapter, Context
+from nbkit.decoding.edits import edits_of
+from nbkit.decoding.engine import Feed
+from nbkit.engines.llamacpp.inside.editing import watch_for
+from nbkit.engines.llamacpp.inside.hook import Watch
+from nbkit.engines.llamacpp.inside.recording import Recorder
+from nbkit.engines.llamacpp.inside.scratch import Loaded, Scratch
+from nbkit.engines.llamacpp.inside.sites import find_sites
+from nbkit.engines.llamacpp.inside.unembedding import unembed
+
+
+class Interior:
+    def __init__(self, loaded: Loaded) -> None:
+        self.loaded, self.sites = loaded, find_sites(loaded)
+        self.recorder = Recorder(self.sites)
+        self._edits = lru_cache(maxsize=8)(partial(edits_of, anatomy=self.sites.anatomy))
+        self._lent = ExitStack()
+        self._unembedder: tuple[Scratch, int] | None = None  # and the rows that it takes
+
+    def prepare(self, context: Context) -> None:
+        if any(isinstance(change, Adapter) for change in context):
+            raise InputError("nbkit cannot apply an adapter on llama.cpp. Merge it into the model, and load that.")
+        watch_for(self._edits((context,)), self.sites)
+
+    def applying(self, context: Any, feeds: Sequence[Feed]) -> AbstractContextManager[None]:
+        """Around one call of llama.cpp on `context`."""
+        hook, contexts, capture = self.loaded.hook, tuple(feed.context for feed in feeds), feeds[0].capture
+        if not (capture or any(contexts)):
+            return hook.watching(Watch()) if hook.release(context) else nullcontext()
+        watch = watch_for(self._edits(contexts), self.sites, len(feeds))
+        if capture:
+            self.recorder.add_to(watch, feeds[0], capture)
+        hook.attach(context)
+        return hook.watching(watch)
+
+    def captured(self, feed: Feed) -> Iterator[Floats]:
+        """What `unembed` needs is freed when this ends."""
+        assert feed.capture
+        self.free()
+        with self._lent:
+            yield from self.recorder.layers(feed.capture, feed.rows)
+
+    def unembed(self, stream: Floats) -> Sequence[Array]:
+        if not self._unembedder or self._unembedder[1] < len(stream):
+            self._lent.close()
+            # With op_offload, a GPU would be sent the weights of skipped nodes, and of experts that nothing chose.
+            self._unembedder = self._lent.enter_context(self.loaded.scratch(len(stream), op_offload=False)), len(stream)
+            self._lent.callback(setattr, self, "_unembedder", None)
+        return unembed(self._unembedder[0], self.sites, stream)
+
+    def free(self) -> None:
+        """A reader of `captured` that ends late then frees nothing of a later one's."""
+        self._lent.close()
+        self._lent = ExitStack()
