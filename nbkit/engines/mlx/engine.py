@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,21 @@ from mlx.utils import tree_reduce
 
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError
 from nbkit.decoding.arrays import Array, ArrayOps
 from nbkit.decoding.batching import batch_of
+from nbkit.decoding.captures import Anatomy, Floats
+from nbkit.decoding.context import Adapter, Context
+from nbkit.decoding.edits import Sweep, edits_of
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, Tile, tile_at
+from nbkit.engines.mlx.blocks import Blocks, Tap, edit_tap
+from nbkit.engines.mlx.caches import in_order
+from nbkit.engines.mlx.captures import Captured
 from nbkit.engines.mlx.config import uses_mlx_vlm
 from nbkit.engines.mlx.models import TextModel, VisionModel, uses_gpu
 from nbkit.engines.mlx.ops import MlxOps
+from nbkit.engines.mlx.sweeps import SweepRun
 from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.engines.transformers.processor import TransformersProcessor, placeholder_ids
 from nbkit.engines.transformers.tokenizer import TokenizerVocabulary, load_tokenizer
@@ -27,6 +35,8 @@ from nbkit.sources.source import Source
 
 
 class MlxEngine:
+    mixes_contexts = True
+
     def __init__(self, source: Source, folder: Path, dtype: str | None, config: ModelConfig) -> None:
         self._on_gpu = uses_gpu(config.device)
         settings = weights.read_settings(folder / "config.json")
@@ -58,6 +68,9 @@ class MlxEngine:
         self._positions = SequencePositions()
         self._queued: dict[int, Array] = {}
         self._long: set[int] = set()
+        self._contexts: dict[int, Context] = {}
+        self._found_blocks: Blocks | None = None
+        self._captured: Captured | None = None
         self.short_context: int | None = self._model.short_context
         # Shapes are known without computing anything.
         logits = self._model.logits(mx.array([[0]]), self._model.new_cache())
@@ -71,7 +84,8 @@ class MlxEngine:
         self.info = source.info("mlx", precision, "gpu" if self._on_gpu else "cpu", self.n_ctx)
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
-        self._batching = len(feeds) > 1
+        self._batching, self._captured = len(feeds) > 1, None
+        self._contexts.update({feed.sequence: feed.context for feed in feeds})
         rows = self._batched_step(feeds) if self._batching else {}
         return [rows.get(feed.sequence) or self._rows(feed) for feed in feeds]
 
@@ -104,12 +118,32 @@ class MlxEngine:
         self._long = self._long | {sequence} if long else self._long - {sequence}
         return 0
 
+    def prepare(self, context: Context) -> None:
+        if any(isinstance(change, Adapter) for change in context):
+            raise InputError("The mlx backend takes no adapters. Merge the adapter into the model, and load that.")
+        with self._blocks().tapped(map(edit_tap, edits_of([context], self.anatomy()))):
+            pass  # a place that cannot be reached is refused
+
+    def anatomy(self) -> Anatomy:
+        return self._blocks().anatomy
+
+    def captured(self, feed: Feed) -> Iterator[Floats]:
+        captured, self._captured = self._captured, None
+        return iter(captured or ())
+
+    def unembed(self, stream: Floats) -> Sequence[Array]:
+        mx.eval(rows := self._blocks().unembed(stream))
+        return list(rows)
+
+    def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:
+        return SweepRun(self._blocks(), sweep, cancelled, self.chunk, self.pool).batches()
+
     def memory_bytes(self) -> int:
         return mx.get_active_memory() if self._on_gpu else machine.resident_memory()
 
     def close(self) -> None:
         mx.synchronize()
-        self._model = self._batch = None
+        self._model = self._batch = self._found_blocks = self._captured = None
         self._caches.clear()
         self._queued.clear()
         machine.release_memory()
@@ -120,17 +154,40 @@ class MlxEngine:
     def _rows(self, feed: Feed) -> Sequence[Array]:
         if feed.sequence in self._queued:
             return [self._queued.pop(feed.sequence)]
-        logits = self._forward(feed.sequence, mx.array(list(map(int, feed.tokens))), tile_at(feed.tokens, 0))
+        tokens, taps = mx.array(list(map(int, feed.tokens))), self._begin_capture(feed)
+        logits = self._forward(feed.sequence, tokens, tile_at(feed.tokens, 0), taps)
         rows = logits[-feed.rows :].astype(mx.float32) if feed.rows else []
         # With no rows wanted, the output layer is never computed.
         mx.eval(rows, [cache.state for cache in self._caches[feed.sequence]])
-        return [rows[index] for index in range(feed.rows)]
+        return [rows[index] for index in range(len(rows))]
 
-    def _forward(self, sequence: int, tokens: Array, tile: Tile | None = None) -> Array:
+    def _begin_capture(self, feed: Feed) -> list[Tap]:
+        if not feed.capture:
+            return []
+        if not (start := self._positions.length(feed.sequence)):
+            self._caches[feed.sequence] = in_order(self._model.new_cache())
+        if not feed.rows:
+            return []
+        self._captured = Captured(self._blocks(), feed.capture, feed.rows, start + len(feed.tokens))
+        return [*self._captured.taps(), self._blocks().last_position()]
+
+    def _forward(self, sequence: int, tokens: Array, tile: Tile | None = None, taps: Sequence[Tap] = ()) -> Array:
         self._leave_batch(sequence)
         self._positions.advance(sequence, len(tokens))
         self._model.use_long_factors(sequence in self._long)
-        return self._model.logits(tokens[None], self._caches[sequence], tile)[0]
+        with self._tapped([sequence], taps):
+            return self._model.logits(tokens[None], self._caches[sequence], tile)[0]
+
+    def _tapped(self, sequences: Sequence[int], taps: Sequence[Tap] = ()) -> AbstractContextManager[None]:
+        """The edits of these sequences' contexts, and then `taps`."""
+        contexts = [self._contexts[number] for number in sequences]
+        if not (taps or any(contexts)):
+            return nullcontext()
+        return self._blocks().tapped([*map(edit_tap, edits_of(contexts, self.anatomy())), *taps])
+
+    def _blocks(self) -> Blocks:
+        self._found_blocks = self._found_blocks or Blocks(self._model, self.info.name)
+        return self._found_blocks
 
     def _batched_step(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
         """One forward pass for the sequences that can share it. The batch stands until its members change."""
@@ -144,8 +201,9 @@ class MlxEngine:
             self._batch = members, [caches[0].merge(list(caches)) for caches in layers]
             self._caches.update({number: self._model.new_cache() for number in members})
         self._model.use_long_factors(members[0] in self._long)
-        rows = self._model.logits(mx.array([tokens[n] for n in members]), self._batch[1])[:, -1].astype(mx.float32)
-        mx.eval(rows)
+        with self._tapped(members):
+            logits = self._model.logits(mx.array([tokens[n] for n in members]), self._batch[1])
+        mx.eval(rows := logits[:, -1].astype(mx.float32))
         for number in members:
             self._positions.advance(number, 1)
         return {number: [rows[index]] for index, number in enumerate(members)}
