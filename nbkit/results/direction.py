@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 from nbkit.core import checks
 from nbkit.core.identity import ModelInfo
 from nbkit.results.display import Displayed
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -43,5 +47,29 @@ class Direction(Displayed):
         object.__setattr__(self, "vector", vector)
         object.__setattr__(self, "layer", checks.whole("layer", self.layer, 0))
 
+    @property
+    def norm(self) -> float:
+        """The length of `vector`.
+
+        Examples:
+            >>> nbkit.Direction(vector=[3, 4], layer=0).norm
+            5.0
+        """
+        return float(np.linalg.norm(self.vector.astype(np.float64)))
+
+    def to_frame(self) -> pd.DataFrame:
+        """A DataFrame with a row for each dimension of the stream.
+
+        Returns:
+            The columns `dimension` and `value`.
+
+        Examples:
+            >>> nbkit.Direction(vector=[3, 4], layer=0).to_frame()["value"].tolist()
+            [3.0, 4.0]
+        """
+        import pandas as pd
+
+        return pd.DataFrame({"dimension": np.arange(len(self.vector)), "value": self.vector})
+
     def __repr__(self) -> str:
-        return f"<Direction at layer {self.layer}, of length {np.linalg.norm(self.vector):.3g}>"
+        return f"<Direction at layer {self.layer}, of length {self.norm:.3g}>"

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbkit.results.layered import Layered
+from nbkit.results.display import draw
+from nbkit.results.layered import Layered, by_position
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from plotly.graph_objects import Figure
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -41,3 +47,42 @@ class Lens(Layered):
     top_tokens: NDArray[np.object_]
     top_ids: NDArray[np.int64]
     top_logprobs: NDArray[np.float64]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A DataFrame with a row for each layer and position.
+
+        Returns:
+            The columns `layer`, `position` and `token`; `target`, with its `logprob`, `probability` and `rank`;
+            `entropy` (nats); and `top`, the likeliest token, with its `top_probability`. Inside an image or a sound,
+            the numbers are missing.
+
+        Examples:
+            >>> frame = llm.lens("The capital of France is").to_frame()
+            >>> frame.iloc[-1][["token", "top"]].tolist()
+            [' is', ' Paris']
+        """
+        frame = by_position(
+            self,
+            target=np.array(self.targets, object),
+            logprob=self.logprobs,
+            probability=np.exp(self.logprobs),
+            rank=self.ranks,
+            entropy=self.entropy,
+            top=self.top_tokens[..., 0],
+            top_probability=np.exp(self.top_logprobs[..., 0]),
+        )
+        return frame.assign(rank=frame["rank"].astype("Int64").mask(frame["rank"] == 0))
+
+    def plot(self, position: int = -1) -> Figure:
+        """A plotly figure of how one prediction forms: the probability of the target and its rivals, by layer.
+
+        A rival's line has gaps where it is not among the five likeliest tokens.
+
+        Args:
+            position: The position of the token after which the prediction is made. By default, the last.
+
+        Examples:
+            >>> llm.lens("The capital of France is").plot().data[0].name
+            '␣Paris'
+        """
+        return draw(self, "plot", position=position)

@@ -5,13 +5,19 @@ Styles are inline, since an untrusted notebook keeps no others.
 """
 
 from nbkit.views import (  # noqa: F401
+    activations,
+    attention,
     benchmark,
     comparison,
+    direction,
     embeddings,
     evaluation,
     generation,
+    head,
+    lens,
     neighbours,
     occlusion,
+    patching,
     perplexity,
     profile,
     scores,

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import html
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -186,8 +187,17 @@ def matrix(columns: Sequence[object], rows: Iterable[tuple[str, Iterable[tuple[s
 
 def aligned(rows: list[list[str]]) -> str:
     """A table as plain text."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    widths = [max(map(terminal_width, column)) for column in zip(*rows, strict=True)]
+
+    def padded(text: str, width: int) -> str:
+        return text + " " * (width - terminal_width(text))
+
+    return "\n".join("  ".join(map(padded, row, widths)).rstrip() for row in rows)
+
+
+def terminal_width(text: str) -> int:
+    """An East Asian character takes two columns."""
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
 
 
 def number(value: float | None, form: str) -> str:

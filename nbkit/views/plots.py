@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-import unicodedata
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nbkit.results.display import view_of
-from nbkit.views.markup import RULE, WASH, View, escape, notes, visible
+from nbkit.views.markup import RULE, WASH, View, escape, notes, terminal_width, visible
 
 INK = "#848b94"  # readable on white and on black
 _CHARACTER_PX = 6.4
@@ -49,23 +48,20 @@ def figure(data: list[dict[str, Any]], layout: dict[str, Any], *, responsive: bo
     return {"data": data, "layout": theme | layout, "config": config}
 
 
-def _columns(text: str) -> int:
-    """The width in a terminal, where an East Asian character takes two columns."""
-    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
-
-
 def width_px(text: str) -> float:
     """An estimate, for the figures' font."""
-    return _CHARACTER_PX * (_columns(text) + 0.25 * sum(map(str.isupper, text)) + 0.7 * sum(map(text.count, "WMwm@")))
+    return _CHARACTER_PX * (
+        terminal_width(text) + 0.25 * sum(map(str.isupper, text)) + 0.7 * sum(map(text.count, "WMwm@"))
+    )
 
 
 def shortened(text: str, most: int) -> str:
     """On one line, and at most `most` Latin letters wide."""
     line = visible(" ".join(text[: 8 * most].split())) or "∅"
-    if _columns(line) <= most and len(text) <= 8 * most:
+    if terminal_width(line) <= most and len(text) <= 8 * most:
         return line
     line = line[:most]
-    while _columns(line) >= most:
+    while terminal_width(line) >= most:
         line = line[:-1]
     return line.rstrip() + "…"
 

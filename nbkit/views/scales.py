@@ -38,9 +38,7 @@ class Scale:
         return f"{style};{FORCED}".lstrip(";") if token.forced else style
 
     def tint(self, value: float) -> str:
-        opacity = _MOST_OPAQUE * min(1.0, max(0.0, self.strength(value)))
-        # The shortest way to write it, since a saved notebook holds one for every token.
-        return f"background:{ORANGE}{_alpha(opacity):02x}" if opacity >= 0.02 else ""
+        return tint(ORANGE, self.strength(value))
 
 
 _SCALES = [
@@ -66,6 +64,13 @@ _SCALES = [
 SCALES = {scale.name: scale for scale in _SCALES}
 
 
+def tint(colour: str, strength: float) -> str:
+    """The style of a background in `colour`, for a strength from 0 (none) to 1."""
+    opacity = _MOST_OPAQUE * min(1.0, max(0.0, strength))
+    # The shortest way to write it, since a saved notebook holds one for every token.
+    return f"background:{colour}{_alpha(opacity):02x}" if opacity >= 0.02 else ""
+
+
 def _alpha(opacity: float) -> int:
     """From 0 to 255, in steps of 1%."""
     return (round(100 * opacity) * 255 + 50) // 100
@@ -74,7 +79,7 @@ def _alpha(opacity: float) -> int:
 @cache
 def painted(style: str) -> str:
     """The attributes of a span in this style. The export drops styles, so a tint also gets a terminal colour."""
-    alpha = int(tint[1], 16) if (tint := re.search(r"background:#\w{6}(\w\w)", style)) else 0
+    alpha = int(found[1], 16) if (found := re.search(r"background:#\w{6}(\w\w)", style)) else 0
     if alpha < _alpha(0.18):
         return f" style='{style}'" if style else ""
     return f" class='ansi-{'red' if alpha >= _alpha(0.37) else 'yellow'}-bg' style='padding:0;{style}'"

@@ -18,6 +18,7 @@ from nbkit.results.occlusion import Occlusion
 from nbkit.views.formats import FORMATS
 from nbkit.views.generation import generation_view
 from nbkit.views.streaming import progress_view
+from tests.support import layered
 from tests.support.imaginer import PICTURE, scripted
 from tests.support.scripted import hashing, saying, with_logits
 from tests.views.test_embedding_views import made
@@ -58,6 +59,21 @@ def _at_gpu_speed(row):
     times = [row.prompt_tokens / speed for speed in (90_000, 110_000)]
     runs = zip(row.profiles, times, strict=True)
     return replace(row, profiles=tuple(replace(run, prompt_time_s=s, ttft_s=s, decode_time_s=0.01) for run, s in runs))
+
+
+def _inside():
+    seen = {"tokens": [*layered.WORDS, *["[media]"] * 64, *layered.WORDS], "layers": range(30)}
+    return {
+        "lens": layered.lens(**seen),
+        "tracking lens": layered.lens(" Mary"),
+        "lens chart": layered.lens().plot(),
+        "attention": layered.attention(9, **seen),
+        "head": layered.attention(**seen).head(2, 1),
+        "patching": layered.patching(layers=range(30)),
+        "patching of heads": layered.patching(heads=32),
+        "activations": layered.activations(**seen),
+        "direction": nbkit.Direction(vector=[3, 4], layer=2, model=unsure().info, stream_norm=20.0),
+    }
 
 
 def views():
@@ -105,5 +121,6 @@ def views():
         "words": _found({"text": TEXTS[0], "score": 0.9, "bbox": (600, 20, 280, 30)}),
         "occlusion": occlusion(4),
         "fine occlusion": occlusion(16),
+        **_inside(),
         "simit": scripted({"critic": ["10", "80"]})[0].answer(PICTURE, "How many?", seed=3),
     }

@@ -1,0 +1,105 @@
+"""One attention head: over the text, and as its weights from token to token."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkit.core import checks
+from nbkit.core.errors import InputError
+from nbkit.core.tokens import Token
+from nbkit.results.attention import Attention, heads_present
+from nbkit.results.display import view_of
+from nbkit.results.layered import MEDIA, Positions
+from nbkit.views import grids, heatmap, selection
+from nbkit.views.grids import ABSENT, Cell, Row
+from nbkit.views.labels import place, span_label
+from nbkit.views.markup import BLUE, QUIET, View, block, escape
+from nbkit.views.scales import tint
+
+_MOST_CELLS, _USUAL_TOKENS = 4096, 40
+_MOST_LETTERS = 48  # of one token in the text
+_NUMBERED = 0.095
+
+
+@view_of(Attention, "head")
+def head_view(attention: Attention, *, layer: int, head: int, positions: Positions = None) -> View:
+    row, name = selection.row_of(attention, layer), attention.model.name
+    if not (count := int(heads_present(attention)[row].sum())):
+        raise InputError(f"Layer {layer} of {name} has no attention heads. Choose another layer.")
+    weights = attention.weights[row, checks.whole(f"A head in layer {layer} of {name}", head, 0, count - 1)]
+    chosen = selection.spans_of(attention, positions)
+
+    def draw(cells: int) -> View:
+        most = min(math.isqrt(cells), _USUAL_TOKENS if positions is None else cells)
+        spans = selection.cut(attention, chosen, positions, most)
+        answer = positions is None and attention.answer_start is not None
+        ticks = [(f"{share:.0%}", _tint(share)) for share in (0, 0.05, 0.25, 0.5, 1)]
+        absent = any(attention.tokens[span.start] == MEDIA for span in spans)
+        parts = [
+            heatmap.stylesheet(),
+            _over_text(attention, weights, spans if answer else spans[-1:], max(1, cells // 4)),
+            _matrix(attention, weights, spans),
+            grids.legend(grids.ramp("weight", ticks), grids.key(ABSENT, "no value") * absent),
+        ]
+        about = "Each row is one token’s attention, in percent, on itself and on the tokens before it."
+        if spans[-1].stop > sum(map(len, spans)) + (spans[0].start > 0):
+            about += " The column … adds up the tokens that are not shown."
+        rest = selection.left_out(attention, None, spans, f"head({layer}, {head}, ")
+        return grids.figure(attention, f"Head {layer}.{head}", parts, [about, rest])
+
+    return selection.within_size(draw, _MOST_CELLS)
+
+
+def _tint(weight: float) -> str:
+    return tint(BLUE, math.sqrt(max(weight, 0)))
+
+
+def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list[range], most: int) -> View:
+    """The last `most` tokens up to the last of `sources`, tinted by the mean weight that those give them."""
+    if not (rows := [span.start for span in sources if attention.tokens[span.start] != MEDIA]):
+        return View("", "")
+    spans = selection.merged(attention, range(rows[-1] + 1))
+    shares = np.add.reduceat(weights[rows, : rows[-1] + 1].mean(axis=0), [span.start for span in spans]).tolist()
+    strongest = sorted(range(len(spans)), key=lambda index: -shares[index])[:3]
+    named = ", ".join(f"{shares[index]:.0%} to {place(attention, spans[index])}" for index in strongest)
+    who = place(attention, range(rows[0], rows[0] + 1)) if len(rows) == 1 else "the answer’s tokens below, on average"
+    finding = grids.sentence(f"From {who}, the attention goes {named}.")
+
+    def token(span: range, share: float) -> str:
+        text = attention.tokens[span.start] if len(span) == 1 else span_label(attention, span)
+        text = text[:_MOST_LETTERS] + "…" * (len(text) > _MOST_LETTERS)
+        style = _tint(share) + ";border-bottom:2px solid" * (span.start in rows)
+        return heatmap.styled_span(Token(None, text, 0), style, f"{share:.1%} to {place(attention, span)}")
+
+    text = "".join(map(token, spans[-most:], shares[-most:]))
+    skipped = block(escape(f"[{spans[-most].start:,} earlier tokens]"), QUIET) if len(spans) > most else ""
+    return View(finding.html + skipped + block(text, f"{heatmap.TEXT};margin-bottom:8px"), finding.text)
+
+
+def _matrix(attention: Attention, weights: NDArray[np.float32], spans: list[range]) -> View:
+    """The columns are the first token, the sum of those that are left out, and the rows' own tokens."""
+    targets = spans if spans[0].start == 0 else [range(1), *spans]
+    others = np.ones(len(attention.tokens), bool)
+    others[[at for span in targets for at in span]] = False
+    hidden = bool(others[: spans[-1].stop].any())
+
+    def cell(weight: float, target: str) -> Cell:
+        if math.isnan(weight):
+            return grids.NO_CELL
+        return Cell(f"{100 * weight:.0f}", _tint(weight), f"{weight:.1%} to {target}", weight >= _NUMBERED)
+
+    def line(span: range) -> Row:
+        row = weights[span.start]
+        # Some models read a prompt in both directions.
+        seen = targets if (row[span.stop :] > 0).any() else [each for each in targets if each.start <= span.start]
+        cells = [cell(float(row[each.start : each.stop].sum()), place(attention, each)) for each in seen]
+        cells[1:1] = [cell(float(row[others].sum()), "other tokens")] * hidden
+        after = span_label(attention, span, 9) * (seen[-1] == span)
+        return grids.token_row(attention, span, cells)._replace(after=after)
+
+    columns: list[object] = [span.start for span in targets]
+    columns[1:1] = ["…"] * hidden
+    return grids.grid("from", "to", columns, list(map(line, spans)), square=True)

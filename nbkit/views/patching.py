@@ -1,0 +1,127 @@
+"""Activation patching, on a diverging scale: tokens by layers, or layers by heads."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkit.core.errors import InputError
+from nbkit.results.display import view_of
+from nbkit.results.layered import Layers, Positions
+from nbkit.results.patching import Patching, largest
+from nbkit.views import grids, selection
+from nbkit.views.grids import ABSENT, Cell, Row
+from nbkit.views.labels import place, token_label
+from nbkit.views.markup import BLUE, ORANGE, View
+from nbkit.views.scales import tint
+
+_MOST_CELLS, _USUAL_TOKENS, _MOST_TOKENS = 5200, 48, 200
+_LEAST_RANGE = 0.1  # so that a map of nothing but noise stays pale
+_MARKED = 0.1  # of the range
+
+
+@view_of(Patching)
+def patching_view(patching: Patching, *, layers: Layers = None, positions: Positions = None) -> View:
+    if patching.by == "head" and positions is not None:
+        raise InputError("Each head was patched at all positions at once. Leave positions out.")
+    chosen_rows, chosen_spans = selection.rows_of(patching, layers), selection.spans_of(patching, positions)
+    top = max(_LEAST_RANGE, np.abs(patching.effects[np.isfinite(patching.effects)]).max(initial=0))
+
+    def by_head(cells: int) -> View:
+        heads = range(patching.effects.shape[1])
+        rows = sorted(_strongest(patching.effects, chosen_rows, cells // len(heads)), key=patching.layers.__getitem__)
+        lines = [Row(patching.layers[row], "", [_cell(patching, row, head, top) for head in heads]) for row in rows]
+        about = "Each cell is a run of the corrupted text with one head’s output taken from the clean text’s run."
+        drawn = grids.grid("layer", "head", heads, lines)
+        return _figure(patching, [_differences(patching), drawn], top, about, selection.left_out(patching, rows, None))
+
+    def by_layer(cells: int) -> View:
+        rows = selection.spread(chosen_rows, min(cells, 128))
+        most = min(cells // len(rows), _USUAL_TOKENS if positions is None else _MOST_TOKENS)
+        shown = sorted(_strongest(patching.effects[rows].T, [span.start for span in chosen_spans], most))
+        lines = [_token_row(patching, at, [_cell(patching, row, at, top) for row in rows]) for at in shown]
+        about = (
+            "Each cell is a run of the corrupted text with the stream that enters one layer, at one token, taken from "
+            "the clean text’s run. Where the texts differ, a row reads corrupted ← clean."
+        )
+        rest = selection.left_out(patching, rows, [range(at, at + 1) for at in shown])
+        rest = "These are the tokens with the strongest effects. " * (len(shown) < len(chosen_spans)) + rest
+        drawn = grids.grid("token", "layer", [patching.layers[row] for row in rows], lines)
+        return _figure(patching, [drawn], top, about, rest)
+
+    return selection.within_size(by_head if patching.by == "head" else by_layer, _MOST_CELLS)
+
+
+def _figure(patching: Patching, parts: list[View], top: float, about: str, rest: str) -> View:
+    answer, foil = token_label(patching.answer), token_label(patching.foil)
+    ticks = [(_number(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
+    missing = np.isnan(patching.effects)
+    legend = grids.legend(
+        grids.ramp("works against the answer", ticks, "restores it"),
+        grids.key(ABSENT, "no such head" if patching.complete else "not reached") * bool(missing.any()),
+    )
+    scale = (
+        f"At 0, {answer} leads {foil} by {_number(patching.corrupted_lead)} in logits, as after the corrupted text; "
+        f"at 1, by {_number(patching.clean_lead)}, as after the clean one."
+    )
+    partial = f"Incomplete: only {int((~missing).sum()):,} of {missing.size:,} cells have a value. "
+    finding = grids.sentence(partial * (not patching.complete) + _finding(patching, top))
+    title = f"Patching by {patching.by}: {answer} against {foil}"
+    return grids.figure(patching, title, [finding, *parts, legend], [f"{about} {scale}", rest])
+
+
+def _strongest(effects: NDArray[np.float64], indices: list[int], most: int) -> list[int]:
+    """Among equals, the later ones."""
+    peaks = np.nan_to_num(np.abs(effects)).max(axis=1)
+    return sorted(indices, key=peaks.__getitem__)[-max(1, most) :]
+
+
+def _finding(patching: Patching, top: float) -> str:
+    def named(sign: int, most: int) -> str:
+        signed = sign * np.nan_to_num(patching.effects)
+        if patching.by == "layer":  # each token once, at its strongest layer
+            signed = np.where(np.arange(len(signed))[:, None] == signed.argmax(axis=0), signed, 0)
+        cells = [cell for cell in largest(signed, most) if signed[cell] >= _MARKED * top]
+        return ", ".join(f"{_piece(patching, *cell)} ({_number(patching.effects[cell])})" for cell in cells)
+
+    restoring, opposing = named(1, 5 if patching.by == "head" else 3), named(-1, 2)
+    found = f"Restoring most: {restoring}." if restoring else "No single piece restores much of the answer."
+    return found + f" Working against it: {opposing}." * bool(opposing)
+
+
+def _piece(patching: Patching, row: int, column: int) -> str:
+    if patching.by == "head":
+        return f"{patching.layers[row]}.{column}"
+    return f"{token_label(patching.tokens[column])} at position {column} in layer {patching.layers[row]}"
+
+
+def _differences(patching: Patching) -> View:
+    pairs = enumerate(zip(patching.tokens, patching.clean_tokens, strict=True))
+    differing = [(at, clean) for at, (corrupted, clean) in pairs if corrupted != clean]
+    swaps = [f"{place(patching, range(at, at + 1))} for {token_label(clean)}" for at, clean in differing[:3]]
+    more = f", and differs at {len(differing) - 3:,} more positions" * (len(differing) > 3)
+    return grids.sentence(f"The corrupted text has {', '.join(swaps)}{more}." * bool(swaps))
+
+
+def _token_row(patching: Patching, at: int, cells: list[Cell]) -> Row:
+    corrupted, clean = patching.tokens[at], patching.clean_tokens[at]
+    if corrupted == clean:
+        return grids.token_row(patching, range(at, at + 1), cells)
+    return Row(at, f"{token_label(corrupted, 9)} ← {token_label(clean, 9)}", cells, bold=True)
+
+
+def _cell(patching: Patching, row: int, column: int, top: float) -> Cell:
+    if not math.isfinite(effect := float(patching.effects[row, column])):
+        return grids.NO_CELL
+    where = f"{patching.layers[row]}.{column}" if patching.by == "head" else f"layer {patching.layers[row]}"
+    return Cell(_number(effect), _tint(effect / top), f"{where}: {effect:.3f}", abs(effect) >= _MARKED * top)
+
+
+def _tint(share: float) -> str:
+    return tint(ORANGE if share > 0 else BLUE, abs(share))
+
+
+def _number(value: float) -> str:
+    return f"{round(value, 2) + 0:.2f}".replace("-", "−")
