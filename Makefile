@@ -52,7 +52,7 @@ $(ELSEWHERE:%=test-%): test-%: browser .venv/%/.done
 test-vllm: setup .venv/vllm/.done
 	$(BIN)/pytest -m vllm
 
-bench: setup .venv/guidance/.done
+bench: setup .venv/guidance/.done .venv/transformer-lens/.done
 	$(BIN)/python -m benchmarks $(ONLY)
 
 binder: browser
@@ -121,6 +121,12 @@ $(ELSEWHERE:%=.venv/%/.done): .venv/%/.done: pyproject.toml tests/environments/%
 # A peer for the benchmarks. It pins an older llguidance than nbkit's.
 .venv/guidance/.done: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) guidance==0.3.1 guidance-stitch==0.1.5 llguidance==1.5.0
+	touch $@
+
+# Another. It needs an older transformers than nbkit's.
+.venv/transformer-lens/.done: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) transformer-lens==4.5.0 'transformers==5.23.*' \
+	beartype einops fancy-einsum jaxtyping wadler-lindig typeguard datasets dill multiprocess xxhash
 	touch $@
 
 .venv/vllm/.done: | $(BIN)/python

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import decode, footprint, growth, interrupting, mapping, reuse
+from benchmarks import decode, footprint, growth, inside, interrupting, mapping, reuse
 from nbkit.analysis.bench.environment import hardware, versions
 
 MEASURES = {
@@ -20,6 +20,7 @@ MEASURES = {
             mapping.many_rows,
             interrupting.interrupts,
         ],
+        *[inside.lens, inside.patching, inside.steering],
         *growth.MEASURES,
     ]
 }

@@ -9,18 +9,20 @@ from itertools import pairwise
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
-from benchmarks.harness import STORY, Row, exactly, notebook, ratio, row_of
+from benchmarks.harness import STORY, Row, exactly, notebook, ratio, row_of, timed
 from tests.support.kernel import Kernel
 from tests.support.reference import SMOL
 
 # Linux's own high-water mark, which misses no peak. Writing 5 resets it.
-_SCORING = """
+RESET_PEAK = """
 import re
 def status(name): return 1024 * int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-llm.score("Page in the weights.")
-text = llm.detokenize(llm.tokenize("".join(f"On day {day} the wind was from the west. " for day in range(500)))[:4000])
 open("/proc/self/clear_refs", "w").write("5")
 before = status("VmRSS")
+"""
+_SCORING = """
+llm.score("Page in the weights.")
+text = llm.detokenize(llm.tokenize("".join(f"On day {day} the wind was from the west. " for day in range(500)))[:4000])
 """
 _VALUES_A_TOKEN = 30 * 2 * 3 * 64  # SmolLM2-135M: layers, keys and values, heads, width
 
@@ -29,7 +31,7 @@ def scoring_memory() -> Iterator[Row]:
     """llama.cpp has its cache in memory before the run, and transformers' grows during it."""
     for backend, cache in {"transformers": 4000 * _VALUES_A_TOKEN * 4, "llama_cpp": 0}.items():
         with notebook(f"{SMOL} --backend {backend} --n-ctx 4096") as kernel:
-            kernel.check(_SCORING)
+            kernel.check(_SCORING + RESET_PEAK)
             kernel.check("%%score\n{{text}}")
             grown, count = kernel.value("(status('VmHWM') - before, len(_scores.tokens))")
         name = f"MB to score {count:,} tokens, beyond weights and cache, {backend}"
@@ -39,8 +41,7 @@ def scoring_memory() -> Iterator[Row]:
 def loading() -> Iterator[Row]:
     def seconds(line: str) -> float:
         with Kernel() as kernel:
-            kernel.check(f"import time\nbegan = time.perf_counter()\n{line}\ntook = time.perf_counter() - began")
-            return float(kernel.value("took"))
+            return timed(kernel, line)()
 
     ours, theirs = (lambda: seconds("%load_ext nbkit")), (lambda: seconds("import pandas"))
     yield ratio("`%load_ext nbkit`, against `import pandas`", "<= 1", ours, theirs, 7, "s")

@@ -68,5 +68,15 @@ def cell_speed(kernel: Kernel, options: str, prompt: str = STORY) -> Side:
     return run
 
 
+def timed(kernel: Kernel, line: str) -> Side:
+    """The seconds that a line takes in the kernel."""
+
+    def run() -> float:
+        kernel.check(f"import time\nbegan = time.perf_counter()\n{line}\ntook = time.perf_counter() - began")
+        return float(kernel.value("took"))
+
+    return run
+
+
 def exactly(count: int) -> str:
     return f"--seed 0 --min-tokens {count} -n {count}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,10 +19,10 @@ from nbkit.models.client import LLMClient
 from nbkit.models.stream import wait_for
 from nbkit.models.window import require_completed
 from nbkit.results.generation import Generation
+from nbkit.results.layered import MEDIA
 
 _PROBE = "The river runs past the old mill"
 _PROBE_TOKENS = 8
-_MEDIA = "[media]"
 
 
 class Text(NamedTuple):
@@ -77,14 +77,14 @@ class Inspector:
                 raise InputError(f"{name} is empty. Give the model something to read.")
             ids = runner.plan_scoring(text, None, GenerationConfig()).ids
         elif isinstance(text, (list, tuple)) or hasattr(text, "tolist"):
+            if isinstance(text, Collection) and len(text) > 1 and all(isinstance(part, str) for part in text):
+                raise InputError(f"{name} is a list of texts, and the model reads one text at a time. Use a loop.")
             ids = runner.encode(self.client.check_prompt(text))
         else:
             checks.refuse(name, "a string, a list of chat messages, a list of token ids or a Generation", text)
         if len(ids) > (limit := runner.max_scored_tokens()):
             raise InputError(f"{name} has {len(ids):,} tokens, and this model takes {limit:,}. Use a part of it.")
-        return Text(
-            ids, [_MEDIA if tile_at(ids, at) else self.spelt(each) for at, each in enumerate(ids)], answer_start
-        )
+        return Text(ids, [MEDIA if tile_at(ids, at) else self.spelt(each) for at, each in enumerate(ids)], answer_start)
 
     def spelt(self, token: int) -> str:
         return self.runner.piece(token).decode(errors="backslashreplace")
@@ -164,6 +164,6 @@ def require_fit(what: str, shape: tuple[int, ...], bytes_each: int = 4) -> None:
     if size > free / 2:
         raise InputError(
             f"{what} would take {machine.size_text(size)} ({' × '.join(f'{each:,}' for each in shape)} numbers), and "
-            f"the limit is half of the {machine.size_text(free)} that is free. Ask for fewer layers with layers=, "
-            "or use a shorter text."
+            f"the limit is half of the {machine.size_text(free)} that is free. Ask for fewer layers with layers= "
+            "(--layers in a cell), or use a shorter text."
         )

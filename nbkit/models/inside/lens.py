@@ -46,9 +46,9 @@ def read_lens(inspector: Inspector, text: Text, layers: Sequence[int], track: in
             rows = zip(chunk.unembed(stream), targets, strict=True)
             for position, (logits, target) in enumerate(rows, chunk.start - first):
                 step, cell = model.measure(logits, int(target), TOP_TOKENS), (layers.index(layer), position)
-                lens.logprobs[cell], lens.ranks[cell], lens.entropy[cell] = step.logprob, step.rank, step.entropy
+                lens.logprobs[cell], lens.entropy[cell], lens.ranks[cell] = step.logprob, step.entropy, step.rank or 0
                 lens.top_tokens[cell] = [sys.intern(each.text) for each in step.top]
-                lens.top_ids[cell] = [each.id for each in step.top]
+                lens.top_ids[cell] = [each.id or 0 for each in step.top]
                 lens.top_logprobs[cell] = [each.logprob for each in step.top]
 
     inspector.capture(ids, capture, reduce, first)

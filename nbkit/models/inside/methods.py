@@ -19,11 +19,11 @@ from nbkit.results.activations import Activations
 from nbkit.results.attention import Attention
 from nbkit.results.direction import Direction
 from nbkit.results.generation import Generation
+from nbkit.results.layered import Layers
 from nbkit.results.lens import Lens
 from nbkit.results.patching import Patching
 
 TextLike: TypeAlias = PromptLike | Generation
-Layers: TypeAlias = int | Iterable[int] | None
 Same = TypeVar("Same", bound="Inspectable")
 
 
