@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ class ModelInfo:
         device: Where it runs, such as `cpu`.
         n_ctx: Its context length, in tokens.
         revision: Its hub commit.
-        changes: For a variant, what was changed, in words.
+        changes: For a variant, what was changed, in words. A direction is named by a digest of its vector.
 
     Examples:
         >>> llm.info.source, llm.info.backend
@@ -43,6 +44,16 @@ class ModelInfo:
         return re.split(r"[/\\]", self.source.rstrip("/\\"))[-1]
 
     @property
+    def label(self) -> str:
+        """The name, and a variant's changes.
+
+        Examples:
+            >>> llm.without_heads([(9, 6)]).info.label
+            'SmolLM2-135M-Instruct, without head 9.6'
+        """
+        return ", ".join([self.name, *self.changes])
+
+    @property
     def engine(self) -> str:
         """The backend with its precision and device, and a variant's changes, for display.
 
@@ -55,3 +66,8 @@ class ModelInfo:
 
     def __str__(self) -> str:
         return f"{self.source} ({self.engine})"
+
+
+def short_digest(content: bytes) -> str:
+    """A name for what is too long to spell out, such as a direction's vector."""
+    return hashlib.sha256(content).hexdigest()[:6]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from nbkit.core.identity import short_digest
+
 _NAMED_HEADS = 8
 
 
@@ -29,7 +31,7 @@ class Steering:
     strength: float = 1.0
 
     def __str__(self) -> str:
-        return f"steered at layer {self.layer} × {self.strength:g}"
+        return f"steered at layer {self.layer} × {self.strength:g} (direction {short_digest(self.vector)})"
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ class HeadsOff:
 
     def __str__(self) -> str:
         names = [f"{layer}.{head}" for layer, head in sorted(self.heads)]
-        if not 0 < len(names) <= _NAMED_HEADS:
-            return f"without {len(names)} heads"
-        return f"without head{'s' * (len(names) > 1)} {', '.join(names)}"
+        if len(names) > _NAMED_HEADS:
+            return f"without {len(names)} heads (set {short_digest(' '.join(names).encode())})"
+        return f"without head{'s' * (len(names) > 1)} {', '.join(names)}" if names else "without 0 heads"
 
 
 Context: TypeAlias = tuple[Adapter | Steering | HeadsOff, ...]

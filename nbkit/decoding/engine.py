@@ -137,6 +137,14 @@ class Inspects(Protocol):
 
 
 @runtime_checkable
+class PacksCaches(Protocol):
+    """An engine with several sequences' KV caches in one buffer, where each changes how the others' sums round."""
+
+    def buffer_of(self, context: Context, capturing: bool) -> object:
+        """Equal for sequences that share a buffer. `None` if such a sequence has its own."""
+
+
+@runtime_checkable
 class Rescales(Protocol):
     """An engine that can run LongRoPE, where a sequence's length decides how all of its positions are rotated."""
 

@@ -16,7 +16,7 @@ from nbkit.core.errors import EngineError, NbkitError, detached
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.context import Context
-from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, Rescales, RunsAhead
+from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, PacksCaches, Rescales, RunsAhead
 from nbkit.decoding.jobs import Job
 from nbkit.decoding.multimodal import tile_at
 from nbkit.decoding.sequences import CaptureSequence, TokenSequence
@@ -28,6 +28,8 @@ _CHUNKS_A_STEP = 2
 
 Batch = dict[TokenSequence, Feed]
 """One call of the engine: a token for each of several sequences, or one sequence's prefill chunk or draft."""
+Task = Generator[None, None, None]
+"""Work that needs no slot, such as a sweep. It yields after each call of the engine."""
 
 
 class Scheduler:
@@ -38,12 +40,13 @@ class Scheduler:
     """
 
     def __init__(self, engine: Engine, *, reuse: bool = True, keeps: int = 1) -> None:
-        """At most `keeps` finished requests leave their KV cache behind, for later ones to reuse."""
+        """For each context, and its captures apart, `keeps` finished requests leave their KV cache for later ones."""
         np.seterr(all="ignore")  # for the engine's thread only: NaN logits get an error of their own
         self.engine = engine
         self._reuse = reuse
         self._keeps = keeps
         self._ahead = engine if isinstance(engine, RunsAhead) else None
+        self._packing = engine if isinstance(engine, PacksCaches) else None
         self._rescaling = engine if isinstance(engine, Rescales) else None
         self._short_context = self._rescaling.short_context if self._rescaling else None
         self._splits_by_context = isinstance(engine, AppliesContexts) and not engine.mixes_contexts
@@ -51,15 +54,16 @@ class Scheduler:
         self._free = list(self._slots)
         self._waiting: deque[TokenSequence] = deque()
         self._running: dict[TokenSequence, Slot] = {}
-        self._tasks: dict[Job, Generator[None, None, None]] = {}
+        self._tasks: deque[tuple[Job, Task]] = deque()
+        self._task_due = 0.0
         self._memory_sampled = 0.0
 
     def add(self, sequence: TokenSequence) -> None:
         self._waiting.append(sequence)
 
-    def add_task(self, job: Job, task: Generator[None, None, None]) -> None:
-        """Work that needs no slot, such as a sweep. It advances once a step, and is closed when its job ends."""
-        self._tasks[job] = task
+    def add_task(self, job: Job, task: Task) -> None:
+        """Tasks take turns, and get half of the time while there are requests. One is closed when its job ends."""
+        self._tasks.append((job, task))
 
     def step(self) -> bool:
         """Advance the requests, and return whether any is left."""
@@ -67,8 +71,8 @@ class Scheduler:
             if (logits := self._run(batch)) is not None:
                 self._postprocess(batch, logits)
         self._retire()
-        for job in list(self._tasks):
-            self._advance(job)
+        if self._tasks:
+            self._advance_a_task()
         return bool(self._waiting or self._running or self._tasks)
 
     def cached_tokens(self) -> int:
@@ -76,8 +80,8 @@ class Scheduler:
         return sum(len(slot.tokens) for slot in self._slots)
 
     def close(self) -> None:
-        for task in self._tasks.values():
-            task.close()
+        for _, task in self._tasks:
+            _close(task)
         self.engine.close()
 
     # Schedule
@@ -159,8 +163,9 @@ class Scheduler:
                 return slot.shared(sequence)
             return slot.shared_exactly(sequence, self.engine.chunk) if self._reuse else 0
 
-        # On a tie: the only cache that is kept, which this one replaces; or else an empty slot, or the oldest.
-        slot = max(self._free, key=lambda slot: (reusable(slot), bool(slot.tokens) == (self._keeps == 1)))
+        # On a tie: the idle cache that this one replaces; or else an empty slot, or the oldest.
+        replaced = self._idle(regime) if self._keeps == 1 else []
+        slot = max(self._free, key=lambda slot: (reusable(slot), slot in replaced, not slot.tokens))
         source = max([slot, *self._running.values()], key=reusable)
         keep = reusable(source)
         self._free.remove(slot)
@@ -169,6 +174,9 @@ class Scheduler:
             self._rewind(sequence, 0)
             keep = keep if self._copy(sequence, source) else 0
         self._rewind(sequence, keep)
+        if not sequence.resumes:
+            for neighbour in self._idle_neighbours(regime):
+                self._evict(neighbour)
         self._make_room()
         if sequence.job.cached_tokens is None:
             sequence.job.cached_tokens = sequence.job.prefilled = sequence.fed
@@ -191,7 +199,7 @@ class Scheduler:
             slot.ahead = False
             if start < sequence.n_prefill:
                 sequence.note_prefill(now - started)
-                if len(self._running) == 1:
+                if len(self._running) == 1 and not self._idle_neighbours(slot.regime):
                     slot.note_prefill(start)
         if now - self._memory_sampled > _MEMORY_SAMPLE_S or any(each.job.peak_memory_bytes is None for each in batch):
             self._memory_sampled, used = now, self.engine.memory_bytes()
@@ -199,16 +207,23 @@ class Scheduler:
                 sequence.job.peak_memory_bytes = max(sequence.job.peak_memory_bytes or 0, used)
         return logits
 
-    def _advance(self, job: Job) -> None:
-        try:
-            if not job.done:
-                next(self._tasks[job])
-        except StopIteration:
-            job.finish(StopReason.COMPLETED)
-        except Exception as error:
-            job.finish(StopReason.ERROR, self._failure(error))
+    def _advance_a_task(self) -> None:
+        """A task's call takes as long as many steps, so the requests then get as much time as it took."""
+        started, busy = time.perf_counter(), bool(self._running or self._waiting)
+        job, task = self._tasks[0]
+        if not job.done:
+            if busy and started < self._task_due:
+                return
+            try:
+                next(task)
+            except StopIteration:
+                job.finish(StopReason.COMPLETED)
+            except Exception as error:
+                job.finish(StopReason.ERROR, self._failure(error))
+            self._task_due = 2 * time.perf_counter() - started
+        self._tasks.rotate(-1)
         if job.done:
-            self._tasks.pop(job).close()
+            _close(self._tasks.pop()[1])
 
     # Postprocess
 
@@ -258,7 +273,7 @@ class Scheduler:
             # Alone, a cancelled request is about to be edited and run again, so its prompt is worth keeping.
             if sequence.job.stop_reason == StopReason.USER and (self._running or self._waiting or not slot.chunk_ends):
                 self._evict(slot)
-            for older in [each for each in self._free if each.tokens][: -self._keeps]:
+            for older in self._idle(slot.regime)[: -self._keeps]:
                 self._evict(older)
 
     def _fail(self, sequences: list[TokenSequence], error: Exception) -> None:
@@ -271,6 +286,16 @@ class Scheduler:
         return detached(error, EngineError, f"The {self.engine.info.backend} engine failed", cure)
 
     # The KV cache
+
+    def _idle(self, regime: Regime) -> list[Slot]:
+        """The idle caches for the same use, oldest first."""
+        return [slot for slot in self._free if slot.tokens and slot.regime.use == regime.use]
+
+    def _idle_neighbours(self, regime: Regime) -> list[Slot]:
+        """The idle caches beside which a request would not do the arithmetic of a cold run."""
+        if self._packing is None or (buffer := self._packing.buffer_of(*regime.use)) is None:
+            return []
+        return [slot for slot in self._free if slot.tokens and self._packing.buffer_of(*slot.regime.use) == buffer]
 
     def _tokens_needed(self) -> int:
         return sum(max(len(slot.tokens), len(sequence.ids)) + 1 for sequence, slot in self._running.items())
@@ -320,3 +345,8 @@ class Scheduler:
             return
         slot.truncate(kept)
         slot.regime, sequence.fed, sequence.rewind_to = regime, kept, None
+
+
+def _close(task: Task) -> None:
+    with suppress(Exception):  # its job has ended, and the other jobs must not
+        task.close()

@@ -20,6 +20,11 @@ class Regime(NamedTuple):
     long: bool = False
     """With LongRoPE's long factors."""
 
+    @property
+    def use(self) -> tuple[Context, bool]:
+        """What a cache is for. Each use keeps its own idle cache, so that uses can take turns."""
+        return self.context, self.capturing
+
 
 @dataclass(eq=False)
 class Slot:
@@ -42,7 +47,10 @@ class Slot:
 
     def shared(self, sequence: TokenSequence) -> int:
         """The tokens that it has in common with `sequence`, short of the first whose logits or captures are wanted."""
-        return min(shared_length(self.tokens, sequence.ids), sequence.first_row)
+        shared = min(shared_length(self.tokens, sequence.ids), sequence.first_row)
+        while shared and (tile := tile_at(sequence.ids, shared)) and tile is tile_at(sequence.ids, shared - 1):
+            shared -= 1  # a tile is fed whole
+        return shared
 
     def shared_exactly(self, sequence: TokenSequence, chunk: int) -> int:
         """As far as a cold run of `sequence` would make the very same calls."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 from nbkit.core import progress
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
+from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt, media_in
 from nbkit.core.options import derive
 from nbkit.core.templates.chat_template import template_text
@@ -24,7 +26,7 @@ from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
 from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import AppliesContexts, Engine, Inspects
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
-from nbkit.decoding.multimodal import Attachments, MediaCache
+from nbkit.decoding.multimodal import Attachments, MediaCache, tile_at
 from nbkit.decoding.prompts import PromptEncoder, require_room
 from nbkit.decoding.rules import Rules, Suppression
 from nbkit.decoding.scheduler import Scheduler
@@ -59,6 +61,7 @@ IN_PROCESS = Capabilities(
     detail=True,
     options=OPTIONS,
 )
+_KEPT = re.compile(r"The numbers of (?:the first|tokens \d+ to) (\d+)(?: tokens)? are from (.*)\.", re.DOTALL)
 
 
 class EngineRunner(Runner):
@@ -148,8 +151,8 @@ class EngineRunner(Runner):
         continuations = unended or config.raw or not self.encoder.has_template
         sequence = self._sequence(job, ids, kept, forced or None, continuations=continuations)
         sequence.resumes = self._reuse and not config.choices
-        other = at and (parent.model.source, parent.model.engine) != (self.info.source, self.info.engine)
-        self._submit(sequence, f"The numbers of the first {at} tokens are from {parent.model}." if other else None)
+        job.notes += _notes_on_kept(parent, at, self.info)
+        self._submit(sequence)
         return job
 
     def prompt_of(self, answer: Generation, images: Sequence[Any] | None = None) -> list[int]:
@@ -206,8 +209,10 @@ class EngineRunner(Runner):
 
     def start_capturing(self, ids: list[int], capture: Capture, reduce: Reduce, first: int = 0) -> Job:
         """Read activations from position `first` on. What comes before it may be taken from the KV cache."""
+        if not 0 <= first < len(ids) or tile_at(ids, -1):  # it would never end
+            raise InputError("There is no text to read there. Give one that ends with a token of text.")
         sequence = CaptureSequence(Job(self.info, Detokenizer()), ids, first, capture, reduce)
-        sequence.resumes = self._reuse
+        sequence.resumes = self._reuse and first > 0  # a whole text is read as in a cold run
         self._submit(sequence)
         return sequence.job
 
@@ -342,6 +347,21 @@ class _VariantRunner(EngineRunner):
         super()._start(job, start)
         self._jobs.add(job)
         job.when_done(partial(self._jobs.discard, job))
+
+
+def _notes_on_kept(parent: Generation, at: int, here: ModelInfo) -> list[str]:
+    """Whose numbers a branch keeps, unless all are this model's. `parent` may be a branch with such notes."""
+    earlier = [(min(int(found[1]), at), found[2]) for note in parent.notes if (found := _KEPT.fullmatch(note))]
+    stretches: list[tuple[int, int, str]] = []
+    for end, model in [*earlier, (at, str(parent.model))]:
+        if end > (start := stretches[-1][1] if stretches else 0):
+            stretches.append((start, end, model))
+    while stretches and stretches[-1][2] == str(here):
+        stretches.pop()
+    return [
+        f"The numbers of {f'tokens {start + 1} to {end}' if start else f'the first {end} tokens'} are from {model}."
+        for start, end, model in stretches
+    ]
 
 
 def _grammars(encoder: PromptEncoder) -> Grammars:

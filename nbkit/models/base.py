@@ -33,7 +33,7 @@ class Client(Generic[Held]):
     def __init__(self, runner: Held) -> None:
         self.info: ModelInfo = runner.info
         self.loaded_as: tuple[Any, Any] | None = None
-        """The source and `ModelConfig` that `load` was given, unless the source was an object in memory."""
+        """The source and `ModelConfig` with which `load` gives it again. `None` for a variant, or a model in memory."""
         self.origin: Origin | None = None
         self.max_pixels: int | None = None
         self.parent: Client[Held] | None = None
@@ -43,13 +43,22 @@ class Client(Generic[Held]):
         self._when_dropped = weakref.finalize(self, interrupts.finalize, partial(_close_in, os.getpid(), runner))
 
     @property
+    def root(self) -> Client[Held]:
+        """The plain model: a variant's parent, or else this one."""
+        return self.parent or self
+
+    @property
     def closed(self) -> bool:
-        return self._runner is None or (self.parent is not None and self.parent.closed)
+        parent = self.parent
+        return self._runner is None or (parent is not None and parent.closed)
 
     def runner(self) -> Held:
         """The runner, unless the model has been closed or belongs to another process."""
         if (runner := self._runner) is None or self.closed:
-            raise NbkitError(f"{self.info.name} has been closed. Load it again.")
+            name = self.info.name
+            if runner is None and self.info.changes:
+                raise NbkitError(f"This variant of {name} has been closed. Make it again from its parent.")
+            raise NbkitError(f"{name} has been closed. Load it again{', and remake the variant' * bool(runner)}.")
         if os.getpid() != self._process:
             raise NbkitError("A model does not survive a fork. Load it in the process that uses it.")
         return runner
@@ -58,6 +67,7 @@ class Client(Generic[Held]):
         runner, self._runner = self._runner, None
         if runner is not None and self._when_dropped.detach():
             _close_in(self._process, runner)
+        self.parent = None
 
 
 class Model(Generic[OwnClient]):
@@ -82,6 +92,7 @@ class Model(Generic[OwnClient]):
         """Cancel what is running, and free the model's memory. Results stay usable, and closing twice does no harm.
 
         The end of a `with` block closes a model too, and so does dropping the last reference to it.
+        Closing a model closes its variants. Closing a variant cancels only its own requests.
 
         Examples:
             >>> answer = llm.generate("Hi", max_tokens=2)
@@ -110,7 +121,7 @@ def client_of(model: Model[OwnClient]) -> OwnClient:
 
 
 def open_models() -> list[Model[Any]]:
-    """Every model that is loaded, oldest first."""
+    """Every model that is loaded, and every variant of one, oldest first."""
     return [model for model in list(_open.values()) if not model.closed]
 
 

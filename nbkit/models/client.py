@@ -12,6 +12,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.messages import Prompt, as_messages, is_continued
 from nbkit.core.options import build, derive
 from nbkit.core.tokens import StopReason
+from nbkit.decoding.context import Context
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.engines.backend import Capabilities
 from nbkit.engines.engine_runner import EngineRunner
@@ -30,6 +31,7 @@ _THINKING_PROBE = "Is 391 a prime number?"
 class LLMClient(Client[Runner]):
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
+        self.context: Context = runner.context if isinstance(runner, EngineRunner) else ()
         self.last: GenerationJob | None = None
         self.last_map: Any = None
         self._capabilities = runner.capabilities
@@ -124,7 +126,7 @@ class LLMClient(Client[Runner]):
 
     def _probe_thinking(self, prompt: Prompt, config: GenerationConfig) -> None:
         """Find out, once, whether a model thinks if it has the tags for a thought but its template shows none."""
-        runner = (self.parent or self).runner()  # variants share what is found
+        runner = self.root.runner()  # variants share what is found
         templated = not (config.raw or isinstance(prompt, tuple))
         if templated and (encoder := runner.encoder) and encoder.has_template and encoder.template.reasoning.possible:
             trial = runner.settle(GenerationConfig(temperature=0, max_tokens=6), ())

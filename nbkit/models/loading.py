@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.core.config import ModelConfig
+from nbkit.core.errors import InputError
 from nbkit.core.options import build, derive
+from nbkit.decoding.context import Context
 from nbkit.engines import registry
 from nbkit.engines.spec import EngineSpec
 from nbkit.models.base import Client, Model, client_of
 from nbkit.models.cv import CVModel
 from nbkit.models.embedder import Embedder
+from nbkit.models.inside.inspector import Inspector
+from nbkit.models.inside.variants import variant_of
 from nbkit.models.origin import Origin, self_contained
 from nbkit.models.signatures import takes_fields_of
 from nbkit.models.transcriber import Transcriber
@@ -63,6 +67,9 @@ def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | Non
         ...     print(type(small).__name__, small.info.backend, small.info.n_ctx)
         LLM transformers 512
     """
+    if isinstance(source, Model):
+        again = ", and make the variant from that" * bool(source.info.changes)
+        raise InputError(f"{source.info.label} is an nbkit model already. Use it as it is, or load its source{again}.")
     config = build(ModelConfig, config, options)
     task = None if config.task is None else task_named(config.task)
     if task is None and callable(source) and not hasattr(source, "config"):
@@ -80,6 +87,15 @@ def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | Non
     if isinstance(source, (str, os.PathLike)):
         client_of(model).loaded_as = source, config
     return model
+
+
+def load_in_context(source: Any, config: ModelConfig, context: Context) -> Any:
+    """A model of another process, loaded again in this one. With a `context`, it is that variant."""
+    model = load(source, config=config)
+    if not context:
+        return model
+    Inspector(client_of(model))  # refuses an engine or a model that the context cannot be applied to
+    return variant_of(model, context)
 
 
 def _open(spec: EngineSpec, task: str, source: Source, config: ModelConfig) -> Model[Any]:

@@ -18,7 +18,7 @@ from nbkit.core import machine
 from nbkit.core.errors import EngineError, InputError, LoadError, NbkitError, detached
 from nbkit.engines import registry
 from nbkit.models.base import client_of
-from nbkit.models.loading import load
+from nbkit.models.loading import load_in_context
 from nbkit.models.mapping.answering import answer_rows
 from nbkit.models.mapping.cluster import Plan
 from nbkit.models.mapping.keys import model_digest
@@ -38,7 +38,7 @@ class Worker:
         self._config = plan.generation
         self._error: NbkitError | None = None
         try:
-            self._llm = load(plan.source, config=plan.config)
+            self._llm = load_in_context(plan.source, plan.config, plan.context)
             if model_digest(client_of(self._llm)) != plan.digest:
                 raise LoadError(
                     f"It got {self._llm.info}, which differs from the model here. Load it with dtype or quant, and "

@@ -13,6 +13,8 @@ from nbkit.decoding.jobs import AnyJob, GenerationJob, Job
 class Stats:
     """A snapshot of one model's requests, from `LLM.stats`.
 
+    A variant counts its own requests, and its parent does not count them. The KV cache is the one that they share.
+
     Attributes:
         running: Requests that are being computed.
         waiting: Requests that are queued.

@@ -16,7 +16,6 @@ from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import Schema
 from nbkit.core.errors import InputError
 from nbkit.core.filled import spans_of, with_spans
-from nbkit.core.identity import ModelInfo
 from nbkit.core.options import derive
 from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
@@ -24,12 +23,13 @@ from nbkit.media.audio import open_audio
 from nbkit.media.images import encoded, open_image
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText
-from nbkit.results.storage import load_document, save_document, token_from_json, token_to_json
+from nbkit.results.storage import load_document, model_from_json, save_document, token_from_json, token_to_json
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_VERSION = 3
+_VERSION = 4
+_PLAIN_VERSION = 3  # only a variant's answer needs more, so an older nbkit still reads the others
 _NATURAL_ENDS = (StopReason.EOS, StopReason.STOP_SEQUENCE)
 
 
@@ -188,7 +188,7 @@ class Generation(ScoredText):
         body = {
             "text": self.text,
             "stop_reason": self.stop_reason.value,
-            "model": vars(self.model),
+            "model": {name: value for name, value in vars(self.model).items() if name != "changes" or value},
             "config": {name: value for name, value in vars(self.config).items() if name != "accept"},
             "prompt": self.prompt,
             "prompt_data": spans_of(self.prompt),
@@ -202,7 +202,7 @@ class Generation(ScoredText):
             "tokens": [token_to_json(token) for token in self.tokens],
             "end_token": self.end_token and token_to_json(self.end_token),
         }
-        save_document(path, "generation", _VERSION, body)
+        save_document(path, "generation", _VERSION if self.model.changes else _PLAIN_VERSION, body)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Generation:
@@ -222,7 +222,7 @@ class Generation(ScoredText):
             return cls(
                 tokens=[token_from_json(token) for token in data["tokens"]],
                 stop_reason=StopReason(data["stop_reason"]),
-                model=ModelInfo(**{**data["model"], "changes": tuple(data["model"].get("changes", ()))}),
+                model=model_from_json(data["model"]),
                 config=config,
                 _format=ReplyFormat(**stored) if stored else _unrecorded_format(data["prompt"], config),
                 prompt=with_spans(data["prompt"], ((int(a), int(b)) for a, b in data.get("prompt_data", ()))),

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbkit.core.errors import InputError
 from nbkit.core.files import read_bytes, user_path, write_text
+from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import Alternative, Token
 
 _OTHER_FORMATS = re.compile(
@@ -46,6 +47,12 @@ def check_version(found: object, newest: int, what: str) -> None:
         raise InputError(f"{what} has the format version {found!r}, which no nbkit writes. Copy or save it again.")
     if found > newest:
         raise InputError(f"{what} has format version {found!r}, and this nbkit reads up to {newest}. Upgrade nbkit.")
+
+
+def model_from_json(data: Mapping[str, Any]) -> ModelInfo:
+    if not isinstance(changes := data.get("changes", []), list):
+        raise TypeError(f"{changes!r} is not a list of changes")
+    return ModelInfo(**{**data, "changes": tuple(map(_string, changes))})
 
 
 def token_to_json(token: Token) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from nbkit.core.options import Options, option, options_of
 from nbkit.core.progress import Progress
 from nbkit.media.images import image_digest
 from nbkit.metrics.lookup import metric_named
+from nbkit.models.base import client_of
 from nbkit.models.window import job_window
 from nbkit.results.generation import Generation
 from nbkit.simit.config import SIMITConfig
@@ -118,7 +119,8 @@ def _answer_rows(
     widest = {**{name: options_of(SIMITConfig)[name].default for name in TUNED}, "t_low": 0, "t_high": 1}
     config = pipeline.config.replace(**widest, enabled=True, use_aba=False, use_examples=False)
     wide = Pipeline(pipeline.vlm, config, pipeline.image_generator)
-    setup = (wide.vlm.info, config, *wide.skills.values(), repr(wide.image_generator), repr(sorted(options.items())))
+    model = wide.vlm.info, client_of(wide.vlm).context
+    setup = (model, config, *wide.skills.values(), repr(wide.image_generator), repr(sorted(options.items())))
     keys = [(setup, image_digest(row.parts[0]), row.parts[1]) for row in rows]
     missing = {key: row for key, row in zip(keys, rows, strict=True) if key not in cache}
 

@@ -13,6 +13,7 @@ import nbkit
 from nbkit import LLM, ModelConfig, NbkitError, StopReason
 from nbkit.decoding.captures import Capture
 from nbkit.decoding.context import Adapter, HeadsOff, Steering
+from nbkit.decoding.multimodal import media_tokens
 from nbkit.engines.runner import BackendRunner
 from nbkit.models.base import client_of
 from nbkit.models.inside.variants import variant_of
@@ -143,12 +144,10 @@ def test_interleaved_requests_in_several_contexts_equal_cold_runs(waves, mixes, 
                 return capturing(models[which], text, first=len(text) // 2)
             if kind == "score":
                 return client.start_scoring(text, None, nbkit.GenerationConfig(), False)
-            gate.clear()  # not before: starting a capture waits for the engine's thread
             return client.start_generating(text, {**GREEDY, "draft": kind == "draft"})
 
         for wave in waves:
-            wave = sorted(wave, key=lambda request: request[0] != "capture")
-            gate.set()
+            gate.clear()
             jobs = [start(*request) for request in wave]
             gate.set()
             for job, (kind, which, text) in zip(jobs, wave, strict=True):
@@ -192,14 +191,58 @@ def test_a_variant_closes_with_its_parent_and_keeps_a_dropped_one_alive():
     assert engine.closed
 
 
+def test_a_closed_variant_lets_go_of_a_dropped_parent():
+    with variant_of(variant_of((engine := LayeredEngine()).llm(), STEERED), ABLATED) as variant:
+        assert variant.generate("abc", **GREEDY).text == cold_text(engine, "abc", STEERED + ABLATED)
+    assert engine.closed
+    with pytest.raises(NbkitError, match=r"variant of scripted has been closed\. Make it again"):
+        variant.generate("a")
+
+
 def test_a_capture_is_never_skipped_for_a_cached_prefix():
     llm, text = LayeredEngine(chunk=4).llm(), "abcdefghij"
     llm.generate(text, **GREEDY)
-    for first, cached in [(9, 0), (0, 0), (9, 8), (5, 4)]:
+    for first, cached in [(9, 0), (0, 0), (9, 9), (5, 5)]:
         job = capturing(llm, text, first)
         assert np.array_equal(stream_of(job), cold_stream(text, (), first))
         assert job.cached_tokens == cached
     assert llm.generate(text, **GREEDY).profile.cached_tokens == 0  # other kernels may have filled that cache
+
+
+@pytest.mark.parametrize(("ids", "first"), [([1, 2], 2), ([1, *media_tokens([2, 2], None)], 0)])
+def test_a_capture_that_ends_in_no_text_is_refused(ids, first):
+    with pytest.raises(NbkitError, match="no text to read"):
+        client_of(LayeredEngine().llm()).runner().start_capturing(ids, Capture("stream", LAYERS, len(ids)), id, first)
+
+
+def test_a_capture_that_begins_inside_an_image_reads_that_image_whole():
+    engine, ids, spans = LayeredEngine(), [1, 2, *media_tokens([3] * 4, None), 4, 5], []
+    with engine.llm() as llm:
+        for first in (0, 4):
+            capture = Capture("stream", LAYERS, len(ids))
+            wait_for(client_of(llm).runner().start_capturing(ids, capture, lambda c: spans.append(c[:2]), first))
+    assert [len(feed.tokens) for (feed,) in engine.calls] == [2, 4, 2, 4, 2]
+    assert spans == [(0, 2), (6, 8), (6, 8)]
+
+
+@pytest.mark.parametrize("first", [0, 3, 50])
+def test_a_preempted_capture_gives_each_position_once(first):
+    engine, text = LayeredEngine(n_sequences=2, chunk=1, n_ctx=300, pool=300), "ab" * 110
+    llm, gate = engine.llm(), gated(engine)
+    run = llm.submit("abc", temperature=0, max_tokens=150)
+    job = capturing(llm, text, first)
+    gate.set()
+    assert np.array_equal(stream_of(job), cold_stream(text, (), first))
+    assert sum(len(feed.tokens) for feed, *_ in engine.calls if feed.capture) > len(text) + 100
+    assert run.result().text == cold_text(engine, "abc", (), 150)
+
+
+def test_the_lens_of_the_last_layer_is_the_score_under_each_context():
+    engine, text = LayeredEngine(chunk=4), "abcdefghij"
+    llm = engine.llm()
+    for model in (llm, llm.without_heads([(0, 1)])):
+        expected = cold_logprobs(engine, text, client_of(model).context)
+        assert model.lens(text).logprobs[-1, :-1] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_capture_is_reduced_on_the_engines_thread_one_chunk_and_layer_at_a_time():

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbkit import LLM, ModelConfig, ModelInfo
 from nbkit.decoding.arrays import NumpyOps
+from nbkit.decoding.captures import Anatomy
 from nbkit.engines.engine_runner import EngineRunner
 
 END = 256
@@ -123,24 +124,23 @@ def hashing(**options):
 
 
 class LayeredEngine(ScriptedEngine):
-    """Applies contexts, gives captures and runs ahead.
+    """Applies contexts, captures its stream, runs sweeps and runs ahead.
 
     As in a KV cache, each token is stored as the context of its feed left it. All numbers depend on all that is
-    stored, so one token that was computed under another context changes them.
+    stored, so one token that was computed under another context changes them. Its logits come from its last layer.
     """
 
     LAYERS, WIDTH = 3, 4
 
     def __init__(self, *, mixes_contexts=False, letters=26, **options):
         def logits(history, _):
-            row = np.full(257, -np.inf)
-            row[97 : 97 + letters] = np.random.default_rng(history).normal(size=letters)
-            return row
+            return self.unembed([self.residual(history, self.LAYERS - 1)])[0]
 
         super().__init__(ByteVocabulary(), logits, **options)
+        self._unembedding = np.random.default_rng(0).normal(size=(self.WIDTH, letters))
         self.mixes_contexts = mixes_contexts
         self.prepared, self.contexts, self.queued = [], {}, {}
-        self.layers_given = 0
+        self.layers_given = self.open_sweeps = 0
 
     @staticmethod
     def stored(tokens, context):
@@ -172,7 +172,22 @@ class LayeredEngine(ScriptedEngine):
         return super().rewind(sequence, keep)
 
     def unembed(self, stream):
-        raise NotImplementedError("Its logits do not come from its stream.")
+        rows = np.full((len(stream), 257), -np.inf, np.float32)
+        rows[:, 97 : 97 + self._unembedding.shape[1]] = stream @ self._unembedding
+        return list(rows)
+
+    def anatomy(self):
+        return Anatomy(self.WIDTH, (2,) * self.LAYERS)
+
+    def patched(self, sweep, cancelled):
+        """A patch is a function that gives the ids of its batch's one run, from the sweep's."""
+        self.open_sweeps += 1
+        try:
+            for patch in sweep.patches:
+                self.threads.add(threading.get_ident())
+                yield [self.logits(self.stored(patch(sweep.ids), sweep.context), 0)]
+        finally:
+            self.open_sweeps -= 1
 
     def captured(self, feed):
         history = self.histories[feed.sequence]
@@ -180,6 +195,23 @@ class LayeredEngine(ScriptedEngine):
             self.layers_given += 1
             ends = range(len(history) - feed.rows + 1, len(history) + 1)
             yield np.array([self.residual(history[:end], layer) for end in ends])
+
+
+class PackedEngine(LayeredEngine):
+    """As in llama.cpp, a token's numbers depend on what else is in the buffer. Captures have a buffer of their own."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self._buffers = {}
+
+    def buffer_of(self, context, capturing):
+        return capturing
+
+    def _rows(self, feed):
+        self._buffers[feed.sequence] = own = feed.capture is not None
+        others = (number for number, buffer in self._buffers.items() if number != feed.sequence and buffer == own)
+        crowded = any(self.histories[number] for number in others)
+        return super()._rows(feed._replace(context=(*feed.context, "crowded") if crowded else feed.context))
 
 
 def gated(engine):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from nbkit.analysis.bench import environment
-from nbkit.analysis.bench.isolation import measure_alone
+from nbkit.analysis.bench.isolation import LoadArgs, measure_alone
 from nbkit.analysis.bench.measuring import Workload, measure
 from nbkit.core import checks, progress
 from nbkit.core.config import ModelConfig
@@ -29,11 +29,11 @@ _MAX_TOKENS = 500_000
 
 @dataclass(frozen=True)
 class _Candidate:
-    """`load_args` is the source and config to load in a process of its own, and `llm` a model that is loaded here."""
+    """`load_args` is what to load in a process of its own, and `llm` a model that is loaded here."""
 
     name: str
     llm: LLM | None
-    load_args: tuple[Any, ModelConfig] | None
+    load_args: LoadArgs | None
 
 
 def bench(
@@ -109,7 +109,7 @@ def _measure(candidate: _Candidate, work: Workload, rows: list[BenchRow], notes:
     if candidate.load_args:
         progress.report(progress.Progress(f"Starting a process for {name}"))
         try:
-            measure_alone(name, *candidate.load_args, work, on_run, rows.append)
+            measure_alone(name, candidate.load_args, work, on_run, rows.append)
             return
         except NbkitError as error:
             # What killed a process could kill the kernel, so only a refusal to load is tried here instead.
@@ -140,13 +140,13 @@ def _candidates(models: object, backends: object) -> list[_Candidate]:
     candidates = []
     for name, subject in zip(names, subjects, strict=True):
         if isinstance(subject, LLM):
-            client_of(subject).runner()
-            load_args = client_of(subject).loaded_as if subject.capabilities.logits else None
-            candidates.append(_Candidate(name, subject, load_args))
+            (client := client_of(subject)).runner()
+            loaded_as = client.root.loaded_as if subject.capabilities.logits else None
+            candidates.append(_Candidate(name, subject, loaded_as and LoadArgs(*loaded_as, client.context)))
         else:
             for config in configs:
                 label = f"{name} on {config.backend}" if len(configs) > 1 else name
-                candidates.append(_Candidate(label, None, (subject, config)))
+                candidates.append(_Candidate(label, None, LoadArgs(subject, config)))
     unique = _numbered([candidate.name for candidate in candidates])
     return [replace(candidate, name=name) for name, candidate in zip(unique, candidates, strict=True)]
 
@@ -157,15 +157,15 @@ def _on_threads(candidate: _Candidate, n_threads: int) -> _Candidate:
         raise InputError(
             f"nbkit cannot load {candidate.name} again on other threads. Leave out n_threads, or that model."
         )
-    source, config = candidate.load_args
-    return _Candidate(candidate.name, None, (source, replace(config, n_threads=n_threads, n_threads_batch=None)))
+    config = replace(candidate.load_args.config, n_threads=n_threads, n_threads_batch=None)
+    return _Candidate(candidate.name, None, candidate.load_args._replace(config=config))
 
 
 def _names(subjects: list[Any]) -> list[str]:
     """Each model's own name, with its engine where that tells it from another."""
     infos = [each.info if isinstance(each, LLM) else ModelInfo(source=str(each), backend="") for each in subjects]
-    counts = Counter(info.name for info in infos)
-    return [f"{info.name} {info.engine}".strip() if counts[info.name] > 1 else info.name for info in infos]
+    counts = Counter(info.label for info in infos)
+    return [f"{info.name} {info.engine}".strip() if counts[info.label] > 1 else info.label for info in infos]
 
 
 def _numbered(names: list[str]) -> list[str]:

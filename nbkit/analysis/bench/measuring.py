@@ -72,7 +72,7 @@ def timing_options(llm: LLM, new_tokens: int) -> dict[str, Any]:
 
 def threads_of(llm: LLM) -> tuple[int | None, int | None]:
     """The CPU threads for decoding and prefill. They are unknown on MLX, a server or a plugin: nbkit sets none."""
-    spec, loaded_as = registry.find(llm.info.backend), client_of(llm).loaded_as
+    spec, loaded_as = registry.find(llm.info.backend), client_of(llm).root.loaded_as
     if not (loaded_as and spec and spec.sources and "n_threads" in spec.options):
         return None, None
     decoding = loaded_as[1].n_threads or spec.default_threads()

@@ -191,7 +191,7 @@ class Inspectable(Model[LLMClient]):
         Examples:
             >>> joy = llm.direction(["What a lovely day!"], ["What a dreadful day!"], layer=15)
             >>> llm.with_steering(joy, strength=2).info.changes
-            ('steered at layer 15 × 2',)
+            ('steered at layer 15 × 2 (direction ...)',)
         """
         return variant_of(self, (checked_steering(Inspector(self._client), direction, strength),))
 

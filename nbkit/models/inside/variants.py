@@ -19,5 +19,5 @@ def variant_of(llm: Language, context: Context) -> Language:
     runner = parent.engine_runner()
     variant = cast(Callable[[Runner], Language], type(llm))(runner.with_context(runner.context + context))
     client = client_of(variant)
-    client.parent, client.max_pixels = parent.parent or parent, parent.max_pixels
+    client.parent, client.origin, client.max_pixels = parent.root, parent.origin, parent.max_pixels
     return variant

@@ -66,7 +66,7 @@ def failed_row(client: LLMClient, error: BaseException) -> Row:
 def require_uncancelled(job: Job) -> None:
     """A cancelled job leaves its row undone. While the run goes on, only closing the model cancels one."""
     if job.stop_reason is StopReason.USER:
-        raise NbkitError(f"{job.model.name} was closed before the last row. Load it again.")
+        raise NbkitError(f"{job.model.label} was closed before the last row. Load it again.")
 
 
 def _raise_if_from_options(client: LLMClient, config: GenerationConfig, error: NbkitError) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 from nbkit.core import checks, interrupts
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import EngineError, InputError, NbkitError
+from nbkit.decoding.context import Context
 from nbkit.engines import registry
 from nbkit.models.mapping.answering import Record, Tasks, Tick
 from nbkit.models.mapping.keys import model_digest
@@ -41,6 +42,7 @@ class Plan:
 
     source: str
     config: ModelConfig
+    context: Context
     digest: str
     generation: GenerationConfig
     on_gpu: bool
@@ -75,6 +77,7 @@ class RayExecutor:
         self._plan = Plan(
             source=origin.source,
             config=replace(origin.config, backend=info.backend, revision=revision, device=device),
+            context=client.context,
             digest=model_digest(client),
             generation=config,
             on_gpu=on_gpu,

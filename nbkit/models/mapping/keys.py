@@ -15,6 +15,7 @@ from typing import Any
 from nbkit.core.config import GenerationConfig, changed_options
 from nbkit.core.errors import InputError
 from nbkit.core.filled import spans_of
+from nbkit.decoding.context import Adapter, Context, HeadsOff, Steering
 from nbkit.engines.registry import ENGINES
 from nbkit.engines.runner import BackendRunner
 from nbkit.media.images import image_digest
@@ -25,6 +26,8 @@ from nbkit.models.mapping.prompts import ImageFile, Parts
 # The rest are off by default, and count only when set, so that a new option leaves old keys as they are.
 _ALWAYS = {"temperature", "top_k", "top_p", "max_tokens"}
 _FACT_DIGITS = 16
+_STEERING, _HEADS, _ADAPTERS = "the steering", "the heads that are off", "the variant's adapters"
+_OF_STEERING = ("the steering's direction", "the steering's strength")
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,14 @@ class Setup:
         new = cls(digests, fingerprint)
         return next((each for each in known if not new.differences(each)), new)
 
+    @property
+    def of_variant(self) -> bool:
+        return not self.facts.keys().isdisjoint((_STEERING, _HEADS, _ADAPTERS))
+
     def differences(self, other: Setup) -> list[str]:
         names = [name for name in {**self.facts, **other.facts} if self.facts.get(name) != other.facts.get(name)]
+        if _STEERING in names:
+            names = [name for name in names if name not in _OF_STEERING]
         if names or agree(self.fingerprint, other.fingerprint):
             return names
         return ["the model's answers to two test prompts"]
@@ -112,4 +121,20 @@ def _model_facts(client: LLMClient) -> dict[str, object]:
         "n_ctx": info.n_ctx,
         "the hooks": [state for spec in ENGINES if spec.name == info.backend for state in spec.global_state()],
         **(origin.surroundings() if origin else {}),
+        **_context_facts(client.context),
     }
+
+
+def _context_facts(context: Context) -> dict[str, object]:
+    """A variant's changes, exactly, in whatever order it was stacked. A plain model has none."""
+    steering = [change for change in context if isinstance(change, Steering)]
+    steering.sort(key=lambda change: (change.layer, change.vector, change.strength))
+    heads = [change.heads for change in context if isinstance(change, HeadsOff)]
+    facts: dict[str, object] = {
+        _STEERING: [change.layer for change in steering],
+        _OF_STEERING[0]: [hashlib.sha256(change.vector).hexdigest() for change in steering],
+        _OF_STEERING[1]: [float(change.strength) for change in steering],
+        _HEADS: heads and [sorted(frozenset().union(*heads))],
+        _ADAPTERS: [(str(change.path), change.scale) for change in context if isinstance(change, Adapter)],
+    }
+    return {name: fact for name, fact in facts.items() if fact}

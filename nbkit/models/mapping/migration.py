@@ -50,6 +50,8 @@ class FirstRelease:
 
 def _flaw(client: LLMClient, config: GenerationConfig) -> str | None:
     runner, origin = client.runner(), client.origin
+    if client.context:
+        return "had no variants"
     if config.constraint:
         return f"gave other answers and confidences under {config.constraint}"
     if not isinstance(runner, EngineRunner) or (origin and origin.in_memory) or global_hooks():

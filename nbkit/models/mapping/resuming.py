@@ -56,6 +56,9 @@ class SavedRows:
             self._remark(f"The checkpoint has {counted(count, 'row')}, and none is reused: {self._cause()}.")
 
     def _cause(self) -> str:
+        if {each.of_variant for each in self._file.setups} == {not self._setup.of_variant}:
+            kinds = ("a plain model", "a variant") if self._setup.of_variant else ("a variant", "a plain model")
+            return "they are from {}, and this is {}".format(*kinds)
         changes = [self._setup.differences(each) for each in reversed(self._file.setups)]
         if names := min(changes, key=len, default=None):
             return visible(f"{', '.join(names[:-1])}{' and ' * (len(names) > 1)}{names[-1]} changed")
