@@ -20,6 +20,7 @@ from nbkit import NbkitError
 from nbkit.core import progress
 from nbkit.models.base import client_of
 from nbkit.models.mapping.cluster import RayExecutor, local_environment
+from tests.models.test_variants import changed
 from tests.support.kernel import ROOT
 
 GREEDY = {"temperature": 0, "max_tokens": 40, "min_tokens": 40}
@@ -87,6 +88,16 @@ def test_two_workers_give_the_local_answers_and_survive_losing_one(llm, logged, 
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert_ended(cluster)
+
+
+def test_a_worker_runs_the_variant_and_not_its_parent(tiny_folder, logged, tmp_path):
+    with nbkit.load(tiny_folder) as llm:
+        variant, options = changed(llm), {"checkpoint": tmp_path / "rows", **GREEDY}
+        result = variant.map(FRAME[:6], "one {{n}}", executor="ray", workers=1, **options)
+        assert_same(variant.map(FRAME[:6], "one {{n}}", **options), result)
+        assert (len(logged("load")), variant.stats.finished) == (1, 0)
+        assert_same(result, variant.map(FRAME[:6], "one {{n}}", **GREEDY))
+        assert result["output"].tolist() != llm.map(FRAME[:6], "one {{n}}", **GREEDY)["output"].tolist()
 
 
 @contextmanager
