@@ -1,17 +1,23 @@
-"""Draws the manual's pictures, in a real JupyterLab with a real model."""
+"""Draws the manual's pictures, in a real JupyterLab with real models.
+
+Arguments choose among the notebooks, `answers` and `inside`. By default, both are drawn.
+"""
 
 from __future__ import annotations
 
+import sys
 import tempfile
 from pathlib import Path
 
+from PIL import Image
 from playwright.sync_api import expect
 
+from tests.support.inside import GPT2
 from tests.support.lab import Notebook, chromium, jupyter_lab
 from tests.support.reference import QUESTION, SMOL
 from tests.support.seeing import COLOUR, SMOLVLM
 
-CELLS = [
+ANSWERS = [
     f"%load_ext nbkit\nimport nbkit\n%model {SMOL} --as full",
     f"%%generate --profile -t 0 -n 45\n{QUESTION}",
     f"%model {SMOL} --quant q8_0 --as q8\n%model {SMOL} --quant q4_k_m --as q4",
@@ -21,13 +27,21 @@ CELLS = [
     f"%%generate {SMOLVLM} --image picture --occlusion -t 0 -n 8\n{COLOUR}",
     "",
 ]
+INSIDE = [
+    f"import nbkit\ngpt2 = nbkit.load({GPT2!r})",
+    'text = "<|endoftext|>When John and Mary went to the shops, John gave the bag to"\ngpt2.lens(text)',
+    "attention = gpt2.attention(text, layers=range(4, 10))\ndisplay(attention, attention.head(9, 9))",
+    'swapped = text.replace("John gave", "Mary gave")\nfor by in ("layer", "head"):\n'
+    '    display(gpt2.patch(text, swapped, answer=" Mary", foil=" John", by=by))',
+    "",
+]
 
 
 def save(notebook: Notebook, index: int, name: str) -> None:
     notebook.page.screenshot(path=Path(__file__).with_name(name), clip=notebook.cell(index).bounding_box())
 
 
-def draw(notebook: Notebook) -> None:
+def draw_answers(notebook: Notebook) -> None:
     notebook.run(*range(7))
     notebook.cell(7).click()
     expect(notebook.plots(1)).to_contain_text("decode")
@@ -47,11 +61,21 @@ def draw(notebook: Notebook) -> None:
     save(notebook, 4, "explorer.png")
 
 
+def draw_inside(notebook: Notebook) -> None:
+    notebook.run(*range(4))
+    notebook.select(4)
+    for index, name in enumerate(("lens.png", "attention.png", "patching.png"), 1):
+        expect(notebook.output(index)).to_contain_text("12 layers" if index != 2 else "Head 9.9")
+        save(notebook, index, name)
+        path = Path(__file__).with_name(name)
+        Image.open(path).convert("RGB").quantize(dither=Image.Dither.NONE).save(path, optimize=True)
+
+
+NOTEBOOKS = {"answers": (ANSWERS, draw_answers), "inside": (INSIDE, draw_inside)}
+
 if __name__ == "__main__":
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        chromium() as browser,
-        jupyter_lab(Path(folder), browser) as lab,
-        lab.notebook("nbkit.ipynb", CELLS, height=3200, scale=1.5) as opened,
-    ):
-        draw(opened)
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser, jupyter_lab(Path(folder), browser) as lab:
+        for name in sys.argv[1:] or NOTEBOOKS:
+            cells, draw = NOTEBOOKS[name]
+            with lab.notebook(f"{name}.ipynb", cells, height=3200, scale=1.5) as opened:
+                draw(opened)

@@ -13,7 +13,7 @@ from nbkit.views import grids, selection
 from nbkit.views.grids import ABSENT, Cell, short_number
 from nbkit.views.labels import place
 from nbkit.views.markup import BLUE, View
-from nbkit.views.scales import tint
+from nbkit.views.scales import shade
 
 _MOST_CELLS, _USUAL_TOKENS, _MOST_TOKENS = 4000, 32, 200
 
@@ -37,19 +37,19 @@ def _figure(activations: Activations, rows: list[int], spans: list[range]) -> Vi
     low = float(known.min()) if known.size else 1.0
     ratio = max(2.0, known.max(initial=0) / low)
 
-    def shade(norm: float) -> str:
-        return tint(BLUE, math.log(max(norm / low, 1), ratio))
+    def length_shade(norm: float) -> str:
+        return shade(BLUE, math.log(max(norm / low, 1), ratio))
 
     def cell(layer: int, norm: float) -> Cell:
         if not math.isfinite(norm):
             return grids.NO_CELL
-        return Cell(short_number(norm), shade(norm), f"layer {layer}: {norm:.5g}")
+        return Cell(short_number(norm), length_shade(norm), f"layer {layer}: {norm:.5g}")
 
     lines = [
         grids.token_row(activations, span, list(map(cell, layers, each)))
         for span, each in zip(spans, norms.tolist(), strict=True)
     ]
-    ticks = [(short_number(norm), shade(norm)) for norm in np.geomspace(low, low * ratio, 5).tolist()]
+    ticks = [(short_number(norm), length_shade(norm)) for norm in np.geomspace(low, low * ratio, 5).tolist()]
     legend = grids.legend(grids.ramp("length", ticks), grids.key(ABSENT, "no value") * (not np.isfinite(norms).all()))
     finding = ""
     if known.size > 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,13 @@ from nbkit.views.markup import BLUE, QUIET, View, block
 from nbkit.views.pictures import LEFT_OUT
 from nbkit.views.report_parts import quiet
 
+FIRST_TOKEN = "#888888"
+"""Many heads rest on the first token, so the weight on it is grey, and the rest stands out."""
 _MOST_SQUARES, _MOST_A_SIDE = 700_000, 48  # in all the maps, and along one
 _MOST_READ = 40_000_000  # weights; beyond that, the maps are of a sample of the tokens
 _MOST_HOVERED, _MOST_SCORED = 1100, 512
 _MAP_PX, _AXIS_PX = 66, 36
-_LEVELS, _FIRST = 16, "#888888"
+_LEVELS = 16
 _KINDS = {
     "previous": "the previous token",
     "induction": "what followed an earlier copy (induction)",
@@ -62,7 +64,7 @@ def attention_view(attention: Attention, *, layers: Layers = None, positions: Po
 
 def _maps(weights: NDArray[np.float32], sources: list[int], targets: list[range], side: int) -> NDArray[np.uint8]:
     """One layer's heads as indices into the palette, of shape (heads, at most `side`, at most `side`)."""
-    # The first token has a column of its own, since many heads rest there.
+    # The first token shares its column with no other.
     starts = [0, *(targets[1 + index].start for index in _bins(len(targets) - 1, side - 1))]
     columns = np.add.reduceat(weights[:, sources, : targets[-1].stop], starts, axis=2)
     ends = [*(tops := _bins(len(sources), side))[1:], len(sources)]
@@ -81,7 +83,7 @@ def _bins(count: int, most: int) -> list[int]:
 
 def _colour(level: float, *, first: bool) -> str:
     """`level` is from 0 to 1. Even no weight has a faint colour, which no value has not."""
-    return f"{_FIRST if first else BLUE}{round(14 + level * (140 if first else 241)):02x}"
+    return f"{FIRST_TOKEN if first else BLUE}{round(14 + level * (140 if first else 241)):02x}"
 
 
 def _strip(maps: NDArray[np.uint8]) -> str:
@@ -134,12 +136,16 @@ def _sheet(
     return markup.styled(f"<div style='max-width:{_AXIS_PX + _MAP_PX * count}px'>{table}</div>")
 
 
-def _legend() -> str:
-    def ramp(name: str, first: bool) -> str:
-        swatches = [(share, _colour(math.sqrt(share), first=first)) for share in (0, 0.05, 0.25, 0.5, 1)]
-        return grids.ramp(name, [(f"{share:.0%}", f"background:{colour}") for share, colour in swatches])
+def weight_ramps(style: Callable[[float, bool], str]) -> list[str]:
+    """For a legend. `style` takes a weight, and whether it is on the first token."""
+    return [
+        grids.ramp(name, [(f"{weight:.0%}", style(weight, first)) for weight in (0, 0.05, 0.25, 0.5, 1)])
+        for name, first in (("weight", False), ("on the first token", True))
+    ]
 
-    return grids.legend(ramp("weight", False), ramp("on the first token", True))
+
+def _legend() -> str:
+    return grids.legend(*weight_ramps(lambda weight, first: f"background:{_colour(math.sqrt(weight), first=first)}"))
 
 
 def _kinds(attention: Attention, rows: list[int], scores: dict[str, NDArray[np.float64]]) -> View:

@@ -12,10 +12,9 @@ from nbkit.views.markup import MONO, QUIET, SANS, SMALL, View, attribute, block,
 from nbkit.views.report_parts import footer_line, quiet, ramp_box, report
 
 ABSENT = "border-bottom:1px dotted #888"
-"""The style of a cell that has no value. One whose value is 0 is filled, however faintly."""
-FAINT = "background:#8888880f"
+"""The style of a cell that has no value."""
 LABEL = f"{MONO};font-size:11px;white-space:pre"
-LETTER_PX = 6.7
+_LETTER_PX = 6.7
 _TEXT_WIDTH = 110
 _MOST_NUMBERED = 1000
 
@@ -50,11 +49,11 @@ def grid(down: str, across: str, columns: Sequence[object], rows: Sequence[Row],
     """A heatmap that shrinks with the page. `down` and `across` name its axes."""
     digits = max(len(str(row.number)) for row in rows)
     names = [f"{row.number:>{digits}} {row.label}".rstrip() for row in rows]
-    left = round(LETTER_PX * max(map(terminal_width, [down, *names]))) + 8
-    right = round(LETTER_PX * max(terminal_width(row.after) for row in rows)) + 6
-    width = min(32 if square else 44, max(8, (900 - left - right) // len(columns) - 1))
-    height = max(14, min(width, 32 if square else 22 if len(rows) <= 40 else 14))
-    numbered = width >= 22 and len(rows) * len(columns) <= _MOST_NUMBERED
+    left = round(_LETTER_PX * max(map(terminal_width, [down, *names]))) + 8
+    right = round(_LETTER_PX * max(terminal_width(row.after) for row in rows)) + 6
+    width = min(26 if square else 44, max(8, (900 - left - right) // len(columns) - 1))
+    height = max(14, min(width, 26 if square else 20 if len(rows) <= 40 else 14))
+    numbered = width >= 16 and len(rows) * len(columns) <= _MOST_NUMBERED
     align = "left" if any(row.label for row in rows) else "right"
 
     def label(html: str, style: str = "") -> str:
@@ -146,4 +145,4 @@ def _cell(cell: Cell, height: int) -> str:
     """With a `height`, its text is printed. A text that is too wide wraps out of sight, so no number is cut short."""
     box = f"height:{height}px;line-height:{height}px;overflow:hidden;text-align:center"
     text = f"<div style='{box}'>&#8203;{cell.text}</div>" if height else ""
-    return f"<td style='padding:0;{cell.style or FAINT}' title={attribute(cell.details)}>{text}</td>"
+    return f"<td style='padding:0;{cell.style}' title={attribute(cell.details)}>{text}</td>"

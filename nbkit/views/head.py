@@ -14,14 +14,15 @@ from nbkit.results.attention import Attention, heads_present
 from nbkit.results.display import view_of
 from nbkit.results.layered import MEDIA, Positions
 from nbkit.views import grids, heatmap, selection
+from nbkit.views.attention import FIRST_TOKEN, weight_ramps
 from nbkit.views.grids import ABSENT, Cell, Row
 from nbkit.views.labels import place, span_label
 from nbkit.views.markup import BLUE, QUIET, View, block, escape
-from nbkit.views.scales import tint
+from nbkit.views.scales import shade
 
 _MOST_CELLS, _USUAL_TOKENS = 4096, 40
 _MOST_LETTERS = 48  # of one token in the text
-_NUMBERED = 0.095
+_TINTED, _NUMBERED = 0.002, 0.095
 
 
 @view_of(Attention, "head")
@@ -36,13 +37,12 @@ def head_view(attention: Attention, *, layer: int, head: int, positions: Positio
         most = min(math.isqrt(cells), _USUAL_TOKENS if positions is None else cells)
         spans = selection.cut(attention, chosen, positions, most)
         answer = positions is None and attention.answer_start is not None
-        ticks = [(f"{share:.0%}", _tint(share)) for share in (0, 0.05, 0.25, 0.5, 1)]
         absent = any(attention.tokens[span.start] == MEDIA for span in spans)
         parts = [
             heatmap.stylesheet(),
             _over_text(attention, weights, spans if answer else spans[-1:], max(1, cells // 4)),
             _matrix(attention, weights, spans),
-            grids.legend(grids.ramp("weight", ticks), grids.key(ABSENT, "no value") * absent),
+            grids.legend(*weight_ramps(_tint), grids.key(ABSENT, "no value") * absent),
         ]
         about = "Each row is one token’s attention, in percent, on itself and on the tokens before it."
         if spans[-1].stop > sum(map(len, spans)) + (spans[0].start > 0):
@@ -53,8 +53,8 @@ def head_view(attention: Attention, *, layer: int, head: int, positions: Positio
     return selection.within_size(draw, _MOST_CELLS)
 
 
-def _tint(weight: float) -> str:
-    return tint(BLUE, math.sqrt(max(weight, 0)))
+def _tint(weight: float, first: bool) -> str:
+    return shade(FIRST_TOKEN if first else BLUE, math.sqrt(max(weight, 0)))
 
 
 def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list[range], most: int) -> View:
@@ -71,7 +71,7 @@ def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list
     def token(span: range, share: float) -> str:
         text = attention.tokens[span.start] if len(span) == 1 else span_label(attention, span)
         text = text[:_MOST_LETTERS] + "…" * (len(text) > _MOST_LETTERS)
-        style = _tint(share) + ";border-bottom:2px solid" * (span.start in rows)
+        style = _tint(share, span.start == 0) * (share >= _TINTED) + ";border-bottom:2px solid" * (span.start in rows)
         return heatmap.styled_span(Token(None, text, 0), style, f"{share:.1%} to {place(attention, span)}")
 
     text = "".join(map(token, spans[-most:], shares[-most:]))
@@ -86,16 +86,18 @@ def _matrix(attention: Attention, weights: NDArray[np.float32], spans: list[rang
     others[[at for span in targets for at in span]] = False
     hidden = bool(others[: spans[-1].stop].any())
 
-    def cell(weight: float, target: str) -> Cell:
+    def cell(weight: float, target: str, first: bool = False) -> Cell:
         if math.isnan(weight):
             return grids.NO_CELL
-        return Cell(f"{100 * weight:.0f}", _tint(weight), f"{weight:.1%} to {target}", weight >= _NUMBERED)
+        return Cell(f"{100 * weight:.0f}", _tint(weight, first), f"{weight:.1%} to {target}", weight >= _NUMBERED)
 
     def line(span: range) -> Row:
         row = weights[span.start]
         # Some models read a prompt in both directions.
         seen = targets if (row[span.stop :] > 0).any() else [each for each in targets if each.start <= span.start]
-        cells = [cell(float(row[each.start : each.stop].sum()), place(attention, each)) for each in seen]
+        cells = [
+            cell(float(row[each.start : each.stop].sum()), place(attention, each), not each.start) for each in seen
+        ]
         cells[1:1] = [cell(float(row[others].sum()), "other tokens")] * hidden
         after = span_label(attention, span, 9) * (seen[-1] == span)
         return grids.token_row(attention, span, cells)._replace(after=after)

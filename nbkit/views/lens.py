@@ -11,14 +11,14 @@ from nbkit.results.display import view_of
 from nbkit.results.layered import Layers, Positions
 from nbkit.results.lens import Lens
 from nbkit.views import grids, heatmap, markup, plots, selection
-from nbkit.views.grids import ABSENT, FAINT, LABEL, NO_CELL, Cell
+from nbkit.views.grids import ABSENT, LABEL, NO_CELL, Cell
 from nbkit.views.labels import place, span_label, token_label
-from nbkit.views.markup import BLUE, GREY, ORANGE, RULE, View, attribute, block, escape
+from nbkit.views.markup import BLUE, GREY, ORANGE, View, attribute, block, escape
 from nbkit.views.report_parts import heading, quiet
-from nbkit.views.scales import percent, tint
+from nbkit.views.scales import percent, shade
 
 _MOST_CELLS, _USUAL_LAYERS, _USUAL_TOKENS = 1200, 48, 32
-_LETTERS, _LINE_PX, _AXIS_PX = 9, 18, 58
+_LETTERS, _LINE_PX, _AXIS_PX = 9, 18, 56
 _FAR_RANK = 1000
 _RIVALS = [(BLUE, "solid"), (BLUE, "dash"), (GREY, "solid"), (GREY, "dash")]
 
@@ -47,14 +47,14 @@ def _figure(lens: Lens, rows: list[int], spans: list[range], described: range) -
     )
     ranks = _ranks(lens, rows, spans)
     if lens.track is None:
-        target = "the token that comes next; where none does, the model’s own likeliest"
+        target = "the token that comes next, or where none does, the model’s own likeliest"
         ranks = View(markup.fold("The target’s rank in each layer", ranks.html, "margin-top:6px"), "")
     else:
         target, title = token_label(lens.track), f"The rank of {token_label(lens.track)} in each layer"
         ranks = View(heading(escape(title)) + ranks.html, f"{title}\n{ranks.text}")
     about = (
-        "Each cell is the likeliest next token if the model stopped after that layer. "
-        f"The target is {target}. Under it is its probability after layer {lens.layers[rows[-1]]}."
+        "Each cell of the lens is the likeliest next token if the model stopped after that layer. "
+        f"The target is {target}. The last row is its probability after layer {lens.layers[rows[-1]]}."
     )
     parts = [heatmap.stylesheet(), grids.sentence(_finding(lens, described)), _grid(lens, rows, spans), legend, ranks]
     return grids.figure(lens, "Logit lens", parts, [about, selection.left_out(lens, rows, spans)])
@@ -77,7 +77,7 @@ def _finding(lens: Lens, span: range) -> str:
 
 
 def _tint(probability: float, is_target: bool) -> str:
-    return tint(ORANGE, 0.15 + 0.85 * probability) if is_target else tint(BLUE, probability) or FAINT
+    return shade(ORANGE, 0.15 + 0.85 * probability) if is_target else shade(BLUE, probability)
 
 
 def _grid(lens: Lens, rows: list[int], spans: list[range]) -> View:
@@ -94,9 +94,9 @@ def _grid(lens: Lens, rows: list[int], spans: list[range]) -> View:
         tops = [token_label(lens.top_tokens[row, at, 0], _LETTERS) if lens.ranks[row, at] else "–" for row in rows]
         lines = [
             _line(quiet(str(at))),
-            _line(f"<b>{escape(token)}</b>", f"box-shadow:0 1px {RULE}", span_label(lens, span, 60)),
+            _line(f"<b>{escape(token)}</b>", details=span_label(lens, span, 60)),
             *(_top(lens, row, span, top) for row, top in zip(rows, tops, strict=True)),
-            _line(f"<b>{escape(target)}</b>", f"box-shadow:0 -1px {RULE}", token_label(lens.targets[at], 60) * known),
+            _line(f"<b>{escape(target)}</b>", details=token_label(lens.targets[at], 60) * known),
             _line(quiet(escape(chance))),
         ]
         html += f"<span style='{box}'>{''.join(lines)}</span>"
@@ -110,7 +110,7 @@ def _grid(lens: Lens, rows: list[int], spans: list[range]) -> View:
 
 
 def _line(html: str, style: str = "", details: str = "") -> str:
-    start = f"<span style='display:block;white-space:pre;padding:0 2px;height:{_LINE_PX}px;{style}'"
+    start = f"<span style='display:block;white-space:pre;padding:0 4px;border-radius:0;height:{_LINE_PX}px;{style}'"
     return f"{start} title={attribute(details)}>{html}<i title></i></span>" if details else f"{start}>{html}</span>"
 
 
@@ -127,7 +127,7 @@ def _top(lens: Lens, row: int, span: range, label: str) -> str:
 
 
 def _rank_tint(rank: int) -> str:
-    return tint(ORANGE, 1 - math.log(rank, _FAR_RANK))
+    return shade(ORANGE, 1 - math.log(rank, _FAR_RANK))
 
 
 def _ranks(lens: Lens, rows: list[int], spans: list[range]) -> View:
@@ -139,9 +139,7 @@ def _ranks(lens: Lens, rows: list[int], spans: list[range]) -> View:
 
     lines = [grids.token_row(lens, span, [cell(row, span.start) for row in rows]) for span in spans]
     drawn = grids.grid("after", "layer", [lens.layers[row] for row in rows], lines)
-    ticks = [
-        (grids.short_number(rank) + "+" * (rank == _FAR_RANK), _rank_tint(rank)) for rank in (1, 10, 100, _FAR_RANK)
-    ]
+    ticks = [(f"{rank:,}" + "+" * (rank == _FAR_RANK), _rank_tint(rank)) for rank in (1, 10, 100, _FAR_RANK)]
     return View(drawn.html + grids.legend(grids.ramp("rank", ticks)), drawn.text)
 
 

@@ -15,7 +15,7 @@ from nbkit.views import grids, selection
 from nbkit.views.grids import ABSENT, Cell, Row
 from nbkit.views.labels import place, token_label
 from nbkit.views.markup import BLUE, ORANGE, View
-from nbkit.views.scales import tint
+from nbkit.views.scales import shade
 
 _MOST_CELLS, _USUAL_TOKENS, _MOST_TOKENS = 5200, 48, 200
 _LEAST_RANGE = 0.1  # so that a map of nothing but noise stays pale
@@ -34,8 +34,9 @@ def patching_view(patching: Patching, *, layers: Layers = None, positions: Posit
         rows = sorted(_strongest(patching.effects, chosen_rows, cells // len(heads)), key=patching.layers.__getitem__)
         lines = [Row(patching.layers[row], "", [_cell(patching, row, head, top) for head in heads]) for row in rows]
         about = "Each cell is a run of the corrupted text with one head’s output taken from the clean text’s run."
+        about += _differences(patching)
         drawn = grids.grid("layer", "head", heads, lines)
-        return _figure(patching, [_differences(patching), drawn], top, about, selection.left_out(patching, rows, None))
+        return _figure(patching, drawn, top, about, selection.left_out(patching, rows, None))
 
     def by_layer(cells: int) -> View:
         rows = selection.spread(chosen_rows, min(cells, 128))
@@ -49,12 +50,12 @@ def patching_view(patching: Patching, *, layers: Layers = None, positions: Posit
         rest = selection.left_out(patching, rows, [range(at, at + 1) for at in shown])
         rest = "These are the tokens with the strongest effects. " * (len(shown) < len(chosen_spans)) + rest
         drawn = grids.grid("token", "layer", [patching.layers[row] for row in rows], lines)
-        return _figure(patching, [drawn], top, about, rest)
+        return _figure(patching, drawn, top, about, rest)
 
     return selection.within_size(by_head if patching.by == "head" else by_layer, _MOST_CELLS)
 
 
-def _figure(patching: Patching, parts: list[View], top: float, about: str, rest: str) -> View:
+def _figure(patching: Patching, drawn: View, top: float, about: str, rest: str) -> View:
     answer, foil = token_label(patching.answer), token_label(patching.foil)
     ticks = [(_number(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
     missing = np.isnan(patching.effects)
@@ -63,13 +64,13 @@ def _figure(patching: Patching, parts: list[View], top: float, about: str, rest:
         grids.key(ABSENT, "no such head" if patching.complete else "not reached") * bool(missing.any()),
     )
     scale = (
-        f"At 0, {answer} leads {foil} by {_number(patching.corrupted_lead)} in logits, as after the corrupted text; "
-        f"at 1, by {_number(patching.clean_lead)}, as after the clean one."
+        f"The scale is the lead of {answer} over {foil}: 0 is the corrupted text’s ({_number(patching.corrupted_lead)} "
+        f"logits), and 1 the clean text’s ({_number(patching.clean_lead)})."
     )
     partial = f"Incomplete: only {int((~missing).sum()):,} of {missing.size:,} cells have a value. "
     finding = grids.sentence(partial * (not patching.complete) + _finding(patching, top))
     title = f"Patching by {patching.by}: {answer} against {foil}"
-    return grids.figure(patching, title, [finding, *parts, legend], [f"{about} {scale}", rest])
+    return grids.figure(patching, title, [finding, drawn, legend], [f"{about} {scale}", rest])
 
 
 def _strongest(effects: NDArray[np.float64], indices: list[int], most: int) -> list[int]:
@@ -84,7 +85,7 @@ def _finding(patching: Patching, top: float) -> str:
         if patching.by == "layer":  # each token once, at its strongest layer
             signed = np.where(np.arange(len(signed))[:, None] == signed.argmax(axis=0), signed, 0)
         cells = [cell for cell in largest(signed, most) if signed[cell] >= _MARKED * top]
-        return ", ".join(f"{_piece(patching, *cell)} ({_number(patching.effects[cell])})" for cell in cells)
+        return ", ".join(_piece(patching, *cell) for cell in cells)
 
     restoring, opposing = named(1, 5 if patching.by == "head" else 3), named(-1, 2)
     found = f"Restoring most: {restoring}." if restoring else "No single piece restores much of the answer."
@@ -92,17 +93,28 @@ def _finding(patching: Patching, top: float) -> str:
 
 
 def _piece(patching: Patching, row: int, column: int) -> str:
+    """A head; or a token, with the layers around `row` in which it keeps half of its effect."""
+    peak = patching.effects[row, column]
     if patching.by == "head":
-        return f"{patching.layers[row]}.{column}"
-    return f"{token_label(patching.tokens[column])} at position {column} in layer {patching.layers[row]}"
+        return f"{patching.layers[row]}.{column} ({_number(peak)})"
+    strong = {
+        layer for layer, each in zip(patching.layers, patching.effects[:, column], strict=True) if each / peak >= 0.5
+    }
+    first = last = patching.layers[row]
+    while first - 1 in strong:
+        first -= 1
+    while last + 1 in strong:
+        last += 1
+    layers = f"layer {first} (" if first == last else f"layers {first} to {last} (up to "
+    return f"{token_label(patching.tokens[column])} at position {column} in {layers}{_number(peak)})"
 
 
-def _differences(patching: Patching) -> View:
+def _differences(patching: Patching) -> str:
     pairs = enumerate(zip(patching.tokens, patching.clean_tokens, strict=True))
     differing = [(at, clean) for at, (corrupted, clean) in pairs if corrupted != clean]
     swaps = [f"{place(patching, range(at, at + 1))} for {token_label(clean)}" for at, clean in differing[:3]]
     more = f", and differs at {len(differing) - 3:,} more positions" * (len(differing) > 3)
-    return grids.sentence(f"The corrupted text has {', '.join(swaps)}{more}." * bool(swaps))
+    return f" The corrupted text has {', '.join(swaps)}{more}." * bool(swaps)
 
 
 def _token_row(patching: Patching, at: int, cells: list[Cell]) -> Row:
@@ -120,7 +132,7 @@ def _cell(patching: Patching, row: int, column: int, top: float) -> Cell:
 
 
 def _tint(share: float) -> str:
-    return tint(ORANGE if share > 0 else BLUE, abs(share))
+    return shade(ORANGE if share > 0 else BLUE, abs(share))
 
 
 def _number(value: float) -> str:

@@ -18,6 +18,7 @@ from nbkit.views.markup import ORANGE
 UNKNOWN = "border-bottom:2px dotted #888"
 IMPOSSIBLE = "background:#5a6eff66;border-bottom:2px solid #5a6eff"
 FORCED = "border-bottom:2px solid #3b8ed0"
+_FAINT = 0.05
 _MOST_OPAQUE = 0.62  # both black and white text stay readable on it
 
 
@@ -38,7 +39,9 @@ class Scale:
         return f"{style};{FORCED}".lstrip(";") if token.forced else style
 
     def tint(self, value: float) -> str:
-        return tint(ORANGE, self.strength(value))
+        opacity = _MOST_OPAQUE * min(1.0, max(0.0, self.strength(value)))
+        # The shortest way to write it, since a saved notebook holds one for every token.
+        return f"background:{ORANGE}{_alpha(opacity):02x}" if opacity >= 0.02 else ""
 
 
 _SCALES = [
@@ -64,11 +67,16 @@ _SCALES = [
 SCALES = {scale.name: scale for scale in _SCALES}
 
 
-def tint(colour: str, strength: float) -> str:
-    """The style of a background in `colour`, for a strength from 0 (none) to 1."""
-    opacity = _MOST_OPAQUE * min(1.0, max(0.0, strength))
-    # The shortest way to write it, since a saved notebook holds one for every token.
-    return f"background:{colour}{_alpha(opacity):02x}" if opacity >= 0.02 else ""
+def shade(colour: str, strength: float) -> str:
+    """A background in `colour`, of a strength from 0 to 1. At 0 it is a faint grey, unlike a cell without a value."""
+    return _shade(colour, round(100 * _MOST_OPAQUE * min(1.0, max(0.0, strength))) / 100)
+
+
+@cache
+def _shade(colour: str, opacity: float) -> str:
+    under = _FAINT * (1 - opacity)
+    channels = [round((each * opacity + 0x88 * under) / (opacity + under)) for each in bytes.fromhex(colour[1:])]
+    return f"background:#{bytes([*channels, _alpha(opacity + under)]).hex()}"
 
 
 def _alpha(opacity: float) -> int:
@@ -79,7 +87,7 @@ def _alpha(opacity: float) -> int:
 @cache
 def painted(style: str) -> str:
     """The attributes of a span in this style. The export drops styles, so a tint also gets a terminal colour."""
-    alpha = int(found[1], 16) if (found := re.search(r"background:#\w{6}(\w\w)", style)) else 0
+    alpha = int(tint[1], 16) if (tint := re.search(r"background:#\w{6}(\w\w)", style)) else 0
     if alpha < _alpha(0.18):
         return f" style='{style}'" if style else ""
     return f" class='ansi-{'red' if alpha >= _alpha(0.37) else 'yellow'}-bg' style='padding:0;{style}'"

@@ -161,7 +161,10 @@ def test_patching_is_centred_on_zero_and_names_the_strongest_heads():
     patching = replace(layered.patching(heads=3, layers=(8, 10)), effects=effects)
     view = patching.show()
     tints = {head: style for style, head in re.findall(r"padding:0;([^']*)' title='([\d.]+):", view.html)}
-    assert (tints["8.0"], tints["8.2"]) == ("background:#f573149e", "background:#3b8ed09e")
+    restoring, opposing, half = (bytes.fromhex(tints[head][-8:]) for head in ("8.0", "8.2", "10.0"))
+    assert restoring[0] > restoring[2]  # orange
+    assert opposing[2] > opposing[0]  # blue
+    assert restoring[3] == opposing[3] > half[3]
     assert tints["8.1"] == tints["10.2"]
     assert "Restoring most: 8.0 (0.40), 10.0 (0.20). Working against it: 8.2 (−0.40)." in view.text
     assert "The corrupted text has ␣John (2) for ␣Paul." in view.text
@@ -175,8 +178,10 @@ def test_patching_a_long_text_keeps_the_tokens_that_matter():
     patching = layered.patching(tokens=[f"t{number}" for number in range(500)])
     patching.effects[:] = 0
     patching.effects[0, 2] = patching.effects[3, 250] = 1
+    patching.effects[:3, 250] = 0.9, 0.1, 0.6
     view = patching.show()
     assert row(view, "2 t2") == ["2", "t2", "←", "␣Paul", "1.00", "0.00", "0.00", "0.00"]
+    assert "t2 at position 2 in layer 0 (1.00), t250 at position 250 in layers 2 to 3 (up to 1.00)." in view.text
     assert row(view, "250 t")[-1] == "1.00"
     assert row(view, "499 t")[-1] == "0.00"
 

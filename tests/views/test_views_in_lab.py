@@ -45,6 +45,29 @@ CLIPPED = """output => {
     return [...scrolls, ...outside].map(each => each.textContent.slice(0, 60));
 }"""
 
+# Whether the lens has wrapped, and what its axis says level with each cell of layer 7.
+BESIDE_LAYER_7 = """output => {
+    const middle = box => box.top + box.height / 2, labels = [];
+    const cells = [...output.querySelectorAll("span[title^='layer 7,']")]
+        .map(each => middle(each.getBoundingClientRect()));
+    for (const axis of output.querySelectorAll("span[style*='absolute'] > span"))
+        for (const found of axis.textContent.matchAll(/.+/g)) {
+            const range = document.createRange();
+            range.setStart(axis.firstChild, found.index), range.setEnd(axis.firstChild, found.index + 1);
+            labels.push([found[0], middle(range.getBoundingClientRect())]);
+        }
+    const beside = cells.map(y => labels.find(([, at]) => Math.abs(at - y) < 2)?.[0]);
+    return {bands: new Set(cells).size > 2, labels: [...new Set(beside)]};
+}"""
+# The numbers in a grid of which only a part can be seen.
+CUT_NUMBERS = """output => [...output.querySelectorAll("td[title] > div")].filter(cell => {
+    const range = document.createRange(), box = cell.getBoundingClientRect();
+    range.setStart(cell.firstChild, 1), range.setEnd(cell.firstChild, cell.firstChild.length);
+    const lines = [...range.getClientRects()].filter(each => each.width);
+    const seen = lines.filter(each => each.top < box.bottom);
+    return seen.length && (seen.length < lines.length || seen[0].width > box.width + 1);
+}).map(cell => cell.textContent)"""
+
 
 @pytest.fixture(scope="module")
 def bundles():
@@ -92,6 +115,8 @@ def assert_readable(outputs):
     assert re.search(r"hour\s+cups\s+8\s+2", texts["markdown"])
     assert re.search(r"1\s+2\s+3\s+4\s+1\s+3\.0\s", texts["occlusion"])
     assert "full (reference)" in texts["compare"]
+    assert re.search(r"token\s.*␣John\s.*target", texts["lens"], re.S)
+    assert re.search(r"2 ␣John ← ␣Paul", texts["patching"])
 
 
 def test_the_default_export_reads_well(lab, browser, bundles):
@@ -129,6 +154,8 @@ def test_an_untrusted_notebook_reads_well_and_fits_a_narrow_window(lab, bundles)
         notebook.page.set_viewport_size({"width": 500, "height": 900})
         notebook.page.wait_for_function("() => document.querySelector('.jp-Notebook').clientWidth < 500")
         assert faults(outputs, CLIPPED) == {}
+        assert outputs["lens"].evaluate(BESIDE_LAYER_7) == {"bands": True, "labels": ["7"]}
+        assert outputs["patching of heads"].evaluate(CUT_NUMBERS) == []
 
 
 def test_every_view_fits_a_narrow_window(lab, bundles):
