@@ -67,7 +67,7 @@ class Attention(Layered):
         for cell in np.ndindex(entropy.shape) if sources else ():
             weights = self.weights[cell][sources]
             entropy[cell] = np.sum(-weights * np.log(np.where(weights > 0, weights, 1)), axis=1).mean()
-        frame = by_layer(self, head=np.arange(entropy.shape[1]), **head_scores(self, sources), entropy=entropy)
+        frame = by_layer(self, head=np.arange(self.weights.shape[1]), **head_scores(self, sources), entropy=entropy)
         return frame[heads_present(self).ravel()].reset_index(drop=True)
 
 

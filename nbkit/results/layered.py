@@ -66,7 +66,7 @@ class Layered(Displayed):
         return draw(self, layers=layers, positions=positions)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self.layers)} layers × {len(self.tokens)} tokens, {self.model.name}>"
+        return f"<{type(self).__name__} of {len(self.layers)} layers × {len(self.tokens)} tokens, {self.model.label}>"
 
 
 def by_position(result: Layered, **columns: NDArray[Any]) -> pd.DataFrame:

@@ -62,5 +62,5 @@ def _figure(activations: Activations, rows: list[int], spans: list[range]) -> Vi
         "Each cell is the length (Euclidean norm) of the residual stream after one layer, at one token, on a "
         f"logarithmic scale. The vectors are in .residual, of shape {activations.residual.shape}."
     )
-    parts = [grids.sentence(finding), grids.grid("token", "layer", layers, lines), legend]
+    parts: list[grids.Part] = [grids.sentence(finding), grids.grid("token", "layer", layers, lines), legend]
     return grids.figure(activations, "Residual stream", parts, [about, selection.left_out(activations, rows, spans)])

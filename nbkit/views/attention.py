@@ -56,7 +56,12 @@ def attention_view(attention: Attention, *, layers: Layers = None, positions: Po
         if len(read) < len(sources) or len(scored) < len(choosing):
             about += " The maps or scores are of evenly spaced tokens; .to_frame() scores all."
         about += " For one head over the text, use .head(layer, head)."
-        parts = [_kinds(attention, rows, scores), _sheet(attention, rows, maps, scores), LEFT_OUT, _legend()]
+        parts: list[grids.Part] = [
+            _kinds(attention, rows, scores),
+            _sheet(attention, rows, maps, scores),
+            LEFT_OUT,
+            _legend(),
+        ]
         return grids.figure(attention, "Attention", parts, [about, selection.left_out(attention, rows, spans)])
 
     return selection.within_size(draw, _MOST_SQUARES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbkit.core.identity import short_digest
 from nbkit.results.direction import Direction
 from nbkit.results.display import view_of
 from nbkit.views.markup import GREY, ORANGE, QUIET, View, block, counted, escape
@@ -21,8 +22,8 @@ def direction_view(direction: Direction) -> View:
         rows = [(name, length / max(norm, stream), colour, f"{length:.4g}") for name, length, colour in lengths]
         bars = bar_table(rows, len(rows), "margin-top:8px")
         about += f" At a strength of {stream / norm:.3g}, it is as long as the stream itself."
-    size = counted(len(direction.vector), "dimension")
-    line = footer_line(direction.model, [size]) if direction.model else size
+    facts = [counted(len(direction.vector), "dimension"), f"direction {short_digest(direction.vector.tobytes())}"]
+    line = footer_line(direction.model, facts) if direction.model else " · ".join(facts)
     text = "Direction: " + ", ".join(
         f"{value} {name}" if "%" in value else f"{name} {value}" for name, value in figures.items()
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from nbkit.results.layered import Layered
 from nbkit.views import markup
@@ -17,6 +17,8 @@ LABEL = f"{MONO};font-size:11px;white-space:pre"
 _LETTER_PX = 6.7
 _TEXT_WIDTH = 110
 _MOST_NUMBERED = 1000
+Part: TypeAlias = View | str
+"""A part of a figure. One that is only HTML is left out of the plain form."""
 
 
 class Cell(NamedTuple):
@@ -57,15 +59,15 @@ def grid(down: str, across: str, columns: Sequence[object], rows: Sequence[Row],
     align = "left" if any(row.label for row in rows) else "right"
 
     def label(html: str, style: str = "") -> str:
-        return block(html, f"{LABEL};line-height:14px;overflow:hidden;{style}")
+        return block(html, f"font-size:11px;white-space:pre;line-height:14px;overflow:hidden;{style}")
 
     def line(row: Row, name: str) -> str:
         number, text = quiet(name[:digits]), escape(name[digits:])
         first = label(number + (f"<b>{text}</b>" if row.bold else text), f"text-align:{align}")
         cells = "".join(_cell(cell, height if numbered and cell.numbered else 0) for cell in row.cells)
-        after = label(escape(row.after), "text-align:left;opacity:.72") if row.after else ""
+        after = label(escape(row.after), f"{MONO};text-align:left;opacity:.72") if row.after else ""
         rest = f"<td colspan={len(columns) + 1 - len(row.cells)} style='padding:0 0 0 4px'>{after}</td>"
-        return _tr(f"<td style='padding:0 6px 0 0'>{first}</td>{cells}{rest}", height)
+        return _tr(f"<td style='padding:0 6px 0 0;{MONO}'>{first}</td>{cells}{rest}", height)
 
     step = 1 if len(columns) <= 16 else 2 if len(columns) <= 32 else 5
     tick = "<td style='padding:0;text-align:center;white-space:nowrap;opacity:.72'>{}</td>".format
@@ -118,8 +120,8 @@ def sentence(text: str) -> View:
     return View(block(escape(text), f"{SMALL};margin-bottom:6px") if text else "", text)
 
 
-def figure(result: Layered, title: str, parts: Iterable[View | str], captions: Iterable[str]) -> View:
-    """A title, `parts`, the captions and the footer. A part that is only HTML is left out of the plain form."""
+def figure(result: Layered, title: str, parts: Iterable[Part], captions: Iterable[str]) -> View:
+    """A title, `parts`, the captions and the footer."""
     views = [View(part, "") if isinstance(part, str) else part for part in parts]
     remarks = list(filter(None, captions))
     html = [block(f"<b>{escape(title)}</b>", f"{SMALL};font-size:13px"), *(view.html for view in views)]

@@ -38,7 +38,7 @@ def head_view(attention: Attention, *, layer: int, head: int, positions: Positio
         spans = selection.cut(attention, chosen, positions, most)
         answer = positions is None and attention.answer_start is not None
         absent = any(attention.tokens[span.start] == MEDIA for span in spans)
-        parts = [
+        parts: list[grids.Part] = [
             heatmap.stylesheet(),
             _over_text(attention, weights, spans if answer else spans[-1:], max(1, cells // 4)),
             _matrix(attention, weights, spans),

@@ -56,7 +56,13 @@ def _figure(lens: Lens, rows: list[int], spans: list[range], described: range) -
         "Each cell of the lens is the likeliest next token if the model stopped after that layer. "
         f"The target is {target}. The last row is its probability after layer {lens.layers[rows[-1]]}."
     )
-    parts = [heatmap.stylesheet(), grids.sentence(_finding(lens, described)), _grid(lens, rows, spans), legend, ranks]
+    parts: list[grids.Part] = [
+        heatmap.stylesheet(),
+        grids.sentence(_finding(lens, described)),
+        _grid(lens, rows, spans),
+        legend,
+        ranks,
+    ]
     return grids.figure(lens, "Logit lens", parts, [about, selection.left_out(lens, rows, spans)])
 
 
@@ -163,7 +169,7 @@ def lens_plot(lens: Lens, *, position: int = -1) -> View:
         for (text, shares), (colour, dash) in zip(lines, [(ORANGE, "solid"), *_RIVALS], strict=False)
     ]
     title = f"The next token after {place(lens, range(at, at + 1))}"
-    heads = f"<b>{plots.escape_label(title)}</b><br>{plots.escape_label(plots.shortened(lens.model.name, 50))}"
+    heads = f"<b>{plots.escape_label(title)}</b><br>{plots.escape_label(plots.shortened(lens.model.label, 50))}"
     layout = plots.titled(heads, None, 340, l=10, r=10, t=84, b=10) | {
         "xaxis": {**plots.AXIS, "title": {"text": "layer"}, "dtick": 1 + (layers[-1] - layers[0]) // 16},
         "yaxis": {**plots.AXIS, "title": {"text": "probability"}, "tickformat": ".3~%", "rangemode": "tozero"},

@@ -20,6 +20,7 @@ from nbkit.views.scales import shade
 _MOST_CELLS, _USUAL_TOKENS, _MOST_TOKENS = 5200, 48, 200
 _LEAST_RANGE = 0.1  # so that a map of nothing but noise stays pale
 _MARKED = 0.1  # of the range
+_STRONGEST = "These are the {} with the strongest effects. "
 
 
 @view_of(Patching)
@@ -36,7 +37,8 @@ def patching_view(patching: Patching, *, layers: Layers = None, positions: Posit
         about = "Each cell is a run of the corrupted text with one head’s output taken from the clean text’s run."
         about += _differences(patching)
         drawn = grids.grid("layer", "head", heads, lines)
-        return _figure(patching, drawn, top, about, selection.left_out(patching, rows, None))
+        rest = _STRONGEST.format("layers") * (len(rows) < len(chosen_rows)) + selection.left_out(patching, rows, None)
+        return _figure(patching, drawn, top, about, rest)
 
     def by_layer(cells: int) -> View:
         rows = selection.spread(chosen_rows, min(cells, 128))
@@ -48,7 +50,7 @@ def patching_view(patching: Patching, *, layers: Layers = None, positions: Posit
             "the clean text’s run. Where the texts differ, a row reads corrupted ← clean."
         )
         rest = selection.left_out(patching, rows, [range(at, at + 1) for at in shown])
-        rest = "These are the tokens with the strongest effects. " * (len(shown) < len(chosen_spans)) + rest
+        rest = _STRONGEST.format("tokens") * (len(shown) < len(chosen_spans)) + rest
         drawn = grids.grid("token", "layer", [patching.layers[row] for row in rows], lines)
         return _figure(patching, drawn, top, about, rest)
 
@@ -136,4 +138,4 @@ def _tint(share: float) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{round(value, 2) + 0:.2f}".replace("-", "−")
+    return f"{round(value, 2) + 0:.2f}"

@@ -166,7 +166,7 @@ def test_patching_is_centred_on_zero_and_names_the_strongest_heads():
     assert opposing[2] > opposing[0]  # blue
     assert restoring[3] == opposing[3] > half[3]
     assert tints["8.1"] == tints["10.2"]
-    assert "Restoring most: 8.0 (0.40), 10.0 (0.20). Working against it: 8.2 (−0.40)." in view.text
+    assert "Restoring most: 8.0 (0.40), 10.0 (0.20). Working against it: 8.2 (-0.40)." in view.text
     assert "The corrupted text has ␣John (2) for ␣Paul." in view.text
     assert row(view, "10 ") == ["10", "0.20", "–", "0.00"]
     assert "Incomplete" not in view.text
