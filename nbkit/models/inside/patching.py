@@ -18,6 +18,7 @@ from nbkit.decoding.multimodal import tile_at
 from nbkit.decoding.scoring import shared_length
 from nbkit.models.inside.activations import read_stream
 from nbkit.models.inside.inspector import Inspector, Text, require_fit
+from nbkit.models.inside.lens import read_lens
 from nbkit.models.partial import keeping
 from nbkit.models.stream import wait_for
 from nbkit.models.window import job_window, require_completed
@@ -26,6 +27,7 @@ from nbkit.views.live import passing_progress
 
 _CHUNKS_A_BATCH = 4
 _QUIET_S = 1.0  # a sweep shorter than this shows no progress
+_FAR_LIKELIER = math.log(100)
 _LEAST_GAP = 1e-3  # in logits; below it, effects would be rounding errors
 
 
@@ -46,6 +48,8 @@ def patch(
     answer, foil = inspector.one_token("answer", tokens[0]), inspector.one_token("foil", tokens[1])
     if answer == foil:
         raise InputError("answer and foil are the same token. Make foil the answer that the corrupted text leads to.")
+    if isinstance(tokens[0], str) and len(inspector.runner.encoder.continuation(f" {tokens[0]}")) == 1:
+        _refuse_lost_space(inspector, clean, answer)
     runner, chosen, unchanged = inspector.runner, inspector.layers(layers), shared_length(clean.ids, corrupted.ids)
 
     def start(text: Text, patches: Sequence[Edit]) -> Job:
@@ -123,6 +127,17 @@ def _pair(inspector: Inspector, *texts: object) -> tuple[Text, Text]:
     if at == len(clean.ids):
         raise InputError("The clean and corrupted texts are the same. Change the word that decides the answer.")
     return clean, corrupted
+
+
+def _refuse_lost_space(inspector: Inspector, clean: Text, answer: int) -> None:
+    """A word without its leading space is another token, whose effects would look just as plausible."""
+    lens = read_lens(inspector, clean, [inspector.anatomy.layers - 1], answer, first=len(clean.ids) - 1)
+    likeliest, margin = lens.top_tokens[0, 0, 0], lens.top_logprobs[0, 0, 0] - lens.logprobs[0, 0]
+    if likeliest == f" {lens.track}" and margin > _FAR_LIKELIER:
+        raise InputError(
+            f"The clean text leads to {likeliest!r}, with a space, and answer is the far less likely {lens.track!r}. "
+            f"Put a space before answer and foil. If you do mean that token, pass its id, {answer}."
+        )
 
 
 def _without_closing(inspector: Inspector, text: Text) -> Text:

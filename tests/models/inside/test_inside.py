@@ -87,8 +87,8 @@ def test_a_vector_of_ones_own_steers(llm, joy):
 
 
 def test_a_direction_is_for_its_own_model_on_any_engine(llm, joy, tiny_folder, tiny_tokenizer):
-    with nbkit.load(tiny_folder, backend="llama_cpp", quantize="q8_0") as quantized:
-        assert quantized.with_steering(joy).info.changes == ("steered at layer 0 × 1",)
+    with nbkit.load(tiny_folder, backend="llama_cpp", quant="q8_0") as quantized:
+        assert quantized.with_steering(joy).info.changes == llm.with_steering(joy).info.changes
     torch.manual_seed(1)
     same_shape = transformers.AutoModelForCausalLM.from_config(tiny.random_model("llama", tiny_tokenizer).config)
     for source, options in [(same_shape, {"tokenizer": tiny_tokenizer}), (SMOL, {})]:
@@ -138,6 +138,17 @@ def test_bad_input_gets_its_cause(llm, call, message):
         call(llm)
 
 
+@pytest.mark.heavy
+def test_an_answer_that_lacks_its_space_is_caught_and_its_id_is_not():
+    texts = "The capital of France is", "The capital of Italy is"
+    with nbkit.load(SMOL, backend="transformers") as llm:
+        with pytest.raises(NbkitError, match=r"leads to ' Paris', with a space.* id, (\d+)") as refusal:
+            llm.patch(*texts, "Paris", " Rome", layers=0)
+        (meant,) = llm.tokenize("Paris")
+        assert str(meant) in str(refusal.value)
+        assert llm.patch(*texts, meant, " Rome", layers=0).answer == "Paris"
+
+
 def test_arrays_that_would_not_fit_are_refused_with_their_size(llm, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 5_000_000)
     with pytest.raises(NbkitError, match=r"4 MB \(2 × 2 × 500 × 500 numbers\).* 5 MB .*layers="):
@@ -147,7 +158,9 @@ def test_arrays_that_would_not_fit_are_refused_with_their_size(llm, monkeypatch)
 
 def test_a_model_whose_lens_misses_its_own_logits_is_refused(tiny_folder, monkeypatch):
     unembed = TransformersEngine.unembed
-    monkeypatch.setattr(TransformersEngine, "unembed", lambda self, stream: unembed(self, stream) * 1.1)
+    monkeypatch.setattr(
+        TransformersEngine, "unembed", lambda self, stream: [1.1 * row for row in unembed(self, stream)]
+    )
     with nbkit.load(tiny_folder, backend="transformers") as llm:
         for look in (llm.lens, llm.attention, llm.activations):
             with pytest.raises(NbkitError, match="does not give the model's own logits"):
