@@ -245,14 +245,14 @@ def save(family, folder, *, for_llama_cpp=False, **changes):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = auto_class(family).from_config(config)
-        _shake(model)
+        shake(model)
     for part in (tokenizer, model):
         part.save_pretrained(folder)
     return folder
 
 
 @torch.no_grad()
-def _shake(model):
+def shake(model):
     """As initialized, attention is nearly flat, and norms and biases do nothing, so mistakes would not show."""
     for weight in model.parameters():
         if weight.ndim == 1:

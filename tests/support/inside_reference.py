@@ -101,7 +101,10 @@ class Reference:
     @torch.no_grad()
     def lens(self, stream):
         """The logprobs that any array of streams gives, over a last axis of the vocabulary."""
-        logits = self.model.get_output_embeddings()(self.model.get_submodule(self._names.norm)(torch.tensor(stream)))
+        normed = self.model.get_submodule(self._names.norm)(torch.tensor(stream))
+        if narrowing := getattr(self.model.get_decoder(), "project_out", None):  # OPT's
+            normed = narrowing(normed)
+        logits = self.model.get_output_embeddings()(normed)
         logits = logits * getattr(self.settings, "logit_scale", 1) / getattr(self.settings, "logits_scaling", 1)
         if cap := getattr(self.settings, "final_logit_softcapping", None):
             logits = cap * torch.tanh(logits / cap)

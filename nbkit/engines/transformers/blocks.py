@@ -12,7 +12,7 @@ import torch
 
 from nbkit.engines.transformers.hooks import Hooks, first_input, first_output
 
-_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "wo")
+_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "wo", "Wo")
 
 
 class UnreadableError(Exception):
@@ -93,7 +93,7 @@ def _trace(modules: Iterable[torch.nn.Module], run: Callable[[], Any], length: i
 
     with Hooks() as hooks:
         for module in modules:
-            hooks.before(module, began)
+            hooks.before(module, began, first=True)  # the user's own hooks count as part of the module
             hooks.after(module, partial(ended, module))
             if any(hasattr(module, name) for name in _PROJECTIONS):
                 hooks.before(module, ask_for_weights)
@@ -109,6 +109,9 @@ def _block(call: _Call, calls: list[_Call], cached_heads: int, length: int) -> B
     innermost, *others = attending
     if any(each.module is innermost.module or innermost.module not in each.module.modules() for each in others):
         return Block(call.module, call.extras, innermost.heads)
+
+    if hasattr(innermost.module, "lambda_q1"):  # differential attention subtracts one head's output from another's
+        return Block(call.module, call.extras, innermost.heads, innermost.module)
 
     def projects(name: str) -> bool:
         given = [each.input for each in calls if each.module is getattr(innermost.module, name, None)]

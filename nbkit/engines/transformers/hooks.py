@@ -11,6 +11,7 @@ import torch
 
 Change: TypeAlias = Callable[[torch.Tensor], "torch.Tensor | None"]
 """Returns the tensor to use in place of the one it is given; or `None`, if it only reads."""
+PreHook: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -28,11 +29,11 @@ class Hooks(ExitStack):
         super().__init__()
         self._thread = threading.get_ident()
 
-    def before(self, module: torch.nn.Module, hook: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    def before(self, module: torch.nn.Module, hook: PreHook, *, first: bool = False) -> None:
         def guarded(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return hook(args, kwargs) if threading.get_ident() == self._thread else None
 
-        self.enter_context(module.register_forward_pre_hook(guarded, with_kwargs=True))
+        self.enter_context(module.register_forward_pre_hook(guarded, prepend=first, with_kwargs=True))
 
     def after(self, module: torch.nn.Module, hook: Callable[[Any], Any]) -> None:
         def guarded(_: Any, __: Any, output: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -55,6 +55,7 @@ class Inside:
         size = model.config.get_text_config().vocab_size
         self._probe = [(20 + step) % size for step in range(min(_PROBE_TOKENS, n_ctx))]
         self._edits: tuple[Sequence[Context], list[TensorEdit]] = ((), [])
+        self._skips_blocks: bool | None = None
 
         def traced() -> Any:
             with Hooks() as hooks:
@@ -89,14 +90,19 @@ class Inside:
             taps.resume_after(self.anatomy.layers - 1, stream[None])
             return self.run([self._probe[:1] * len(stream)])[0][0]
 
-    @cached_property
-    def skips_blocks(self) -> bool:
+    def skips_blocks(self, between_blocks: Callable[[], None]) -> bool:
         """Whether a block needs nothing from earlier ones but the stream. Gemma 4's share their keys, for one."""
+        if self._skips_blocks is None:
+            self._skips_blocks = self._try_skipping(between_blocks)
+        return self._skips_blocks
+
+    def _try_skipping(self, between_blocks: Callable[[], None]) -> bool:
         layers = range(self.anatomy.layers)
 
         def streams(skipped: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
             found: list[torch.Tensor] = []
             with self.hooked() as taps:
+                taps.between_blocks(between_blocks)
                 taps.last_logits_only()
                 for layer in layers:
                     if layer in skipped:
@@ -211,6 +217,8 @@ def joined(parts: Iterable[torch.Tensor], site: str, length: int) -> torch.Tenso
     padded: list[torch.Tensor] = []
     end = length
     for part in reversed(list(parts)):  # a sliding window has dropped the earliest keys
+        if part.shape[-1] > end:
+            raise InputError("This model attends to more keys than the text has tokens. Use lens, or patch.")
         padded.insert(0, torch.nn.functional.pad(part, (end - part.shape[-1], length - end)))
         end -= part.shape[1]
     return torch.cat(padded, 1)

@@ -63,7 +63,9 @@ def _is_placeholder(layer: Any) -> bool:
 
 
 def is_attention_only(cache: Any) -> bool:
-    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None]) if not _is_placeholder(layer)}
+    if type(cache) is not DynamicCache:  # a subclass may keep recurrent state beside its layers, as MiniMax's does
+        return False
+    kinds = {type(layer).__name__ for layer in cache.layers if not _is_placeholder(layer)}
     return kinds <= {"PreallocatedLayer", "DynamicLayer", "DynamicSlidingWindowLayer"}
 
 

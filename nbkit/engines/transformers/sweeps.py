@@ -80,7 +80,7 @@ class SweepRunner:
             for layer in layers:
                 taps.at("stream", layer, partial(keep, layer))
 
-        if layers and len(self._sweep.ids) - self._shared <= self._span and self._inside.skips_blocks:
+        if layers and len(self._sweep.ids) - self._shared <= self._span and self._inside.skips_blocks(self._check):
             self._read(1, self._shared, len(self._sweep.ids), self._prefix_for(1), tap)
         return streams
 
