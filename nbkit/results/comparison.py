@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelReading:
-    """One model's tokens of the text, with `kl` from the reference at each. `limit` says why figures are missing."""
+    """One model's tokens of the text, with `kl` from the reference at each. `limit` says why figures are missing.
+
+    If layers were compared, `relative_error` and `cosine` have a number for each.
+    """
 
     name: str
     model: ModelInfo
@@ -29,6 +32,8 @@ class ModelReading:
     answer: Generation | None = None
     decoding_speed: float | None = None
     memory_bytes: int | None = None
+    relative_error: list[float] | None = None
+    cosine: list[float] | None = None
 
 
 class Difference(NamedTuple):
@@ -45,7 +50,8 @@ class Difference(NamedTuple):
 class Comparison(Displayed):
     """How several models score the same text, token by token. `nbkit.compare` returns it.
 
-    A notebook shows the summary, a heatmap of KL divergence for each model, and the tokens that differ most.
+    A notebook shows the summary, a heatmap of KL divergence for each model, and the tokens that differ most. If
+    layers were compared, it also charts each model's error by layer.
 
     Attributes:
         text: The text that every model scored.
@@ -78,6 +84,31 @@ class Comparison(Displayed):
 
         rows = [summary_row(reading, self.readings[0]) for reading in self.readings]
         return pd.DataFrame(rows, pd.Index([reading.name for reading in self.readings], name="model"), dtype=float)
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """A DataFrame with a row for each model and layer. It is empty unless `compare` had `layers=True`.
+
+        Returns:
+            The columns `model`, `layer`, `relative_error` and `cosine`. They set the model's residual stream after
+            that block against the reference's: the mean over positions of ‖model − reference‖ / ‖reference‖, and of
+            the cosine. A prompt's positions count too, but for those of images and sounds.
+
+        Examples:
+            >>> models = {"whole": llm, "cut": llm.without_heads([(9, 6)])}
+            >>> layers = nbkit.compare(models, text="One, two, three, four.", layers=True).layers
+            >>> layers[layers.relative_error > 1e-4][["model", "layer"]].values.tolist()[:2]
+            [['cut', 9], ['cut', 10]]
+        """
+        import pandas as pd
+
+        rows = [
+            (each.name, layer, *figures)
+            for each in self.readings
+            for layer, figures in enumerate(zip(each.relative_error or [], each.cosine or [], strict=True))
+        ]
+        kinds = {"model": str, "layer": int, "relative_error": float, "cosine": float}
+        return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
 
     @property
     def answers(self) -> dict[str, Generation]:

@@ -1,7 +1,8 @@
-"""A comparison: the summary, each model's heatmap of KL over the same text, and the worst tokens."""
+"""A comparison: the summary, any errors by layer, each model's heatmap of KL over the text, and the worst tokens."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -11,6 +12,7 @@ from nbkit.core.tokens import Token
 from nbkit.results.comparison import Comparison, Difference, ModelReading, same_tokens, summary_row, token_differences
 from nbkit.results.display import view_of
 from nbkit.views import formats, heatmap, markup
+from nbkit.views.layer_errors import layer_errors_view
 from nbkit.views.markup import MONO, SMALL, View, block, escape, quoted, visible
 from nbkit.views.plots import shortened
 from nbkit.views.report_parts import heading, named, quiet
@@ -24,6 +26,8 @@ _KL = Scale(
     [("0.001", 0.001), ("0.01", 0.01), ("0.1", 0.1), ("1+ nats", 1)],
 )
 _WORST = 8
+_MOST_BYTES = 490_000
+_MOST_CHARACTERS = 20_000
 _RELATIVE = ("kl_mean", "kl_max", "top1_agreement")
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "kl_mean": ("mean KL", "{:.2g}".format),
@@ -38,6 +42,16 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 @view_of(Comparison)
 def comparison_view(comparison: Comparison, hints: Sequence[str] = ()) -> View:
+    """A long text is cut to what keeps the view within its size."""
+    most = max(len(each.tokens or []) + len(each.answer.tokens if each.answer else []) for each in comparison.readings)
+    while True:
+        view = _view(comparison, hints, most)
+        if (size := len(json.dumps(view._repr_mimebundle_()))) <= _MOST_BYTES or not most:
+            return view
+        most = int(0.9 * most * _MOST_BYTES / size)
+
+
+def _view(comparison: Comparison, hints: Sequence[str], most: int) -> View:
     reference, heads = comparison.readings[0], [head for head, _ in _COLUMNS.values()]
     rows = [
         [each.name, each.model.engine, *_cells(summary_row(each, reference), is_reference=each is reference)]
@@ -48,22 +62,29 @@ def comparison_view(comparison: Comparison, hints: Sequence[str] = ()) -> View:
     columns = [[named(name, engine), *figures] for name, engine, *figures in rows]
     summary = markup.table(zip(["", *map(quiet, heads)], *columns, strict=True), cell="vertical-align:top")
     remarks, verdict = [*hints, *comparison.notes], _verdict(comparison)
+    layers = layer_errors_view(comparison.readings)
     lead = block(escape(verdict), f"{SMALL};font-size:13px;margin-bottom:6px")
-    parts = [heatmap.stylesheet(), markup.notes(remarks), lead, summary]
+    parts = [heatmap.stylesheet(), markup.notes(remarks), lead, summary, layers.html]
     others = {each.name: token_differences(each, reference) for each in comparison.readings[1:]}
     styles: set[str] = set()
     for reading in comparison.readings[1:]:
-        differences = others[reading.name]
+        differences = others[reading.name][:most]
         if same_tokens(reading, reference):
             styles.update(map(_style, differences))
             spans = "".join(heatmap.styled_span(d.token, _style(d), _details(d)) for d in differences)
             parts += [heading(escape(f"{reading.name} against {reference.name}")), block(spans, heatmap.TEXT)]
+            parts.append(_left_out(others[reading.name], most))
     if styles:
         parts += [heatmap.legend_for(styles, _KL, [(_CHANGED, "top token changed")]), _worst(others)]
     aligned = all(same_tokens(each, reference) for each in comparison.readings)
-    parts.append(_side_by_side(comparison.readings, is_open=not aligned))
-    text = [*remarks, verdict, markup.aligned([["model", "engine", *heads], *rows]), comparison.text]
-    return View(markup.card(*parts), visible("\n\n".join(text)))
+    parts.append(_side_by_side(comparison.readings, most, is_open=not aligned))
+    shown = comparison.text[:_MOST_CHARACTERS] + "…" * (len(comparison.text) > _MOST_CHARACTERS)
+    text = [*remarks, verdict, markup.aligned([["model", "engine", *heads], *rows]), layers.text, shown]
+    return View(markup.card(*parts), visible("\n\n".join(filter(None, text))))
+
+
+def _left_out(tokens: Sequence[object], most: int) -> str:
+    return markup.notes([f"The first {most:,} of {len(tokens):,} tokens are shown."] if len(tokens) > most else [])
 
 
 def _cells(figures: dict[str, float | None], *, is_reference: bool) -> list[str]:
@@ -126,16 +147,17 @@ def _worst(others: dict[str, list[Difference]]) -> str:
     return heading("Worst tokens") + markup.table([heads, *rows]) if rows else ""
 
 
-def _side_by_side(readings: Sequence[ModelReading], *, is_open: bool) -> str:
+def _side_by_side(readings: Sequence[ModelReading], most: int, *, is_open: bool) -> str:
     """Each model's own answer; or else the text in its own tokens."""
     columns = []
     for reading in readings:
         tokens = reading.answer.tokens if reading.answer else reading.tokens if is_open else None
         if tokens:
             if any(token.logprob is not None for token in tokens):
-                body = heatmap.tinted(tokens, SCALES["probability"])
+                body = heatmap.tinted(tokens[:most], SCALES["probability"])
             else:
-                body = formats.as_text("".join(token.text for token in tokens))
+                body = formats.as_text("".join(token.text for token in tokens[:most]))
+            body += _left_out(tokens, most)
             style = "display:inline-block;vertical-align:top;width:47%;min-width:260px;margin-right:2%"
             columns.append(f"<div style='{style}'>{heading(escape(reading.name))}{body}</div>")
     label = "Each model's own answer" if readings[0].answer else "The text in each model's tokens"
