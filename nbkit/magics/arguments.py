@@ -15,7 +15,7 @@ from nbkit.core.errors import InputError
 from nbkit.magics.words import Word, begins_option, split
 
 _MAY_HOLD_SPACES = {"TEXT", "PATTERN", "SCHEMA", "GRAMMAR", "TEMPLATE", "IMAGE", "FILE", "KEY=VALUE"}
-_PLAIN_VALUE = re.compile(r"[-+]?[\d.,]*\d|true|false|yes|no|on|off|none", re.IGNORECASE)
+_PLAIN_VALUE = re.compile(r"[-+]?[\d.,-]*\d|true|false|yes|no|on|off|none", re.IGNORECASE)
 
 
 class Bare(str):

@@ -49,6 +49,9 @@ class Cell:
         resolve(self.options, self.variables)
         self.variable: str | None = self.take("output")
         self.literal: bool = self.take("literal", False)
+        if "strength" in self.options and "steer" not in self.options:
+            raise InputError("--strength says how hard to steer. Add --steer DIRECTION.")
+        self._direction, self._strength = self.take("steer"), self.take("strength", 1.0)
         self.hints: list[str] = []
         self._defaults: dict[str, Any] = {}
 
@@ -113,7 +116,14 @@ class Cell:
         return derive(config, **{name: CONFIGURABLE[name].default for name in left_out})
 
     def language_model(self, *, sees: bool) -> LLM:
-        """The model that the line names, or else the current one, or else the default. It is loaded if need be."""
+        """The model that the line names, or else the current one, or else the default. It is loaded if need be.
+
+        Under `--steer`, this is a variant of it, which lasts for as long as something refers to it.
+        """
+        model = self._chosen_model(sees=sees)
+        return model if self._direction is None else model.with_steering(self._direction, self._strength)
+
+    def _chosen_model(self, *, sees: bool) -> LLM:
         preferred = self.notebook.default_model
         if not sees:
             return self.models.pick(LLM, self.names, preferred or default_model(), self.output, self.hints)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from IPython.core import completer
@@ -11,6 +11,7 @@ from nbkit.engines.llamacpp.convert import QUANTS
 from nbkit.engines.registry import backend_names
 from nbkit.magics.arguments import Command
 from nbkit.magics.registry import ModelRegistry
+from nbkit.magics.variables import directions_in
 from nbkit.models.base import open_models
 from nbkit.models.loading import default_model
 from nbkit.sources.hub import cached_repos
@@ -26,7 +27,7 @@ _VALUES: dict[str, Iterable[str]] = {
 
 def add_completion(shell: Any, registry: ModelRegistry, commands: list[Command]) -> None:
     def words(line: str, start: str) -> list[str]:
-        return [word for word in _candidates(line, registry, commands) if word.startswith(start)]
+        return [word for word in _candidates(line, registry, commands, shell.user_ns) if word.startswith(start)]
 
     def nbkit_matcher(context: Any) -> dict[str, Any]:
         found = words(context.text_until_cursor, context.token)
@@ -43,12 +44,14 @@ def add_completion(shell: Any, registry: ModelRegistry, commands: list[Command])
         shell.Completer.magic_arg_matchers.append(nbkit_argument_matcher)
 
 
-def _candidates(line: str, registry: ModelRegistry, commands: list[Command]) -> list[str]:
+def _candidates(line: str, registry: ModelRegistry, commands: list[Command], variables: Mapping[str, Any]) -> list[str]:
     *before, word = line.lstrip().replace("=", " ").split(" ")
     command = next((command for command in commands if before[:1] == [command.name]), None)
     if command is None:
         return []
     option = command.flags.get(before[-1])
+    if option and option.name == "steer":
+        return directions_in(variables)
     if option and option.metavar:
         return list(backend_names() if option.name == "backend" else option.choices or _VALUES.get(option.name, ()))
     if word.startswith("-") or len(before) > command.most_positionals:

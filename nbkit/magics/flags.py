@@ -9,10 +9,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from nbkit.core import checks
 from nbkit.core.config import EFFORTS, PROMPT_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.options import Option, Options, options_of
 from nbkit.magics.arguments import Flag
+from nbkit.models.inside.steering import MAX_STRENGTH
 from nbkit.views.scales import SCALES
 
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
@@ -35,6 +37,22 @@ def _pair(text: str) -> tuple[str, object]:
 
 def _unescaped(text: str) -> str:
     return re.sub(r"\\([ntr\\])", lambda match: _ESCAPES[match[1]], text)
+
+
+def _strength(text: str) -> float:
+    return checks.real("--strength", float(text), -MAX_STRENGTH, MAX_STRENGTH)
+
+
+def _layers(text: str) -> range:
+    ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text)
+    if not (layers := ends and range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+        checks.refuse("--layers", "numbers from 0 up, or rising ranges of them, as in 0,5,10-12", text)
+    return layers
+
+
+def _token(text: str) -> str:
+    """A token may be pasted as the views spell it."""
+    return _unescaped(text).translate(str.maketrans("␣↵⇥", " \n\t"))
 
 
 # The fields of `Flag` for the options that are typed as more than one plain value.
@@ -87,6 +105,19 @@ PROMPT_FLAGS = [
     Flag("--no-think", "Switch thinking off.", key="think", value=False),
     Flag("--image IMAGE", "An image or video: a variable, file or URL. Repeatable.", key="images", repeats=True),
     LITERAL,
+]
+STEER_FLAGS = [
+    Flag("--steer DIRECTION", "Steer the model with the `Direction` in this variable.", repeats=True, variable=True),
+    Flag("--strength X", "With `--steer`: multiply it by this. Below 0 steers away. Default: 1.", _strength),
+]
+LENS_FLAGS = [
+    Flag(
+        "--track TOKEN",
+        "Follow this token through the lens. A bare word gets its leading space; one in quotes is taken as typed.",
+        _token,
+        variable=True,
+    ),
+    Flag("--layers N ...", "Look at these layers only, as in `0,5,10-12`.", _layers, many=True),
 ]
 BY = Flag("--by WHAT", "Tint by `probability` (the default), `entropy` or `rank`.", choices=tuple(SCALES))
 PROFILE_FLAGS = [

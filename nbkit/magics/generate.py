@@ -14,8 +14,18 @@ from nbkit.core.options import derive, options_of
 from nbkit.core.tokens import StopReason
 from nbkit.magics.arguments import Command, Flag
 from nbkit.magics.cell import Cell, with_images
-from nbkit.magics.flags import BY, PROFILE_FLAGS, PROMPT_FLAGS, flags_of, output_flag, variable_name
+from nbkit.magics.flags import (
+    BY,
+    LENS_FLAGS,
+    PROFILE_FLAGS,
+    PROMPT_FLAGS,
+    STEER_FLAGS,
+    flags_of,
+    output_flag,
+    variable_name,
+)
 from nbkit.magics.imagine import imagine
+from nbkit.magics.inside import answer_lens
 from nbkit.magics.map import over
 from nbkit.media.prompts import checked_prompt
 from nbkit.models.base import client_of
@@ -31,7 +41,13 @@ from nbkit.views.scales import SCALES
 from nbkit.widgets.entry import explore
 
 # The variable that each of these flags fills, besides _gen.
-_VARIABLES = {"imagine": "_simit", "imagine_with": "_simit", "occlusion": "_occlusion", "explore": "_explorer"}
+_VARIABLES = {
+    "imagine": "_simit",
+    "imagine_with": "_simit",
+    "occlusion": "_occlusion",
+    "lens": "_lens",
+    "explore": "_explorer",
+}
 
 
 def _grid(text: str) -> tuple[int, int]:
@@ -56,6 +72,9 @@ GENERATE = Command(
             value=GRID,
             optional=r"[-+]?\d[\d.,x*\N{MULTIPLICATION SIGN}]*",
         ),
+        Flag("--lens", "Add the logit lens of the answer: how each of its tokens formed, layer by layer."),
+        *LENS_FLAGS,
+        *STEER_FLAGS,
         Flag("--chat NAME", "Carry on the conversation in this variable.", variable_name),
         Flag("--explore", "Add the explorer, to branch on any token."),
         Flag("--over FRAME", "Run the body on every row of this DataFrame, filling in `{{column}}`."),
@@ -80,6 +99,8 @@ def generate(cell: Cell) -> None:
     options = cell.options
     if "checkpoint" in options and "over" not in options:
         raise InputError("--checkpoint keeps the rows of a table. Add --over FRAME.")
+    if "lens" not in options and (stray := options.keys() & {"track", "layers"}):
+        raise InputError(f"--{min(stray)} is for the lens of the answer. Add --lens.")
     with cell.replacing("_gen", *map(_VARIABLES.get, options)) as begin:
         if "imagine" in options or "imagine_with" in options:
             imagine(cell)
@@ -93,6 +114,7 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     prompt, images = cell.prompt(), cell.images()
     form, by, profile = map(cell.setting, ("format", "by", "profile"))
     grid, exploring, chat_name = map(cell.take, ("occlusion", "explore", "chat"))
+    lens, track, layers = map(cell.take, ("lens", "track", "layers"))
     chat, config = _chat(cell, chat_name), cell.config()
     sees = bool(images) or not isinstance(prompt, str) or has_images(chat or [])
     if grid and not sees:
@@ -100,6 +122,7 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     client = client_of(model := cell.language_model(sees=sees))
     if exploring or grid:
         client.engine_runner()  # refused now, not after the answer
+    show_lens = lens and answer_lens(cell, client, track, layers)
     turn, mapped = None, 0
     if chat is None:
         checked = client.check_prompt(prompt, images)
@@ -128,6 +151,8 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
 
     begin()
     cell.watch(job, keep, SCALES[by] if form == "heatmap" else None)
+    if show_lens:
+        show_lens(job.result())
     if grid:
         output = LiveOutput()
         occlusion = occlude(client.engine_runner(), job.result(), grid, mapped % len(job.images), output)

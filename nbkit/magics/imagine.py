@@ -27,7 +27,7 @@ def imagine(cell: Cell) -> None:
     if not images and isinstance(body, str):
         raise InputError("--imagine needs a picture to ask about. Add one with --image.")
     cell.take("imagine")
-    cell.refuse_with("imagine", ("chat", "explore", "occlusion", "over", "raw", "format", "profile"))
+    cell.refuse_with("imagine", ("chat", "explore", "occlusion", "lens", "over", "raw", "format", "profile"))
     parts = [body] if isinstance(body, str) else body
     if not any(isinstance(part, str) and part.strip() for part in parts):
         raise InputError("--imagine needs a question. Write it under the first line.")

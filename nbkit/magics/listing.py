@@ -6,7 +6,7 @@ from nbkit.core.config import changed_options
 from nbkit.engines.capability_table import capability_table
 from nbkit.engines.registry import backends
 from nbkit.magics.registry import AnyModel, ModelRegistry
-from nbkit.models.base import open_models
+from nbkit.models.base import client_of, open_models
 from nbkit.models.llm import LLM
 from nbkit.views import markup
 from nbkit.views.markup import QUIET, View, block, escape, visible
@@ -51,10 +51,18 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
     return f"<div>{''.join(parts)}</div>"
 
 
+def _source(model: AnyModel, registry: ModelRegistry) -> str:
+    """A variant is named after the model whose weights it runs on, so that it is not taken for a second copy."""
+    if (parent := client_of(model).parent) is None:
+        return model.info.source
+    names = [name for other in open_models() if client_of(other) is parent for name in registry.names_of(other)]
+    return f"variant of {names[0] if names else model.info.name} (shares its weights)"
+
+
 def listing_view(registry: ModelRegistry) -> View:
     models = [
         [
-            model.info.source,
+            _source(model, registry),
             model.info.engine,
             f"{model.info.n_ctx:,}" if model.info.n_ctx else "",
             ", ".join([*registry.names_of(model), *(["(current)"] if registry.is_current(model) else [])]),

@@ -22,7 +22,7 @@ def over(cell: Cell) -> None:
     The frame of answers is left in `_gen` and in `-o`'s variable, even after an interrupt.
     """
     variables = cell.variables
-    cell.refuse_with("over", ("chat", "explore", "occlusion", "profile", "format", "by"))
+    cell.refuse_with("over", ("chat", "explore", "occlusion", "lens", "profile", "format", "by"))
     frame, checkpoint = as_frame(_frame_named(typed := cell.take("over"), variables)), cell.take("checkpoint")
     if cell.variable == typed:
         raise InputError(f"-o {typed} would replace the frame with its answers. Choose another name.")

@@ -34,7 +34,7 @@ def load_model(cell: Cell) -> None:
         current = models.open(names[0] if names else None, options)
     elif latest := models.latest():
         current = models.vary(latest, options)
-    elif not options and (loaded := open_models()):  # from Python
+    elif not options and (loaded := [model for model in open_models() if not model.info.changes]):  # from Python
         current = loaded[-1]
     else:
         current = models.open(cell.notebook.default_model or default_model(), options)
@@ -45,6 +45,9 @@ def load_model(cell: Cell) -> None:
 
 
 def unload(cell: Cell) -> None:
-    """Free the model with this variable name or source; with no name, all of them."""
-    freed = ", ".join(model.info.name for model in cell.models.unload(cell.names[0] if cell.names else None))
+    """Free the model with this variable name or source; with no name, all of them.
+
+    A model's variants go with it. Unloading a variant leaves its parent.
+    """
+    freed = ", ".join(model.info.label for model in cell.models.unload(cell.names[0] if cell.names else None))
     cell.show(listing.line_view(f"Unloaded {freed}." if freed else "No model is loaded."))

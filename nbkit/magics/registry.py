@@ -93,6 +93,11 @@ class ModelRegistry:
         """What `%model options` means: the current model, loaded as before but for these. It takes its place."""
         if not options:
             return model
+        if client_of(model).parent:
+            raise InputError(
+                f"That is a variant ({', '.join(model.info.changes)}), which has no weights of its own to load. "
+                f"Load its source with those options, and make the variant again: %model {model.info.source} ..."
+            )
         recipe = next((key for key, loaded in self._loaded.items() if loaded is model), client_of(model).loaded_as)
         if recipe is None:
             raise InputError(f"{model.info.name} was made in memory, so it cannot be loaded again. Name a source.")
@@ -101,7 +106,7 @@ class ModelRegistry:
         if source and options.keys() & {"quant", "dtype"}:
             source = _without_variant(source)
         varied = self.open(source, vars(registry.varied(config, model.info.backend, options)))
-        if varied is not model and not self.names_of(model):
+        if varied is not model and not self.names_of(model) and not variants_of(model):
             model.close()
         return varied
 
@@ -117,7 +122,9 @@ class ModelRegistry:
         return self.use(model)
 
     def unload(self, name: str | None) -> list[AnyModel]:
-        models = open_models() if name is None else self.matching(name)
+        """Returns the models that were closed. A variant goes with its parent, and leaves it if it goes alone."""
+        before = open_models()
+        models = before if name is None else self.matching(name) or self.matching(name, variants=True)
         if name is not None and name not in self._variables:
             # A source spares the copies that have a name of their own, while there are others.
             models = [model for model in models if not self.names_of(model)] or models
@@ -128,18 +135,20 @@ class ModelRegistry:
             )
         for model in models:
             model.close()
-        return models
+        return [model for model in before if model.closed]
 
     def names_of(self, model: AnyModel) -> list[str]:
         return [name for name, value in self._variables.items() if value is model and not name.startswith("_")]
 
-    def matching(self, name: str) -> list[AnyModel]:
+    def matching(self, name: str, *, variants: bool = False) -> list[AnyModel]:
+        """The model in a variable, or those from a source. A source does not mean their `variants` unless asked."""
         value = self._variables.get(name, name)
         if isinstance(value, Model):
             return [] if value.closed else [value]
         source = os.fspath(value) if isinstance(value, (str, os.PathLike)) else name
         given = [model for (typed, _), model in self._loaded.items() if typed == source]  # such as a server's URL
-        return [model for model in open_models() if model in given or source in (model.info.source, model.info.name)]
+        models = [model for model in open_models() if variants or not client_of(model).parent]
+        return [model for model in models if model in given or source in (model.info.source, model.info.name)]
 
     def named(self, name: str) -> AnyModel | str:
         """The model in a variable, or else the source that the name is or holds."""
@@ -158,6 +167,10 @@ class ModelRegistry:
             f"{name} holds a {type(value).__name__}, not an nbkit model or a source. "
             "For a transformers model, use nbkit.load(model, tokenizer=tokenizer)."
         )
+
+
+def variants_of(model: AnyModel) -> list[AnyModel]:
+    return [other for other in open_models() if client_of(other).parent is client_of(model)]
 
 
 def _without_variant(source: str) -> str:

@@ -7,7 +7,7 @@ from nbkit.core.config import PROMPT_OPTIONS, SCORE_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.magics.arguments import Command, Flag
 from nbkit.magics.cell import Cell, with_images
-from nbkit.magics.flags import BY, PROFILE_FLAGS, PROMPT_FLAGS, flags_of, output_flag
+from nbkit.magics.flags import BY, PROFILE_FLAGS, PROMPT_FLAGS, STEER_FLAGS, flags_of, output_flag
 from nbkit.media.parts import PartReader
 from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
@@ -23,6 +23,7 @@ SCORE = Command(
         Flag("--echo", "Score the prompt too."),
         *flags_of(GenerationConfig, set(SCORE_OPTIONS).difference(PROMPT_OPTIONS)),
         *PROMPT_FLAGS,
+        *STEER_FLAGS,
         BY,
         *PROFILE_FLAGS,
     ],
@@ -33,6 +34,7 @@ COMPARE = Command(
     [
         output_flag("Comparison"),
         Flag("--text", "The body is the text to force, not a prompt."),
+        Flag("--layers", "Also chart how far each model's residual stream is from the first's, layer by layer."),
         Flag("-n --max-tokens N", "The most tokens to generate. Default: 128.", int),
         Flag("-t --temperature T", "The temperature of each model's answer. Default: 0, which is greedy.", float),
         *flags_of(GenerationConfig, ("seed", "stop")),
@@ -70,7 +72,7 @@ def compare(cell: Cell) -> None:
     Each is a variable or a source. The body is a prompt, and the first model's greedy answer is what is forced.
     The result is also in _comparison.
     """
-    is_text = cell.take("text", False)
+    is_text, layers = cell.take("text", False), cell.take("layers", False)
     body = cell.prompt(text_only=is_text)
     if images := cell.images():
         if is_text:
@@ -83,8 +85,7 @@ def compare(cell: Cell) -> None:
         models = {name: cell.models.find(name, LLM) for name in cell.names}
         for model in models.values():  # all get the same prompt, so what one cannot take, none gets
             config = cell.fitted(config, model, refusing=False)
-        begin()
         prompt, text = (None, body) if is_text else (body, None)
-        comparison = compare_checked(models, config, cell.options, prompt=prompt, text=text)
+        comparison = compare_checked(models, config, cell.options, prompt=prompt, text=text, layers=layers, begin=begin)
     cell.keep("_comparison", comparison)
     cell.show(comparison_view(comparison, cell.hints))

@@ -16,6 +16,7 @@ from nbkit.core.options import Option, options_of
 from nbkit.magics.listing import line_view
 from nbkit.magics.raw_cells import RawCells
 from nbkit.magics.registry import ModelRegistry
+from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.views.formats import FORMATS
 from nbkit.views.scales import SCALES
@@ -47,7 +48,7 @@ class NbkitMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self.models, self.raw_cells = ModelRegistry(shell.user_ns), RawCells(shell)
-        self._reported: weakref.WeakKeyDictionary[LLM, set[tuple[str, object]]] = weakref.WeakKeyDictionary()
+        self._reported: weakref.WeakKeyDictionary[object, set[tuple[str, object]]] = weakref.WeakKeyDictionary()
 
     def defaults_for(self, options: Mapping[str, Any], names: Collection[str] = CONFIGURABLE) -> dict[str, Any]:
         """The values that are set for these `names`, less those that a cell's `options` override or rule out."""
@@ -59,8 +60,8 @@ class NbkitMagics(Magics):
         return {name: value for name in names if name not in unsuited and (value := getattr(self, name)) is not None}
 
     def report_left_out(self, model: LLM, names: Collection[str], reason: str) -> None:
-        """Once for each model, value and reason. `reason` is completed by "it" or "them"."""
-        reported = self._reported.setdefault(model, set())
+        """Once for each model with its variants, value and reason. `reason` is completed by "it" or "them"."""
+        reported = self._reported.setdefault(client_of(model).root, set())
         if new := sorted(name for name in names if (reason + name, getattr(self, name)) not in reported):
             reported.update((reason + name, getattr(self, name)) for name in new)
             verb, pronoun = ("is", "it") if len(new) == 1 else ("are", "them")

@@ -14,6 +14,7 @@ from nbkit.core import checks, placeholders
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.placeholders import Placeholder
 from nbkit.magics.arguments import Bare
+from nbkit.results.direction import Direction
 
 
 def resolve(options: dict[str, Any], variables: Mapping[str, Any]) -> None:
@@ -31,6 +32,10 @@ def resolve(options: dict[str, Any], variables: Mapping[str, Any]) -> None:
         elif name in ("system", "prompt"):
             options[name] = reader.text(f"--{name}", value)
         elif name == "imagine_with":
+            options[name] = reader.value(value)
+        elif name == "steer":
+            options[name] = reader.direction(value)
+        elif name == "track" and placeholders.whole(value):
             options[name] = reader.value(value)
         elif name in ("template_args", "engine_args"):
             options[name] = {key: reader.value(each) if isinstance(each, str) else each for key, each in value.items()}
@@ -89,6 +94,21 @@ class _Reader:
             checks.refuse(f"--{name} {word}", f"a {name}", value)
         return value
 
+    def direction(self, words: list[str]) -> Direction:
+        if len(words) > 1:
+            raise InputError("--steer takes one direction. For more, name a variant: llm.with_steering(a) makes one.")
+        named = placeholders.whole(word := words[0]) or placeholders.whole(f"{{{{{word}}}}}")
+        if named is None:
+            raise InputError(f"--steer takes a variable, and nothing is evaluated. Put {word[:40]} in one first.")
+        make = f"{named.name} = llm.direction(toward, away)"
+        if named.name not in self._variables:
+            hint = did_you_mean(named.name, directions_in(self._variables)) or f" Make one first: {make}"
+            raise InputError(f"--steer {named.name} names no variable.{hint}")
+        if not isinstance(value := self._held(named), Direction):
+            cure = "Make one with llm.direction(toward, away), or nbkit.Direction(vector=..., layer=...)."
+            raise InputError(f"--steer needs a Direction, and {word} is of the kind {type(value).__name__}. {cure}")
+        return value
+
     def _named(self, word: str) -> Placeholder | None:
         """The variable, or the part of one, that a word names without quotes or braces."""
         named = placeholders.whole(f"{{{{{word}}}}}") if isinstance(word, Bare) else None
@@ -99,6 +119,10 @@ class _Reader:
         if not placeholder.steps and placeholder.name in self._variables:
             return self._variables[placeholder.name]
         return placeholder.value(self._variables)
+
+
+def directions_in(variables: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in variables.items() if isinstance(value, Direction) and not name.startswith("_")]
 
 
 def _is_text(value: object) -> bool:
