@@ -23,7 +23,8 @@ def flash_weights(node: Tensor, rows: int) -> tuple[Floats, NDArray[Any]]:
     query, bias = query[:, -rows:], bias[:, :count][:, -rows:]
     seen = np.flatnonzero(np.isfinite(bias).any(axis=(0, 1)))
     cells = listed.read().ravel()[seen] if listed else seen
-    grouped = query.reshape(len(key), -1, width) @ key[:, cells].astype(np.float32).transpose(0, 2, 1)
+    # Not a matrix product, whose threads would fight llama.cpp's for the cores.
+    grouped = np.einsum("hqd,hkd->hqk", query.reshape(len(key), -1, width), key[:, cells].astype(np.float32))
     scores = grouped.reshape(*query.shape[:2], len(cells)) * np.float32(scale)
     if cap:
         scores = cap * np.tanh(scores / cap)

@@ -1,4 +1,4 @@
-"""llama.cpp's eval callback, which is on a context only while that context needs it."""
+"""llama.cpp's eval callback, which sees each node of a graph before it is computed, and chosen ones after."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from nbkit.core.errors import InputError
 from nbkit.engines.llamacpp.inside.tensors import Name, Tensor, has_known_layout
 
 Handler: TypeAlias = Callable[[Tensor], None]
-_PLAIN_CALLS = 4  # before the callback comes off; so it stays while a variant and its parent take turns
-_SEARCHED_WORDS = 64  # far fewer than a context has
 
 
 class Watch:
@@ -29,25 +27,24 @@ class Watch:
 
 
 class Hook:
-    """One callback for all the contexts of a model, whose settings are `params`."""
+    """One callback for all the contexts of a model, whose settings are `params`. It calls their `usual` one too."""
 
     def __init__(self, params: Any) -> None:
         if not has_known_layout():
-            _refuse_version()
-        self._marker, self._usual = params.cb_eval_user_data, params.cb_eval
+            refuse_version()
+        self.marker, self.usual = params.cb_eval_user_data, params.cb_eval
         self._before: list[Handler] = []
         self._after: dict[bytes, list[Handler]] = {}
         self._met: set[bytes] = set()
         self._error: BaseException | None = None
-        self._plain_calls: dict[int, int] = {}
         self.callback = self._callback()
 
     @contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
         """Around a call on a context that has the callback. What a handler raises is raised here."""
         self._before += watch.before
-        if self._usual:
-            self._before.append(lambda tensor: self._usual(ctypes.addressof(tensor), True, None))
+        if self.usual:
+            self._before.append(lambda tensor: self.usual(ctypes.addressof(tensor), True, None))
         self._after.update(watch.after)
         self._met.clear()
         try:
@@ -60,31 +57,6 @@ class Hook:
             raise error
         if missed := watch.after.keys() - self._met:
             raise InputError(f"llama.cpp did not compute {min(missed).decode()} for this input. Use transformers.")
-
-    def attach(self, context: Any) -> None:
-        """Give the callback to a context that was made without it."""
-        if context not in self._plain_calls:
-            self._replace(context, self._usual, self.callback)
-        self._plain_calls[context] = 0
-
-    def release(self, context: Any) -> bool:
-        """Note a call that needs no callback, and return whether the context still has it."""
-        if context not in self._plain_calls:
-            return False
-        self._plain_calls[context] += 1
-        if self._plain_calls[context] > _PLAIN_CALLS:
-            self._replace(context, self.callback, self._usual)
-            del self._plain_calls[context]
-        return context in self._plain_calls
-
-    def _replace(self, context: Any, old: Any, new: Any) -> None:
-        """llama.cpp has no setter for it. In the context's settings, it is just before its user data."""
-        words = (ctypes.c_void_p * _SEARCHED_WORDS).from_address(context)
-        found = [at for at in range(_SEARCHED_WORDS - 1) if words[at : at + 2] == [_address(old), self._marker]]
-        if len(found) != 1:
-            _refuse_version()
-        words[found[0]] = _address(new)
-        lib.llama_set_adapter_cvec(context, None, 0, 0, 0, 0)  # drops the last graph, which has the old callback
 
     def _callback(self) -> Any:
         """It is asked about each of some thousand nodes a token, so it does little for most."""
@@ -110,11 +82,7 @@ class Hook:
         return ctypes.cast(short, lib.ggml_backend_sched_eval_callback)
 
 
-def _address(callback: Any) -> int | None:
-    return ctypes.cast(callback, ctypes.c_void_p).value
-
-
-def _refuse_version() -> NoReturn:
+def refuse_version() -> NoReturn:
     raise InputError(
         f"nbkit cannot look inside a model with llama-cpp-python {lib.__version__}, whose structures it does not know. "
         "Upgrade nbkit, or install llama-cpp-python 0.3.38."

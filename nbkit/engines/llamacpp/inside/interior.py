@@ -10,14 +10,14 @@ from typing import Any
 from nbkit.core.errors import InputError
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.captures import Floats
-from nbkit.decoding.context import Adapter, Context
+from nbkit.decoding.context import Adapter, Context, Steering
 from nbkit.decoding.edits import edits_of
 from nbkit.decoding.engine import Feed
 from nbkit.engines.llamacpp.inside.editing import watch_for
-from nbkit.engines.llamacpp.inside.hook import Watch
 from nbkit.engines.llamacpp.inside.recording import Recorder
 from nbkit.engines.llamacpp.inside.scratch import Loaded, Scratch
 from nbkit.engines.llamacpp.inside.sites import find_sites
+from nbkit.engines.llamacpp.inside.switch import Switch
 from nbkit.engines.llamacpp.inside.unembedding import unembed
 
 
@@ -26,6 +26,7 @@ class Interior:
         self.loaded, self.sites = loaded, find_sites(loaded)
         self.recorder = Recorder(self.sites)
         self._edits = lru_cache(maxsize=8)(partial(edits_of, anatomy=self.sites.anatomy))
+        self._switches: dict[int, Switch] = {}
         self._lent = ExitStack()
         self._unembedder: tuple[Scratch, int] | None = None  # and the rows that it takes
 
@@ -37,12 +38,17 @@ class Interior:
     def applying(self, context: Any, feeds: Sequence[Feed]) -> AbstractContextManager[None]:
         """Around one call of llama.cpp on `context`."""
         hook, contexts, capture = self.loaded.hook, tuple(feed.context for feed in feeds), feeds[0].capture
-        if not (capture or any(contexts)):
-            return hook.watching(Watch()) if hook.release(context) else nullcontext()
+        if context not in self._switches:
+            if not (capture or any(contexts)):
+                return nullcontext()
+            self._switches[context] = Switch(context, hook, self.sites.anatomy)
+        steering = all(isinstance(each, Steering) and each.layer in self.sites.controlled for each in contexts[0])
+        alike = steering and not capture and len(set(contexts)) == 1
+        if not self._switches[context].uses_callback(contexts[0] if alike else None):
+            return nullcontext()
         watch = watch_for(self._edits(contexts), self.sites, len(feeds))
         if capture:
             self.recorder.add_to(watch, feeds[0], capture)
-        hook.attach(context)
         return hook.watching(watch)
 
     def captured(self, feed: Feed) -> Iterator[Floats]:

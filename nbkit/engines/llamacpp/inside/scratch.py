@@ -24,7 +24,7 @@ class Scratch:
     """A context that has the callback."""
 
     def __init__(self, context: Any, batch: Any, hook: Hook, vocabulary_size: int) -> None:
-        self._context, self._batch, self._hook, self._vocabulary_size = context, batch, hook, vocabulary_size
+        self.context, self._batch, self._hook, self._vocabulary_size = context, batch, hook, vocabulary_size
         self.memory = lib.llama_get_memory(context)
 
     def decode(self, sequences: range, start: int, tokens: Sequence[int], rows: int, watch: Watch) -> list[Array]:
@@ -33,11 +33,11 @@ class Scratch:
         for sequence in sequences:
             native.add_to_batch(self._batch, sequence, start, tokens, rows)
         with self._hook.watching(watch):
-            if (code := lib.llama_decode(self._context, self._batch)) == _ABORTED:
+            if (code := lib.llama_decode(self.context, self._batch)) == _ABORTED:
                 raise Cancelled
             native.check(code)
         wanted = (at for at in range(self._batch.n_tokens) if self._batch.logits[at])
-        return [native.logits(self._context, at, self._vocabulary_size) for at in wanted]
+        return [native.logits(self.context, at, self._vocabulary_size) for at in wanted]
 
 
 @dataclass(frozen=True)

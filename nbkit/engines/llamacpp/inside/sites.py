@@ -22,7 +22,7 @@ from nbkit.engines.llamacpp.inside.tensors import Tensor
 FLASH_ATTENTION = b"FLASH_ATTN_EXT"
 KEY_CACHE = re.compile(rb"cache_\w*k_l\d+")
 _TOKENS = 3
-_STREAM = re.compile(rb"(?:l_out|nemotron_h_block_out)-(\d+)")
+_STREAMS = (rb"nemotron_h_block_out-\d+", rb"l_out-\d+")  # Nemotron-H has an l_out too, which is not its stream
 _OUTPUT_PROJECTION = re.compile(rb"blk\.\d+\.attn_output\.weight")
 _COPY = re.compile(rb"^[^#]*#(.*)#\d+$")  # a tensor on its way to another device
 _PER_LAYER_INPUTS = b"inp_per_layer"
@@ -40,6 +40,8 @@ class Sites:
     """For each layer with attention, the cache that it reads, which may be another layer's."""
     per_layer_inputs: bytes | None
     """What Gemma 4 makes of the embedding for every block, beside the stream."""
+    controlled: frozenset[int]
+    """The layers where llama.cpp adds a control vector to the stream, and to nothing else. Never 0."""
     has_long_rope: bool
 
     def name(self, site: str, layer: int) -> bytes:
@@ -74,14 +76,16 @@ class _Node:
 
 def find_sites(loaded: Loaded) -> Sites:
     family, width = native.metadata(loaded.model, "general.architecture"), lib.llama_model_n_embd(loaded.model)
-    nodes = _trace(loaded)
-    streams = [node for node in nodes if _STREAM.fullmatch(node.name)]
+    nodes = _trace(loaded, width)
+    streams = next(filter(None, ([node for node in nodes if re.fullmatch(name, node.name)] for name in _STREAMS)), [])
     if not _is_stream(streams, width):
         raise _not_found("one residual stream that runs through every block", family)
     found = {("stream", layer): node for layer, node in enumerate(streams)}
-    heads, caches = [], {}
-    for layer, (before, after) in enumerate(pairwise([None, *streams])):
-        block = after.ancestors(before) if after else set()
+    heads, caches, controlled = [], {}, set()
+    for layer, stream in enumerate(streams):
+        block = {stream, *stream.ancestors(streams[layer - 1] if layer else None)}
+        if layer and [node for node in block if _adds_control_vector(node, width)] == [stream]:
+            controlled.add(layer)
         attentions = [node for node in block if _is_attention(node)]
         if len(attentions) > 1:
             raise _not_found(f"a single attention in layer {layer}", family)
@@ -98,11 +102,12 @@ def find_sites(loaded: Loaded) -> Sites:
     names = {key: node.name for key, node in found.items() if counts[node.name] == 1 and node.name[:5] != b"node_"}
     names |= {key: FLASH_ATTENTION for key, node in found.items() if node.operation == FLASH_ATTENTION}
     long_rope = any(b"rope_factors_" in source.name for node in nodes for source in node.sources)
-    return Sites(family, Anatomy(width, tuple(heads)), names, caches, beside.name if beside else None, long_rope)
+    anatomy = Anatomy(width, tuple(heads))
+    return Sites(family, anatomy, names, caches, beside.name if beside else None, frozenset(controlled), long_rope)
 
 
-def _trace(loaded: Loaded) -> list[_Node]:
-    """The nodes that are computed for a few tokens, in their order."""
+def _trace(loaded: Loaded, width: int) -> list[_Node]:
+    """The nodes that are computed for a few tokens, in their order, with control vectors of zeros."""
     nodes: dict[int, _Node] = {}
     named: dict[bytes, _Node] = {}
 
@@ -120,6 +125,8 @@ def _trace(loaded: Loaded) -> list[_Node]:
 
     (watch := Watch()).before.append(visit)
     with loaded.scratch(_TOKENS) as scratch:
+        layers = lib.llama_model_n_layer(loaded.model)
+        lib.llama_set_adapter_cvec(scratch.context, (ctypes.c_float * 1)(), 0, width, 1, layers)
         scratch.decode(range(1), 0, [0] * _TOKENS, _TOKENS, watch)
     return list(nodes.values())
 
@@ -143,6 +150,11 @@ def _embedding(first: _Node, beside: _Node | None, width: int) -> _Node | None:
         found = found.sources[0]
     projected = (node for node in block if node.operation == b"MUL_MAT" and not node.in_block)
     return None if any(found in node.ancestors() for node in projected) else found
+
+
+def _adds_control_vector(node: _Node, width: int) -> bool:
+    terms = node.sources[1:] if node.operation == b"ADD" else []
+    return any(term.shape == (width, 1, 1, 1) and not (term.sources or term.in_block) for term in terms)
 
 
 def _is_attention(node: _Node) -> bool:
