@@ -15,7 +15,6 @@ from nbkit.results.layered import MEDIA, Layers, Positions
 from nbkit.results.patching import largest
 from nbkit.views import grids, markup, selection
 from nbkit.views.markup import BLUE, QUIET, View, block
-from nbkit.views.pictures import LEFT_OUT
 from nbkit.views.report_parts import quiet
 
 FIRST_TOKEN = "#888888"
@@ -23,7 +22,8 @@ FIRST_TOKEN = "#888888"
 _MOST_SQUARES, _MOST_A_SIDE = 700_000, 48  # in all the maps, and along one
 _MOST_READ = 40_000_000  # weights; beyond that, the maps are of a sample of the tokens
 _MOST_HOVERED, _MOST_SCORED = 1100, 512
-_MAP_PX, _AXIS_PX = 66, 36
+_MAP_PX, _AXIS_PX, _PAGE_PX = 66, 36, 900
+_FEW_HEADS = 10
 _LEVELS = 16
 _KINDS = {
     "previous": "the previous token",
@@ -50,7 +50,7 @@ def attention_view(attention: Attention, *, layers: Layers = None, positions: Po
         side = max(2, min(_MOST_A_SIDE, math.isqrt(squares // heads), 1600 // present.shape[1] - 2))
         read = selection.spread(sources, max(side, _MOST_READ // (heads * spans[-1].stop)))
         maps = [_maps(attention.weights[row], read, targets, side) for row in rows]
-        about = "Each map is one head. Its rows are tokens, from the top down, and its columns the tokens they look at."
+        about = "Each map is one head. Its rows are the tokens shown, and its columns all that they can look at."
         if len(targets) > side:
             about += " Neighbouring tokens share a square, which adds up its columns and averages its rows."
         if len(read) < len(sources) or len(scored) < len(choosing):
@@ -58,8 +58,7 @@ def attention_view(attention: Attention, *, layers: Layers = None, positions: Po
         about += " For one head over the text, use .head(layer, head)."
         parts: list[grids.Part] = [
             _kinds(attention, rows, scores),
-            _sheet(attention, rows, maps, scores),
-            LEFT_OUT,
+            grids.with_plain_form(_sheet(attention, rows, maps, scores), _in_place_of_maps(attention, rows, scores)),
             _legend(),
         ]
         return grids.figure(attention, "Attention", parts, [about, selection.left_out(attention, rows, spans)])
@@ -80,10 +79,9 @@ def _maps(weights: NDArray[np.float32], sources: list[int], targets: list[range]
     return np.where(np.isnan(pooled) | (ahead & (pooled == 0)), 0, levels).astype(np.uint8)
 
 
-def _bins(count: int, most: int) -> list[int]:
-    """Where each of at most `most` nearly equal stretches starts."""
-    bins = min(count, most)
-    return [index * count // bins for index in range(bins)]
+def _bins(count: int, most: int) -> range:
+    """Where each of at most `most` stretches starts. They are equally long, since unequal sums would make stripes."""
+    return range(0, count, math.ceil(count / most) or 1)
 
 
 def _colour(level: float, *, first: bool) -> str:
@@ -135,10 +133,24 @@ def _sheet(
     step = 1 if count <= 16 else 2 if count <= 32 else 4
     tick = f"<span style='display:inline-block;text-align:center;{share}'>{{}}</span>".format
     ticks = block("".join(tick("" if head % step else head) for head in range(count)), f"{small};white-space:nowrap")
-    lines = [line("", block("head", f"{small};text-align:center")), line("layer", ticks)]
-    lines += [line(attention.layers[row], layer(row, each)) for row, each in zip(rows, maps, strict=True)]
-    table = f"<div style='display:table;table-layout:fixed;width:100%'>{''.join(lines)}</div>"
-    return markup.styled(f"<div style='max-width:{_AXIS_PX + _MAP_PX * count}px'>{table}</div>")
+    top = line("", block("head", f"{small};text-align:center")) + line("layer", ticks)
+    lines = [line(attention.layers[row], layer(row, each)) for row, each in zip(rows, maps, strict=True)]
+    # A deep model with few heads is drawn in two halves, side by side where there is room.
+    halved = count <= _FEW_HEADS and len(rows) > 16
+    halves = [lines[: (len(rows) + 1) // 2], lines[(len(rows) + 1) // 2 :]] if halved else [lines]
+    width = min(_AXIS_PX + _MAP_PX * count, _PAGE_PX // len(halves))
+    box = f"<div style='display:inline-block;vertical-align:top;width:{width}px;max-width:100%'>{{}}</div>".format
+    table = "<div style='display:table;table-layout:fixed;width:100%'>{}</div>".format
+    return "".join(box(table(top + "".join(half))) for half in halves)
+
+
+def _in_place_of_maps(attention: Attention, rows: list[int], scores: dict[str, NDArray[np.float64]]) -> str:
+    columns = [
+        [str(head), *("–" if math.isnan(share) else f"{100 * share:.0f}" for share in shares)]
+        for head, shares in enumerate(scores["first"][rows].T.tolist())
+    ]
+    table = grids.banded(["layer / head", *(str(attention.layers[row]) for row in rows)], columns)
+    return f"The maps need a notebook. Here is each head’s weight on the first token, in percent:\n{table}"
 
 
 def weight_ramps(style: Callable[[float, bool], str]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbkit.core.identity import short_digest
 from nbkit.results.direction import Direction
 from nbkit.results.display import view_of
+from nbkit.views.grids import titled
 from nbkit.views.markup import GREY, ORANGE, QUIET, View, block, counted, escape
 from nbkit.views.report_parts import bar_table, footer_line, headline, report
 
@@ -27,4 +28,8 @@ def direction_view(direction: Direction) -> View:
     text = "Direction: " + ", ".join(
         f"{value} {name}" if "%" in value else f"{name} {value}" for name, value in figures.items()
     )
-    return report([headline(figures), bars, block(escape(about), f"{QUIET};margin-top:6px")], [text, about], line)
+    return report(
+        [titled("Direction"), headline(figures), bars, block(escape(about), f"{QUIET};margin-top:6px")],
+        [text, about],
+        line,
+    )

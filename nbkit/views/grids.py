@@ -116,6 +116,10 @@ def legend(*entries: str) -> str:
     return markup.styled(block(kept, f"{SMALL};font-size:11px;margin-top:4px"))
 
 
+def titled(title: str) -> str:
+    return block(f"<b>{escape(title)}</b>", f"{SMALL};font-size:13px")
+
+
 def sentence(text: str) -> View:
     return View(block(escape(text), f"{SMALL};margin-bottom:6px") if text else "", text)
 
@@ -124,7 +128,7 @@ def figure(result: Layered, title: str, parts: Iterable[Part], captions: Iterabl
     """A title, `parts`, the captions and the footer."""
     views = [View(part, "") if isinstance(part, str) else part for part in parts]
     remarks = list(filter(None, captions))
-    html = [block(f"<b>{escape(title)}</b>", f"{SMALL};font-size:13px"), *(view.html for view in views)]
+    html = [titled(title), *(view.html for view in views)]
     html += [block(escape(remark), f"{QUIET};margin-top:6px") for remark in remarks]
     facts = [counted(len(result.layers), "layer"), counted(len(result.tokens), "token")]
     return report(html, [title, *(view.text for view in views), *remarks], footer_line(result.model, facts))

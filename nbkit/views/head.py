@@ -17,10 +17,10 @@ from nbkit.views import grids, heatmap, selection
 from nbkit.views.attention import FIRST_TOKEN, weight_ramps
 from nbkit.views.grids import ABSENT, Cell, Row
 from nbkit.views.labels import place, span_label
-from nbkit.views.markup import BLUE, QUIET, View, block, escape
+from nbkit.views.markup import BLUE, ORANGE, QUIET, View, block, escape
 from nbkit.views.scales import shade
 
-_MOST_CELLS, _USUAL_TOKENS = 4096, 40
+_MOST_CELLS = 4096
 _MOST_LETTERS = 48  # of one token in the text
 _TINTED, _NUMBERED = 0.002, 0.095
 
@@ -34,27 +34,34 @@ def head_view(attention: Attention, *, layer: int, head: int, positions: Positio
     chosen = selection.spans_of(attention, positions)
 
     def draw(cells: int) -> View:
-        most = min(math.isqrt(cells), _USUAL_TOKENS if positions is None else cells)
-        spans = selection.cut(attention, chosen, positions, most)
+        spans = selection.cut(attention, chosen, positions, math.isqrt(cells))
+        hidden = spans[-1].stop > sum(map(len, spans)) + (spans[0].start > 0)
         answer = positions is None and attention.answer_start is not None
         absent = any(attention.tokens[span.start] == MEDIA for span in spans)
         parts: list[grids.Part] = [
             heatmap.stylesheet(),
             _over_text(attention, weights, spans if answer else spans[-1:], max(1, cells // 4)),
-            _matrix(attention, weights, spans),
-            grids.legend(*weight_ramps(_tint), grids.key(ABSENT, "no value") * absent),
+            _matrix(attention, weights, spans, hidden),
+            grids.legend(
+                *weight_ramps(lambda weight, first: _tint(weight, FIRST_TOKEN if first else BLUE)),
+                grids.key(_tint(0.5, ORANGE), "on the tokens left out") * hidden,
+                grids.key(ABSENT, "no value") * absent,
+            ),
         ]
-        about = "Each row is one token’s attention, in percent, on itself and on the tokens before it."
-        if spans[-1].stop > sum(map(len, spans)) + (spans[0].start > 0):
-            about += " The column … adds up the tokens that are not shown."
+        about = "Each row is one token’s attention, in percent. The columns are the same tokens, by position."
+        about += " The second adds up all that are left out." * hidden
         rest = selection.left_out(attention, None, spans, f"head({layer}, {head}, ")
         return grids.figure(attention, f"Head {layer}.{head}", parts, [about, rest])
 
     return selection.within_size(draw, _MOST_CELLS)
 
 
-def _tint(weight: float, first: bool) -> str:
-    return shade(FIRST_TOKEN if first else BLUE, math.sqrt(max(weight, 0)))
+def _tint(weight: float, colour: str) -> str:
+    return shade(colour, math.sqrt(max(weight, 0)))
+
+
+def _colour(target: range) -> str:
+    return BLUE if target.start else FIRST_TOKEN
 
 
 def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list[range], most: int) -> View:
@@ -63,7 +70,8 @@ def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list
         return View("", "")
     spans = selection.merged(attention, range(rows[-1] + 1))
     shares = np.add.reduceat(weights[rows, : rows[-1] + 1].mean(axis=0), [span.start for span in spans]).tolist()
-    strongest = sorted(range(len(spans)), key=lambda index: -shares[index])[:3]
+    first, *others = sorted(range(len(spans)), key=lambda index: -shares[index])[:3]
+    strongest = [first, *(index for index in others if shares[index] >= 0.01)]
     named = ", ".join(f"{shares[index]:.0%} to {place(attention, spans[index])}" for index in strongest)
     who = place(attention, range(rows[0], rows[0] + 1)) if len(rows) == 1 else "the answer’s tokens below, on average"
     finding = grids.sentence(f"From {who}, the attention goes {named}.")
@@ -71,7 +79,7 @@ def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list
     def token(span: range, share: float) -> str:
         text = attention.tokens[span.start] if len(span) == 1 else span_label(attention, span)
         text = text[:_MOST_LETTERS] + "…" * (len(text) > _MOST_LETTERS)
-        style = _tint(share, span.start == 0) * (share >= _TINTED) + ";border-bottom:2px solid" * (span.start in rows)
+        style = _tint(share, _colour(span)) * (share >= _TINTED) + ";border-bottom:2px solid" * (span.start in rows)
         return heatmap.styled_span(Token(None, text, 0), style, f"{share:.1%} to {place(attention, span)}")
 
     text = "".join(map(token, spans[-most:], shares[-most:]))
@@ -79,26 +87,23 @@ def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list
     return View(finding.html + skipped + block(text, f"{heatmap.TEXT};margin-bottom:8px"), finding.text)
 
 
-def _matrix(attention: Attention, weights: NDArray[np.float32], spans: list[range]) -> View:
-    """The columns are the first token, the sum of those that are left out, and the rows' own tokens."""
+def _matrix(attention: Attention, weights: NDArray[np.float32], spans: list[range], hidden: bool) -> View:
+    """The columns are the first token, the sum of any that are `hidden`, and the rows' own tokens."""
     targets = spans if spans[0].start == 0 else [range(1), *spans]
     others = np.ones(len(attention.tokens), bool)
     others[[at for span in targets for at in span]] = False
-    hidden = bool(others[: spans[-1].stop].any())
 
-    def cell(weight: float, target: str, first: bool = False) -> Cell:
+    def cell(weight: float, target: str, colour: str) -> Cell:
         if math.isnan(weight):
             return grids.NO_CELL
-        return Cell(f"{100 * weight:.0f}", _tint(weight, first), f"{weight:.1%} to {target}", weight >= _NUMBERED)
+        return Cell(f"{100 * weight:.0f}", _tint(weight, colour), f"{weight:.1%} to {target}", weight >= _NUMBERED)
 
     def line(span: range) -> Row:
         row = weights[span.start]
         # Some models read a prompt in both directions.
         seen = targets if (row[span.stop :] > 0).any() else [each for each in targets if each.start <= span.start]
-        cells = [
-            cell(float(row[each.start : each.stop].sum()), place(attention, each), not each.start) for each in seen
-        ]
-        cells[1:1] = [cell(float(row[others].sum()), "other tokens")] * hidden
+        cells = [cell(float(row[each.start : each.stop].sum()), place(attention, each), _colour(each)) for each in seen]
+        cells[1:1] = [cell(float(row[others].sum()), "tokens left out", ORANGE)] * hidden
         after = span_label(attention, span, 9) * (seen[-1] == span)
         return grids.token_row(attention, span, cells)._replace(after=after)
 

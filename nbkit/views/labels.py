@@ -28,9 +28,14 @@ def span_label(result: Layered, span: range, most: int = 18) -> str:
     return f"{MEDIA}×{len(span)}" if len(span) > 1 else token_label(result.tokens[span.start], most)
 
 
+def cited(text: str) -> str:
+    """A token, for a sentence."""
+    return f"“{token_label(text)}”"
+
+
 def place(result: Layered, span: range) -> str:
     """A token and its position, for a sentence."""
-    return f"{span_label(result, span)} ({span.start})"
+    return f"“{span_label(result, span)}” ({span.start})"
 
 
 def _shown_alone(character: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ from nbkit.results.layered import Layers, Positions
 from nbkit.results.lens import Lens
 from nbkit.views import grids, heatmap, markup, plots, selection
 from nbkit.views.grids import ABSENT, LABEL, NO_CELL, Cell
-from nbkit.views.labels import place, span_label, token_label
+from nbkit.views.labels import cited, place, span_label, token_label
 from nbkit.views.markup import BLUE, GREY, ORANGE, View, attribute, block, escape
 from nbkit.views.report_parts import heading, quiet
 from nbkit.views.scales import percent, shade
 
 _MOST_CELLS, _USUAL_LAYERS, _USUAL_TOKENS = 1200, 48, 32
-_LETTERS, _LINE_PX, _AXIS_PX = 9, 18, 56
+_LETTERS, _LINE_PX, _AXIS_PX = 10, 18, 56
 _FAR_RANK = 1000
 _RIVALS = [(BLUE, "solid"), (BLUE, "dash"), (GREY, "solid"), (GREY, "dash")]
 
@@ -33,12 +34,13 @@ def lens_view(lens: Lens, *, layers: Layers = None, positions: Positions = None)
         spans = selection.cut(
             lens, chosen_spans, positions, min(fitting, _USUAL_TOKENS) if positions is None else fitting
         )
-        return _figure(lens, rows, spans, spans[0 if positions is None and lens.answer_start else -1])
+        answer = positions is None and lens.answer_start is not None and lens.track is None and len(chosen_spans) > 2
+        return _figure(lens, rows, spans, _about_answer(lens, chosen_spans) if answer else _finding(lens, spans[-1]))
 
     return selection.within_size(draw, _MOST_CELLS)
 
 
-def _figure(lens: Lens, rows: list[int], spans: list[range], described: range) -> View:
+def _figure(lens: Lens, rows: list[int], spans: list[range], finding: str) -> View:
     shares = (0.1, 0.5, 1)
     legend = grids.legend(
         grids.ramp("probability", [(f"{share:.0%}", _tint(share, False)) for share in shares]),
@@ -50,7 +52,7 @@ def _figure(lens: Lens, rows: list[int], spans: list[range], described: range) -
         target = "the token that comes next, or where none does, the model’s own likeliest"
         ranks = View(markup.fold("The target’s rank in each layer", ranks.html, "margin-top:6px"), "")
     else:
-        target, title = token_label(lens.track), f"The rank of {token_label(lens.track)} in each layer"
+        target, title = cited(lens.track), f"The rank of {cited(lens.track)} in each layer"
         ranks = View(heading(escape(title)) + ranks.html, f"{title}\n{ranks.text}")
     about = (
         "Each cell of the lens is the likeliest next token if the model stopped after that layer. "
@@ -58,7 +60,7 @@ def _figure(lens: Lens, rows: list[int], spans: list[range], described: range) -
     )
     parts: list[grids.Part] = [
         heatmap.stylesheet(),
-        grids.sentence(_finding(lens, described)),
+        grids.sentence(finding),
         _grid(lens, rows, spans),
         legend,
         ranks,
@@ -72,25 +74,37 @@ def _finding(lens: Lens, span: range) -> str:
     ranks, last = lens.ranks[rows, at], lens.layers[rows[-1]]
     if not ranks.all():
         return ""
-    start, chance = f"After {place(lens, span)}, {token_label(lens.targets[at])}", percent(lens.logprobs[rows[-1], at])
+    start, chance = f"After {place(lens, span)}, {cited(lens.targets[at])}", percent(lens.logprobs[rows[-1], at])
     if ranks[-1] > 1:
-        top = token_label(lens.top_tokens[rows[-1], at, 0])
+        top = cited(lens.top_tokens[rows[-1], at, 0])
         return f"{start} has rank {ranks[-1]:,} and {chance} at layer {last}, where the likeliest is {top}."
-    since = lens.layers[rows[np.flatnonzero(ranks > 1).max(initial=-1) + 1]]
-    if since == last:
+    if (since := _settled(lens, rows, at)) == last:
         return f"{start} is the likeliest token at layer {last}, with {chance}."
     return f"{start} is the likeliest token from layer {since} on, and has {chance} at layer {last}."
 
 
+def _about_answer(lens: Lens, spans: list[range]) -> str:
+    rows, predicting = selection.rows_of(lens, None), [span.start for span in spans[:-1]]
+    settled = [_settled(lens, rows, at) for at in predicting if lens.ranks[rows[-1], at] == 1]
+    last = lens.layers[rows[-1]]
+    found = f"At layer {last}, {len(settled):,} of the answer’s {len(predicting):,} tokens are the likeliest"
+    return f"{found}, and half of those are so from layer {median_low(settled)} on." if settled else f"{found}."
+
+
+def _settled(lens: Lens, rows: list[int], at: int) -> int:
+    """The layer from which on the target is the likeliest token, given that it is so in the last of `rows`."""
+    return lens.layers[rows[int(np.flatnonzero(lens.ranks[rows, at] > 1).max(initial=-1)) + 1]]
+
+
 def _tint(probability: float, is_target: bool) -> str:
-    return shade(ORANGE, 0.15 + 0.85 * probability) if is_target else shade(BLUE, probability)
+    return shade(ORANGE, 0.15 + 0.85 * probability) if is_target else shade(BLUE, 0.7 * probability)
 
 
 def _grid(lens: Lens, rows: list[int], spans: list[range]) -> View:
     """A column for each token. Columns wrap like words, beside an axis that repeats as often as they may need."""
     axis = ["", "token", f"layer {lens.layers[rows[0]]}", *(str(lens.layers[row]) for row in rows[1:]), "target", ""]
     height = f"height:{_LINE_PX * len(axis) + 6}px"
-    box = f"display:inline-block;vertical-align:top;margin-right:1px;{height}"
+    box = f"display:inline-block;vertical-align:top;white-space:pre;margin-right:1px;{height}"
     html, plain = "", []
     for span in spans:
         at = span.start
@@ -116,14 +130,14 @@ def _grid(lens: Lens, rows: list[int], spans: list[range]) -> View:
 
 
 def _line(html: str, style: str = "", details: str = "") -> str:
-    start = f"<span style='display:block;white-space:pre;padding:0 4px;border-radius:0;height:{_LINE_PX}px;{style}'"
+    start = f"<span style='display:block;padding:0 4px;border-radius:0;{style}'"
     return f"{start} title={attribute(details)}>{html}<i title></i></span>" if details else f"{start}>{html}</span>"
 
 
 def _top(lens: Lens, row: int, span: range, label: str) -> str:
     cell = row, span.start
     if not (rank := int(lens.ranks[cell])):
-        return _line(" ", f"box-sizing:border-box;{ABSENT}")
+        return _line(" ", f"height:{_LINE_PX - 1}px;{ABSENT}")
     tops = zip(lens.top_logprobs[cell].tolist(), lens.top_tokens[cell], strict=True)
     details = [f"layer {lens.layers[row]}, entropy {lens.entropy[cell]:.2f}"]
     details += [f"{percent(logprob)}\t{token_label(text)}" for logprob, text in tops]
@@ -141,7 +155,7 @@ def _ranks(lens: Lens, rows: list[int], spans: list[range]) -> View:
         if not (rank := int(lens.ranks[row, at])):
             return NO_CELL
         details = f"layer {lens.layers[row]}: rank {rank:,}, {percent(lens.logprobs[row, at])}"
-        return Cell(grids.short_number(rank), _rank_tint(rank), details)
+        return Cell(grids.short_number(rank), _rank_tint(rank), details, numbered=rank < _FAR_RANK)
 
     lines = [grids.token_row(lens, span, [cell(row, span.start) for row in rows]) for span in spans]
     drawn = grids.grid("after", "layer", [lens.layers[row] for row in rows], lines)

@@ -13,7 +13,7 @@ from nbkit.results.layered import Layers, Positions
 from nbkit.results.patching import Patching, largest
 from nbkit.views import grids, selection
 from nbkit.views.grids import ABSENT, Cell, Row
-from nbkit.views.labels import place, token_label
+from nbkit.views.labels import cited, place, token_label
 from nbkit.views.markup import BLUE, ORANGE, View
 from nbkit.views.scales import shade
 
@@ -49,6 +49,7 @@ def patching_view(patching: Patching, *, layers: Layers = None, positions: Posit
             "Each cell is a run of the corrupted text with the stream that enters one layer, at one token, taken from "
             "the clean text’s run. Where the texts differ, a row reads corrupted ← clean."
         )
+        about += _differences(patching) * (len(shown) < len(patching.tokens))
         rest = selection.left_out(patching, rows, [range(at, at + 1) for at in shown])
         rest = _STRONGEST.format("tokens") * (len(shown) < len(chosen_spans)) + rest
         drawn = grids.grid("token", "layer", [patching.layers[row] for row in rows], lines)
@@ -58,11 +59,11 @@ def patching_view(patching: Patching, *, layers: Layers = None, positions: Posit
 
 
 def _figure(patching: Patching, drawn: View, top: float, about: str, rest: str) -> View:
-    answer, foil = token_label(patching.answer), token_label(patching.foil)
+    answer, foil = cited(patching.answer), cited(patching.foil)
     ticks = [(_number(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
     missing = np.isnan(patching.effects)
     legend = grids.legend(
-        grids.ramp("works against the answer", ticks, "restores it"),
+        grids.ramp("against the answer", ticks, "for it"),
         grids.key(ABSENT, "no such head" if patching.complete else "not reached") * bool(missing.any()),
     )
     scale = (
@@ -90,7 +91,8 @@ def _finding(patching: Patching, top: float) -> str:
         return ", ".join(_piece(patching, *cell) for cell in cells)
 
     restoring, opposing = named(1, 5 if patching.by == "head" else 3), named(-1, 2)
-    found = f"Restoring most: {restoring}." if restoring else "No single piece restores much of the answer."
+    nothing = f"No single piece {'' if patching.complete else 'so far '}restores much of the answer."
+    found = f"Restoring most: {restoring}." if restoring else nothing
     return found + f" Working against it: {opposing}." * bool(opposing)
 
 
@@ -108,13 +110,13 @@ def _piece(patching: Patching, row: int, column: int) -> str:
     while last + 1 in strong:
         last += 1
     layers = f"layer {first} (" if first == last else f"layers {first} to {last} (up to "
-    return f"{token_label(patching.tokens[column])} at position {column} in {layers}{_number(peak)})"
+    return f"{place(patching, range(column, column + 1))} in {layers}{_number(peak)})"
 
 
 def _differences(patching: Patching) -> str:
     pairs = enumerate(zip(patching.tokens, patching.clean_tokens, strict=True))
     differing = [(at, clean) for at, (corrupted, clean) in pairs if corrupted != clean]
-    swaps = [f"{place(patching, range(at, at + 1))} for {token_label(clean)}" for at, clean in differing[:3]]
+    swaps = [f"{place(patching, range(at, at + 1))} for {cited(clean)}" for at, clean in differing[:3]]
     more = f", and differs at {len(differing) - 3:,} more positions" * (len(differing) > 3)
     return f" The corrupted text has {', '.join(swaps)}{more}." * bool(swaps)
 

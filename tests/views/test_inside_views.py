@@ -15,6 +15,8 @@ from PIL import Image
 import nbkit
 from nbkit.core.errors import InputError
 from nbkit.views.labels import token_label
+from nbkit.views.markup import BLUE
+from nbkit.views.scales import shade
 from tests.support import layered
 from tests.support.hostile import HOSTILE
 from tests.views.test_views import EXPORTED, Page
@@ -95,14 +97,14 @@ def test_the_lens_shows_each_layers_top_token_and_when_the_target_wins():
     lens.top_tokens[:, 1, 0], lens.ranks[:, 1] = [" Paris", " Paris", " the", " Paris"], [1, 1, 1200, 1]
     lens.logprobs[0, 1] = lens.top_logprobs[0, 1, 0] = math.log(0.7)
     view = lens.show(positions=-1)
-    assert "After ␣is (1), ␣Paris is the likeliest token from layer 7 on, and has 70% at layer 9." in view.text
+    assert "After “␣is” (1), “␣Paris” is the likeliest token from layer 7 on, and has 70% at layer 9." in view.text
     assert re.search(r"layer 2 +␣Paris\n5 +␣the\n7 +␣Paris\n9 +␣Paris\ntarget +␣Paris\n +70%", view.text)
     assert row(view, "1 ␣is") == ["1", "␣is", "1", "1.2k", "1", "1"]
     assert any(
         re.match(r"layer 9.*\n70%\t␣Paris\n.*target: 70%, rank 1$", each, re.S) for each in Page(view.html).titles
     )
     lens.ranks[0, 1], lens.top_tokens[0, 1, 0] = 2, " a"
-    assert "␣Paris has rank 2 and 70% at layer 9, where the likeliest is ␣a." in lens.show().text
+    assert "“␣Paris” has rank 2 and 70% at layer 9, where the likeliest is “␣a”." in lens.show().text
 
 
 def test_the_plot_of_the_lens_leaves_gaps_where_a_rival_is_unknown():
@@ -120,6 +122,10 @@ def test_a_generation_shows_its_answer_and_a_text_its_end():
     assert "(positions 168 to 199)" in layered.lens(tokens=tokens).show().text
     answered = layered.lens(tokens=tokens, answer_start=100)
     assert "(positions 99 to 130)" in answered.show().text  # position 99 predicts the answer's first token
+    answered.ranks[1:, 99], answered.ranks[2:, 100], answered.ranks[[0, 3], 198], answered.ranks[:, 199] = 1, 1, 1, 1
+    assert (
+        "3 of the answer’s 100 tokens are the likeliest, and half of those are so from layer 2" in answered.show().text
+    )
     assert "(positions 10 to 59)" in answered.show(positions=range(10, 60)).text
     assert "(positions 100 to 199)" in layered.attention(tokens=tokens, answer_start=100).show().text
     assert "(position 199)" in layered.activations(tokens=tokens, answer_start=200).show().text
@@ -131,7 +137,7 @@ def test_an_image_is_one_row_without_values_and_one_column_with_their_sum():
     view = attention.head(1, 2)
     assert row(view, "1 [media]") == ["1", "[media]×64", "–", "–"]
     assert row(view, "66 c") == ["66", "c", "20", "64", "16", "0"]
-    assert "From c (66), the attention goes 64% to [media]×64 (1), 20% to a (0), 16% to b (65)." in view.text
+    assert "From “c” (66), the attention goes 64% to “[media]×64” (1), 20% to “a” (0), 16% to “b” (65)." in view.text
     assert row(attention.head(1, 2, positions=-1), "66 c") == ["66", "c", "20", "80", "0"]
     assert row(layered.activations(tokens=SEEN).show(), "1 [media]")[2:] == ["–"] * 4
 
@@ -148,6 +154,7 @@ def test_the_overview_tells_weight_from_the_first_token_from_nothing_and_from_no
     assert (resting[:, 0, :3] == 0x88).all()
     assert not absent[..., 3].any()
     assert "no attention" in view.html
+    assert row(view, "6 ") == ["6", "33", "100", "–"]
     assert "Heads that look at the previous token: 6.0 (100%), 6.1 (33%)" in view.text
     assert "These layers have no attention." in attention.show(layers=2).text
     with pytest.raises(InputError, match="Layer 2 of tiny has no attention heads"):
@@ -167,7 +174,7 @@ def test_patching_is_centred_on_zero_and_names_the_strongest_heads():
     assert restoring[3] == opposing[3] > half[3]
     assert tints["8.1"] == tints["10.2"]
     assert "Restoring most: 8.0 (0.40), 10.0 (0.20). Working against it: 8.2 (-0.40)." in view.text
-    assert "The corrupted text has ␣John (2) for ␣Paul." in view.text
+    assert "The corrupted text has “␣John” (2) for “␣Paul”." in view.text
     assert row(view, "10 ") == ["10", "0.20", "–", "0.00"]
     assert "Incomplete" not in view.text
     assert "Incomplete: only 5 of 6 cells" in replace(patching, complete=False).show().text
@@ -181,7 +188,7 @@ def test_patching_a_long_text_keeps_the_tokens_that_matter():
     patching.effects[:3, 250] = 0.9, 0.1, 0.6
     view = patching.show()
     assert row(view, "2 t2") == ["2", "t2", "←", "␣Paul", "1.00", "0.00", "0.00", "0.00"]
-    assert "t2 at position 2 in layer 0 (1.00), t250 at position 250 in layers 2 to 3 (up to 1.00)." in view.text
+    assert "“t2” (2) in layer 0 (1.00), “t250” (250) in layers 2 to 3 (up to 1.00)." in view.text
     assert row(view, "250 t")[-1] == "1.00"
     assert row(view, "499 t")[-1] == "0.00"
 
@@ -224,3 +231,9 @@ def test_every_token_has_a_label_that_can_be_seen():
         "語" * 30: "語" * 8 + "…",
     }
     assert {text: token_label(text) for text in labels} == labels
+
+
+def test_a_shade_is_never_fainter_than_that_of_a_smaller_value():
+    opacities = [int(shade(BLUE, step / 100)[-2:], 16) for step in range(101)]
+    assert opacities == sorted(opacities)
+    assert 0 < opacities[0] < opacities[-1] < 180  # text stays readable on the strongest
