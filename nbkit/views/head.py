@@ -35,20 +35,22 @@ def head_view(attention: Attention, *, layer: int, head: int, positions: Positio
 
     def draw(cells: int) -> View:
         spans = selection.cut(attention, chosen, positions, math.isqrt(cells))
-        hidden = spans[-1].stop > sum(map(len, spans)) + (spans[0].start > 0)
+        targets = selection.merged(attention, range(spans[-1].stop))
+        if hidden := len(targets) > max(math.isqrt(cells), len(spans) + 1):
+            targets = spans if spans[0].start == 0 else [targets[0], *spans]
         answer = positions is None and attention.answer_start is not None
         absent = any(attention.tokens[span.start] == MEDIA for span in spans)
         parts: list[grids.Part] = [
             heatmap.stylesheet(),
             _over_text(attention, weights, spans if answer else spans[-1:], max(1, cells // 4)),
-            _matrix(attention, weights, spans, hidden),
+            _matrix(attention, weights, spans, targets, hidden),
             grids.legend(
                 *weight_ramps(lambda weight, first: _tint(weight, FIRST_TOKEN if first else BLUE)),
                 grids.key(_tint(0.5, ORANGE), "on the tokens left out") * hidden,
                 grids.key(ABSENT, "no value") * absent,
             ),
         ]
-        about = "Each row is one token’s attention, in percent. The columns are the same tokens, by position."
+        about = "Each row is one token’s attention, in percent. The columns are the positions that it can look at."
         about += " The second adds up all that are left out." * hidden
         rest = selection.left_out(attention, None, spans, f"head({layer}, {head}, ")
         return grids.figure(attention, f"Head {layer}.{head}", parts, [about, rest])
@@ -87,9 +89,10 @@ def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list
     return View(finding.html + skipped + block(text, f"{heatmap.TEXT};margin-bottom:8px"), finding.text)
 
 
-def _matrix(attention: Attention, weights: NDArray[np.float32], spans: list[range], hidden: bool) -> View:
-    """The columns are the first token, the sum of any that are `hidden`, and the rows' own tokens."""
-    targets = spans if spans[0].start == 0 else [range(1), *spans]
+def _matrix(
+    attention: Attention, weights: NDArray[np.float32], spans: list[range], targets: list[range], hidden: bool
+) -> View:
+    """A row for each of `spans` and a column for each of `targets`. If any are `hidden`, their sum comes second."""
     others = np.ones(len(attention.tokens), bool)
     others[[at for span in targets for at in span]] = False
 
@@ -103,7 +106,10 @@ def _matrix(attention: Attention, weights: NDArray[np.float32], spans: list[rang
         # Some models read a prompt in both directions.
         seen = targets if (row[span.stop :] > 0).any() else [each for each in targets if each.start <= span.start]
         cells = [cell(float(row[each.start : each.stop].sum()), place(attention, each), _colour(each)) for each in seen]
-        cells[1:1] = [cell(float(row[others].sum()), "tokens left out", ORANGE)] * hidden
+        if hidden:
+            at = int((rest := np.where(others, row, 0)).argmax())
+            strongest = f", most to {place(attention, range(at, at + 1))}" * bool(rest[at] > 0)
+            cells.insert(1, cell(float(rest.sum()), f"the tokens left out{strongest}", ORANGE))
         after = span_label(attention, span, 9) * (seen[-1] == span)
         return grids.token_row(attention, span, cells)._replace(after=after)
 

@@ -138,8 +138,17 @@ def test_an_image_is_one_row_without_values_and_one_column_with_their_sum():
     assert row(view, "1 [media]") == ["1", "[media]×64", "–", "–"]
     assert row(view, "66 c") == ["66", "c", "20", "64", "16", "0"]
     assert "From “c” (66), the attention goes 64% to “[media]×64” (1), 20% to “a” (0), 16% to “b” (65)." in view.text
-    assert row(attention.head(1, 2, positions=-1), "66 c") == ["66", "c", "20", "80", "0"]
+    assert row(attention.head(1, 2, positions=-1), "66 c") == ["66", "c", "20", "64", "16", "0"]
     assert row(layered.activations(tokens=SEEN).show(), "1 [media]")[2:] == ["–"] * 4
+
+
+def test_a_head_adds_up_the_tokens_for_which_it_has_no_room():
+    attention = layered.attention(1, tokens=[f"t{number}" for number in range(100)], layers=[0])
+    attention.weights[0, 0, 99] = 0
+    attention.weights[0, 0, 99, [0, 20, 30, 98]] = 0.1, 0.2, 0.3, 0.4
+    view = attention.head(0, 0, positions=[98, 99])
+    assert row(view, "99 t99") == ["99", "t99", "10", "50", "40", "0"]
+    assert "50.0% to the tokens left out, most to “t30” (30)" in Page(view.html).titles
 
 
 def test_the_overview_tells_weight_from_the_first_token_from_nothing_and_from_no_value():
