@@ -271,7 +271,10 @@ class Scheduler:
         for sequence in [sequence for sequence in self._running if sequence.job.done]:
             self._free.append(slot := self._running.pop(sequence))
             # Alone, a cancelled request is about to be edited and run again, so its prompt is worth keeping.
-            if sequence.job.stop_reason == StopReason.USER and (self._running or self._waiting or not slot.chunk_ends):
+            # So is a capture's, which the next one carries on from.
+            alone = not (self._running or self._waiting)
+            wanted = (alone and slot.chunk_ends) or (sequence.capture and sequence.resumes)
+            if sequence.job.stop_reason == StopReason.USER and not wanted:
                 self._evict(slot)
             for older in self._idle(slot.regime)[: -self._keeps]:
                 self._evict(older)

@@ -322,7 +322,8 @@ class EngineRunner(Runner):
             raise InputError(f"There are {sequence.n_prefill} tokens to read, and this model takes {limit}. Use fewer.")
         job, sequence.context = sequence.job, self.context
         job.prompt_tokens = len(sequence.ids)
-        job.load_time_s, self._load_time_s = self._load_time_s, None
+        if not sequence.capture:  # which has no profile to show it in
+            job.load_time_s, self._load_time_s = self._load_time_s, None
         job.notes += [note] if note else []
         self._start(job, lambda scheduler: scheduler.add(sequence))
 

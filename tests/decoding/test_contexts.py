@@ -278,6 +278,12 @@ def test_an_error_in_reducing_ends_only_that_request():
     assert llm.generate("abc", **GREEDY).text == cold_text(engine, "abc", ())
 
 
+def test_making_a_variant_leaves_the_load_time_to_the_parents_first_answer():
+    llm = LayeredEngine().llm()
+    answers = [model.generate("abc", **GREEDY) for model in (llm.without_heads([(0, 0)]), llm)]
+    assert [answer.profile.load_time_s is None for answer in answers] == [True, False]
+
+
 class Server(Backend):
     def stream(self, request):
         yield Step(piece=b"a")

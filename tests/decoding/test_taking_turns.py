@@ -85,6 +85,19 @@ def test_captures_and_branches_in_turn_each_carry_on(kind):
     assert tokens_fed(engine) < 30
 
 
+def test_a_capture_carries_on_from_one_that_was_cancelled_for_it():
+    engine, text = LayeredEngine(n_sequences=4), "ab" * 20
+    llm, reached, replaced = engine.llm(), threading.Event(), threading.Event()
+    run = llm.submit("abc", temperature=0, max_tokens=5000)
+    cancelled = capturing(llm, text, 39, lambda _: reached.set() or replaced.wait(60))
+    assert reached.wait(60)
+    cancelled.cancel()
+    job = capturing(llm, text, 38)
+    replaced.set()
+    assert np.array_equal(stream_of(job), cold_stream(text, (), 38))
+    assert (job.cached_tokens, run.cancel()) == (38, True)
+
+
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(["generate", "capture", "resume"]), st.integers(0, 2), st.integers(1, 5))))
 def test_a_lone_request_equals_a_cold_run_where_caches_share_a_buffer(requests):

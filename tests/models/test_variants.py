@@ -38,7 +38,7 @@ def hooked(model):
     return Reference(model).changed([(0, 2 * ONE.vector)], HEADS)
 
 
-@pytest.fixture(scope="module", params=["transformers", "llama_cpp"])
+@pytest.fixture(scope="module", params=["transformers", "llama_cpp", "mlx"])
 def parent(request, tiny_folder):
     with nbkit.load(tiny_folder, backend=request.param, quant="f32") as llm:
         yield llm
