@@ -44,7 +44,7 @@ def test_examples_run(kernel, page, tmp_path):
 def test_the_capability_table_is_what_the_backends_declare():
     page = (ROOT / "docs/engines.md").read_text()
     head, *rows = (f"| {' | '.join(row)} |" for row in capability_table())
-    table = "\n".join([head, "|---" * 9 + "|", *rows])
+    table = "\n".join([head, "|---" * 10 + "|", *rows])
     assert table in page, f"docs/engines.md should have:\n{table}"
     for name, entry in backends().items():
         assert re.search(rf"^\| `{name}` \|.*\| {entry.untried} \|$", page, re.MULTILINE)

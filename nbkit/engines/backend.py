@@ -35,6 +35,8 @@ class Capabilities:
         tokenize: `tokenize` and `detokenize` work, and a prompt may be token ids.
         logits: Whole rows of logits are available, which branching, the sampling lab and KL divergence need.
             Only in-process engines have them.
+        inside: `lens`, `attention`, `patch` and steering work, unless the model itself is refused at first use.
+            Only in-process engines can have them.
         images: A message may hold images. `None` if only trying will tell.
         audio: A message may hold sound. `None` if only trying will tell.
         detail: It honours `detail`, the resolution at which images are read.
@@ -53,6 +55,7 @@ class Capabilities:
     score: bool = False
     tokenize: bool = False
     logits: bool = False
+    inside: bool = False
     images: bool | None = False
     audio: bool | None = False
     detail: bool = False

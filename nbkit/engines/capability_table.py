@@ -13,6 +13,7 @@ _COLUMNS = {
     "score": "Score",
     "tokenize": "Tokenize",
     "logits": "Branch, KL",
+    "inside": "Inside",
     "images": "Images",
 }
 

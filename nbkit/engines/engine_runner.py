@@ -56,6 +56,7 @@ IN_PROCESS = Capabilities(
     score=True,
     tokenize=True,
     logits=True,
+    inside=True,
     images=None,
     audio=None,
     detail=True,
@@ -94,7 +95,7 @@ class EngineRunner(Runner):
         self.info, self.weight_bytes, self._vocabulary = engine.info, engine.weight_bytes, engine.vocabulary
         self.model = ModelFacts(engine.ops, engine.vocabulary, engine.n_ctx)
         self._n_ctx, self._max_prompt, self._pool = engine.n_ctx, engine.max_prompt, engine.pool
-        self.inspects, self.chunk = isinstance(engine, Inspects), engine.chunk
+        self.chunk = engine.chunk
         declared = {**getattr(engine.vocabulary, "declared", {}), **declared}
         self.recommended = recommended(declared)
         self._suppression = Suppression(declared, engine.vocabulary.size, engine.vocabulary.end_ids)
@@ -103,7 +104,9 @@ class EngineRunner(Runner):
         self.encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template, self._media)
         self._grammars = cache(partial(_grammars, self.encoder))
         kinds = engine.media_processor.kinds if engine.media_processor else frozenset()
-        self._capabilities = replace(IN_PROCESS, images="image" in kinds, audio="audio" in kinds)
+        self._capabilities = replace(
+            IN_PROCESS, inside=isinstance(engine, Inspects), images="image" in kinds, audio="audio" in kinds
+        )
 
     @property
     def capabilities(self) -> Capabilities:
@@ -204,7 +207,7 @@ class EngineRunner(Runner):
         return [*self.prompt_of(answer), *(step.id or 0 for step in kept)]
 
     def anatomy(self) -> Anatomy:
-        """This and the next three methods are only for an engine that `inspects`."""
+        """This and the next three methods are only for an engine that `Inspects`."""
         return self._owner.call(lambda scheduler: cast(Inspects, scheduler.engine).anatomy())
 
     def start_capturing(self, ids: list[int], capture: Capture, reduce: Reduce, first: int = 0) -> Job:

@@ -96,7 +96,7 @@ SPEC = EngineSpec(
     options=GENERATE_OPTIONS | {"n_threads"},
     quants="int[48]",
     ready_made=(GENAI_CONFIG,),
-    capabilities=replace(IN_PROCESS, images=False, audio=False),
+    capabilities=replace(IN_PROCESS, inside=False, images=False, audio=False),
     untried="run only on the CPU provider",
     generate=Opener(_generate),
     convert=converted,

@@ -44,7 +44,7 @@ _probes: WeakKeyDictionary[object, _Probe] = WeakKeyDictionary()
 
 def can_inspect(client: LLMClient) -> bool:
     """Whether the engine offers it. The model may still be refused when it is first looked into."""
-    return isinstance(runner := client.runner(), EngineRunner) and runner.inspects
+    return isinstance(runner := client.runner(), EngineRunner) and runner.capabilities.inside
 
 
 class Inspector:
