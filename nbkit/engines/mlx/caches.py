@@ -23,6 +23,7 @@ def repeated(cache: Any, count: int) -> Any:
     if _kind(cache) == "ArraysCache":
         return cache.merge([cache] * count)
     batch = copy.copy(cache)
+    batch.step = 1  # or each would reserve room for 256 more tokens
     batch.keys, batch.values = (
         mx.broadcast_to(each[..., : cache.offset, :], (count, each.shape[1], cache.offset, each.shape[3]))
         for each in (cache.keys, cache.values)

@@ -15,6 +15,8 @@ from nbkit.decoding.edits import Edit, Sweep, edits_of
 from nbkit.engines.mlx.blocks import Blocks, Tap, edit_tap
 from nbkit.engines.mlx.caches import can_repeat, in_order, repeated
 
+_CACHE_STEP = 256  # the tokens that a new KV cache has room for
+
 
 class _CancelledError(Exception):
     """Leaves the model's forward pass between two blocks."""
@@ -24,10 +26,11 @@ class SweepRun:
     def __init__(self, blocks: Blocks, sweep: Sweep, cancelled: Callable[[], bool], chunk: int, pool: int) -> None:
         self._blocks, self._model, self._sweep, self._cancelled = blocks, blocks.model, sweep, cancelled
         self._chunk = chunk
-        self._most_runs = max(1, pool // len(sweep.ids))  # each has a KV cache of its own
         self._edits = [edit_tap(edit) for edit in edits_of([sweep.context], blocks.anatomy)]
         self._prefix = in_order(self._model.new_cache())
         self._shared = sweep.unchanged if can_repeat(self._prefix) else 0
+        held = len(sweep.ids) if self._shared else max(len(sweep.ids), _CACHE_STEP)
+        self._most_runs = max(1, pool // held)  # each has a KV cache of its own
         self._unpatched: dict[int, list[Array]] = {}  # the stream after a block, in each of the suffix's chunks
 
     def batches(self) -> Generator[Sequence[Array], None, None]:
@@ -41,6 +44,7 @@ class SweepRun:
                 assert patch.where is not None
                 parts = _slices(0, len(patch.where), self._most_runs)
                 yield [row for runs in parts for row in self._run_patched(patch, runs)]
+        mx.clear_cache()
 
     def _run_unpatched(self, layers: Iterable[int]) -> None:
         def keep(layer: int, stream: Array) -> Array:
