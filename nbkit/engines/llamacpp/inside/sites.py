@@ -78,7 +78,7 @@ def find_sites(loaded: Loaded) -> Sites:
     family, width = native.metadata(loaded.model, "general.architecture"), lib.llama_model_n_embd(loaded.model)
     nodes = _trace(loaded, width)
     streams = next(filter(None, ([node for node in nodes if re.fullmatch(name, node.name)] for name in _STREAMS)), [])
-    if not _is_stream(streams, width):
+    if not (_is_stream(streams, width) and _ends_the_blocks(streams[-1], nodes)):
         raise _not_found("one residual stream that runs through every block", family)
     found = {("stream", layer): node for layer, node in enumerate(streams)}
     heads, caches, controlled = [], {}, set()
@@ -139,6 +139,12 @@ def _is_stream(streams: list[_Node], width: int) -> bool:
     shared = (node for one, other in pairwise(blocks) for node in one & other)
     bypassed = any(node.in_block and node.has_rows_of(width) for node in shared)
     return not bypassed and all(node.has_rows_of(width) for node in streams)
+
+
+def _ends_the_blocks(stream: _Node, nodes: list[_Node]) -> bool:
+    """A tensor from the middle of the last block would lead to the model's own logits too."""
+    after = (each for node in nodes if node.name == b"result_output" for each in node.ancestors(stream))
+    return not any(node.name.startswith(b"blk.") for node in after)
 
 
 def _embedding(first: _Node, beside: _Node | None, width: int) -> _Node | None:
