@@ -35,9 +35,9 @@ def slider_values(config: SamplerConfig) -> dict[str, Any]:
     return {name: options_of(SamplerConfig)[name].off if value is None else value for name, value in values.items()}
 
 
-def script(name: str) -> str:
+def script(*names: str) -> str:
     """A widget's module. anywidget takes one file, so the shared parts go before it."""
-    return "\n".join((_FOLDER / f"{part}.js").read_text(encoding="utf-8") for part in ("page", "saving", name))
+    return "\n".join((_FOLDER / f"{part}.js").read_text(encoding="utf-8") for part in ("page", "saving", *names))
 
 
 def as_shown(job: GenerationJob) -> Generation:
@@ -109,7 +109,7 @@ class Widget(anywidget.AnyWidget):
                 self._job.cancel()
             reply = {"value": self._handle(message, buffers)}
         except Exception as error:
-            reply = {"problem": _described(error)}
+            reply = {"problem": described(error)}
         self.send({"type": "reply", "id": message.get("id"), **reply})
 
     def _reporting(self, action: Callable[[], None]) -> None:
@@ -117,7 +117,7 @@ class Widget(anywidget.AnyWidget):
         try:
             action()
         except Exception as error:
-            self.send({"type": "problem", "problem": _described(error)})
+            self.send({"type": "problem", "problem": described(error)})
 
     def _follow(self, job: GenerationJob, draw: Callable[[], None], finish: Callable[[], None]) -> None:
         """Call `draw` for each frame of the job, and `finish` at its end, in the background."""
@@ -143,5 +143,5 @@ def _output(mark: str, views: Sequence[View]) -> dict[str, Any]:
     return {"data": bundle, "metadata": {"nbkit": mark}}
 
 
-def _described(error: Exception) -> str:
+def described(error: Exception) -> str:
     return visible(str(error) or type(error).__name__)

@@ -14,27 +14,35 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from IPython import get_ipython
 from PIL.Image import Image
 
-from nbkit.core.config import ModelConfig, is_greedy
+from nbkit.core.config import is_greedy
 from nbkit.core.errors import InputError
 from nbkit.core.files import write_bytes
 from nbkit.core.messages import Message, Prompt
 from nbkit.core.tokens import StopReason
+from nbkit.decoding.context import Context
 from nbkit.media.images import image_digest, open_image
-from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
+from nbkit.widgets.model_source import model_source
 
 Attachment = tuple[str, Image]
 """An uploaded image, after its file's name."""
 
 
 def cell_source(
-    llm: LLM, prompt: Prompt, options: Mapping[str, Any], answer: Generation, attached: Sequence[Attachment] = ()
+    llm: LLM,
+    prompt: Prompt,
+    options: Mapping[str, Any],
+    answer: Generation,
+    attached: Sequence[Attachment] = (),
+    context: Context = (),
 ) -> str:
-    """`prompt` is a checked one. An image that is not yet a file in the working directory is saved there."""
+    """`prompt` is a checked one, and `context` what the answer ran under.
+
+    An image that is not yet a file in the working directory is saved there.
+    """
     settings = {name: value for name, value in options.items() if name != "seed"}
     remarks = []
     if not is_greedy(answer.config):
@@ -54,34 +62,7 @@ def cell_source(
         lines = ["[", *(f"    {_written(message, names)!r}," for message in prompt), "],"]
     lines.append(" ".join(f"{name}={value!r}," for name, value in settings.items()))
     comments, arguments = "".join(f"# {each}\n" for each in remarks), "".join(f"    {line}\n" for line in lines)
-    return f"{comments}{_model(llm)}.generate(\n{arguments})"
-
-
-def variable_of(llm: LLM) -> str | None:
-    variables = dict(_variables())
-    return next((name for name, value in variables.items() if value is llm and not name.startswith("_")), None)
-
-
-def _variables() -> dict[str, Any]:
-    return getattr(get_ipython(), "user_ns", {})
-
-
-def _model(llm: LLM) -> str:
-    """Its variable; or else the call that loads it as it was loaded; or else a variable that it is given now."""
-    if variable := variable_of(llm):
-        return variable
-    if loaded_as := client_of(llm).loaded_as:
-        (source, config), usual = loaded_as, vars(ModelConfig())
-        given = {name: value for name, value in vars(config).items() if value != usual[name]}
-        keywords = "".join(f", {name}={_plain(value)!r}" for name, value in given.items())
-        return f"import nbkit\n\nnbkit.load({_plain(source)!r}{keywords})"
-    variable = next(name for number in itertools.count(1) if (name := f"llm_{number}") not in _variables())
-    _variables()[variable] = llm
-    return variable
-
-
-def _plain(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return f"{comments}{model_source(llm, context)}.generate(\n{arguments})"
 
 
 def _written(message: Message, names: Mapping[str, str]) -> Message:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbkit.core import checks
+from nbkit.core.errors import InputError
+from nbkit.engines.engine_runner import EngineRunner
 from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
@@ -18,6 +20,7 @@ def explore(llm: LLM, gen: Generation) -> Explorer:
     """Make a widget in which to click any token, see what else was likely, and branch from there.
 
     Its sliders show what each sampling option does to that token's distribution. It needs an in-process engine.
+    On transformers, llama.cpp and MLX, it also shows how the token formed, layer by layer, and the attention there.
 
     Args:
         llm: The model that gave the answer.
@@ -39,14 +42,22 @@ def explore(llm: LLM, gen: Generation) -> Explorer:
         checks.refuse("llm", "a loaded model", llm)
     if not isinstance(gen, Generation):
         checks.refuse("gen", "a Generation", gen)
-    client_of(llm).engine_runner()
+    require_explorable(llm)
     return Explorer(llm, gen)
+
+
+def require_explorable(llm: LLM) -> None:
+    if not isinstance(client_of(llm).runner(), EngineRunner):
+        raise InputError(
+            f"The {llm.info.backend} backend cannot branch or look inside a model, so it has no explorer. Use an "
+            "in-process one: transformers, llama_cpp and mlx do both, and onnx branches."
+        )
 
 
 def playground(llm: LLM | None = None) -> Playground:
     """Make a chat widget with sampler controls, over any loaded language model.
 
-    Any answer can be copied as a cell that gives it again.
+    A steered model gets a slider for its strength. Any answer can be copied as a cell that gives it again.
 
     Args:
         llm: The model that it starts on. By default, the one loaded last.

@@ -2,19 +2,6 @@
 
 const MOVES = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, Home: -Infinity, End: Infinity };
 
-function percent(share) {
-  if (share < 1e-9) return "0";
-  if (share < 1e-4) return "<0.01%";
-  return `${share >= 0.1 ? (100 * share).toFixed(1) : (100 * share).toPrecision(2)}%`;
-}
-
-function bar(kind, share) {
-  const fill = make("span", "nbkit-fill");
-  fill.style.width = `${100 * Math.max(0, share)}%`;
-  const number = make("span", "nbkit-number", { textContent: percent(share) });
-  return make("span", `nbkit-bar nbkit-${kind}`, {}, make("span", "nbkit-track", {}, fill), number);
-}
-
 function explorer(page) {
   const { model } = page;
   const settings = { ...model.get("_settings") };
@@ -31,8 +18,9 @@ function explorer(page) {
   const count = make("div", "nbkit-quiet");
   const sliders = make("div", "nbkit-sliders", {}, ...model.get("_sliders").map((each) => slider(each, settings, askLab)), count);
   const panel = make("div", "nbkit-panel", { hidden: true }, make("div", "nbkit-choices", {}, rows, own), sliders);
+  const inside = insidePanel(page, text);
   page.root.classList.add("nbkit-explorer");
-  page.root.append(tree, text, ending, make("div", "nbkit-line", {}, stop, page.status), panel);
+  page.root.append(tree, text, ending, make("div", "nbkit-line", {}, stop, page.status), panel, inside.root);
   page.usualStatus = () =>
     at === null ? "Click a token, or use the arrow keys, to see what else could have come there." : `Token ${at}. Pick an alternative to follow it.`;
 
@@ -44,6 +32,7 @@ function explorer(page) {
     text.children[at]?.classList.remove("nbkit-picked");
     at = position;
     panel.hidden = at === null || model.get("_busy");
+    inside.leave(panel.hidden);
     rows.classList.add("nbkit-stale");
     rows.inert = true;
     text.children[at]?.classList.add("nbkit-picked");
@@ -81,7 +70,7 @@ function explorer(page) {
     while (text.children.length > start) text.lastChild.remove();
     const spans = document.createDocumentFragment();
     for (const [textContent, style] of tokens) {
-      const span = make("span", textContent.replaceAll("\n", "") ? "" : "nbkit-blank", { textContent });
+      const span = tokenSpan(textContent);
       span.style.cssText = style;
       spans.append(span);
     }
@@ -104,6 +93,7 @@ function explorer(page) {
     count.textContent = `${candidates.toLocaleString()} ${candidates === 1 ? "token is" : "tokens are"} in the draw.`;
     if (focusRows) buttons[0].focus();
     focusRows = false;
+    if (!panel.hidden) inside.show(model.get("selected"), at); // only now, so that the alternatives come first
   }
 
   text.onclick = ({ target }) => target.parentNode === text && pick([...text.children].indexOf(target));
@@ -129,6 +119,7 @@ function explorer(page) {
   const onShow = (message) => message.branch === model.get("selected");
   page.onMessage("tokens", (message) => onShow(message) && message.start <= text.children.length && drawTokens(message));
   page.onMessage("lab", (message) => onShow(message) && message.at === at && drawLab(message));
+  page.onMessage("problem", () => rows.inert && inside.leave(true));
   page.on("change:selected", () => {
     drawTree();
     pick(null);

@@ -18,21 +18,26 @@ from nbkit.views import markup
 from nbkit.views.markup import View, quoted, visible
 from nbkit.views.scales import SCALES
 from nbkit.widgets.base import Widget, as_shown, script, slider_values
+from nbkit.widgets.inside import Inside, has_room
 from nbkit.widgets.sampling_lab import Lab
 
 
 class Explorer(Widget):
     """`branches` holds every answer so far, the original first, and `generation` is the one on show."""
 
-    _esm = script("explorer")
+    _esm = script("inside", "explorer")
     selected = traitlets.Int(0).tag(sync=True)
     # Traits carry the state, and messages the tokens.
     _tree: Any = traitlets.List().tag(sync=True)
+    _unfolded = traitlets.Bool(True).tag(sync=True)
 
     def __init__(self, llm: LLM, gen: Generation) -> None:
         view = gen.heatmap()
-        original = {"parent": None, "at": 0, "label": "original", "ending": _ending(gen, view)}
-        super().__init__(_tree=[original], _settings=slider_values(gen.config))
+        ending = _ending(gen, view)
+        if gen.model.changes != llm.info.changes:
+            ending += f"\nThe alternatives, layers and branches are from {llm.info.name} · {visible(llm.info.engine)}."
+        original = {"parent": None, "at": 0, "label": "original", "ending": ending}
+        super().__init__(_tree=[original], _settings=slider_values(gen.config), _unfolded=has_room(llm, gen))
         self.branches = [gen]
         self._views = [_titled("Original answer", view)]
         self._first_recorded = 0
@@ -40,6 +45,7 @@ class Explorer(Widget):
         self._lab: tuple[tuple[int, int], Lab] | None = None
         self._latest_lab: object = None
         self._lab_thread = ThreadPoolExecutor(1, "nbkit-lab")
+        self._inside = Inside(llm, self.send)
 
     @property
     def generation(self) -> Generation:
@@ -53,6 +59,10 @@ class Explorer(Widget):
     def show(self) -> None:
         """Display the widget under its original answer, which is therefore left out of the static output."""
         self._display(first=1)
+
+    def close(self) -> None:
+        self._inside.move_to(None)
+        super().close()
 
     def _ipython_display_(self, **_: object) -> None:
         self._display(first=0)
@@ -68,9 +78,12 @@ class Explorer(Widget):
             self._send_selected()
         elif kind == "select":
             self.selected = min(message["branch"], len(self._tree) - 1)
+        elif kind == "inside":
+            self._inside.ask(message, self.branches[message["branch"]])
         elif kind == "branch":
             self._branch(message["branch"], message["at"], message["token"])
         elif kind == "lab":
+            self._inside.move_to((message["branch"], message["at"]))
             self._latest_lab = message
             self._lab_thread.submit(self._reporting, lambda: self._answer_lab(message))
 
@@ -81,6 +94,10 @@ class Explorer(Widget):
         elif self._job:
             self._send_tokens(self.selected, self._job.tokens, 0)
 
+    @traitlets.observe("selected")
+    def _leave_token(self, _: object) -> None:
+        self._inside.move_to(None)
+
     def _send_tokens(self, branch: int, tokens: Sequence[Token], start: int) -> None:
         drawn = [[visible(token.text), SCALES["probability"].style(token)] for token in tokens[start:]]
         self.send({"type": "tokens", "branch": branch, "start": start, "tokens": drawn})
@@ -88,6 +105,7 @@ class Explorer(Widget):
     def _branch(self, parent: int, at: int, token: int | str) -> None:
         if self._busy:
             raise InputError("Another branch is being generated. Wait for it, or stop it.")
+        self._inside.move_to(None)
         client = client_of(self._llm)
         job = client.start_branch(self.branches[parent], at, token, {})
         piece = token if isinstance(token, str) else client.engine_runner().piece(token)

@@ -12,8 +12,24 @@ function button(textContent, onclick) {
   return make("button", "nbkit-button", { textContent, onclick });
 }
 
-function slider({ name, min, max, step }, settings, changed = () => {}) {
-  const label = name.replaceAll("_", "-");
+function percent(share) {
+  if (share < 1e-9) return "0";
+  if (share < 1e-4) return "<0.01%";
+  return `${share >= 0.1 ? (100 * share).toFixed(1) : (100 * share).toPrecision(2)}%`;
+}
+
+function bar(kind, share) {
+  const fill = make("span", "nbkit-fill");
+  fill.style.width = `${100 * Math.max(0, share)}%`;
+  const number = make("span", "nbkit-number", { textContent: percent(share) });
+  return make("span", `nbkit-bar nbkit-${kind}`, {}, make("span", "nbkit-track", {}, fill), number);
+}
+
+function tokenSpan(textContent) {
+  return make("span", textContent.replaceAll("\n", "") ? "" : "nbkit-blank", { textContent });
+}
+
+function slider({ name, min, max, step, label = name.replaceAll("_", "-") }, settings, changed = () => {}) {
   const value = make("span", "nbkit-number", { textContent: settings[name] });
   const input = make("input", "", { type: "range", name, min, max: Math.max(max, settings[name]), step, ariaLabel: label });
   input.value = settings[name];

@@ -8,10 +8,12 @@ function controlsOf(page, settings, onPick) {
     input.oninput = () => (settings[name] = input.value);
     return make("label", "nbkit-field", {}, make("span", "", { textContent: label }), input);
   };
+  const strengths = make("div", "nbkit-strengths");
   const controls = make(
     "div", "nbkit-controls", {},
     field("model", "select", "model"),
     field("system", "textarea", "system", { rows: 1, placeholder: "A system prompt (optional)" }),
+    strengths,
     ...page.model.get("_sliders").map((each) => slider(each, settings)),
     field("max tokens", "input", "max_tokens", { inputMode: "numeric" }),
     field("seed", "input", "seed", { inputMode: "numeric", placeholder: "drawn for each answer" }),
@@ -22,7 +24,16 @@ function controlsOf(page, settings, onPick) {
     settings.model = Number(picker.value);
     const chosen = page.model.get("_models").find(({ number }) => number === settings.model);
     for (const input of others) input.disabled = Boolean(chosen) && !chosen.honours.includes(input.name);
+    offerStrengths(chosen?.strengths ?? []);
     onPick(chosen);
+  }
+
+  // They are made anew only for another model, since the list of models may change during a drag.
+  function offerStrengths(sliders) {
+    if (sliders.length && strengths.querySelector("input")?.name === sliders[0].name) return;
+    for (const { name, given } of sliders) settings[name] ??= given;
+    strengths.replaceChildren(...sliders.map((each) => slider(each, settings)));
+    strengths.hidden = !sliders.length;
   }
 
   function listModels() {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from nbkit.media.prompts import checked_prompt
 from nbkit.media.reading import MAX_BYTES
 from nbkit.models.base import client_of, open_models
 from nbkit.models.chat import Chat
+from nbkit.models.inside.variants import at_strengths, steerings_of
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation
 from nbkit.views import markup
@@ -26,7 +28,8 @@ from nbkit.views.pictures import thumbnail
 from nbkit.views.scales import SCALES
 from nbkit.views.streaming import StreamingView, progress_view
 from nbkit.widgets.base import Widget, as_shown, script, slider_values
-from nbkit.widgets.cell_source import Attachment, cell_source, variable_of
+from nbkit.widgets.cell_source import Attachment, cell_source
+from nbkit.widgets.model_source import variable_of
 
 _DEFAULTS = {**slider_values(GenerationConfig()), "max_tokens": GenerationConfig.max_tokens, "seed": "", "system": ""}
 
@@ -79,7 +82,8 @@ class Playground(Widget):
             number = self._numbers[model] = self._numbers.get(model) or next(self._counter)
             label = markup.visible(f"{variable_of(model) or number}: {model.info.name} · {model.info.engine}")
             sees = model.capabilities.images is not False
-            listed.append({"number": number, "label": label, "honours": _honoured(model), "sees": sees})
+            offers = {"honours": _honoured(model), "sees": sees, "strengths": _strength_sliders(model, number)}
+            listed.append({"number": number, "label": label, **offers})
         self._models = listed
 
     def _chosen(self, number: int | None) -> LLM:
@@ -107,14 +111,16 @@ class Playground(Widget):
     def _send_message(self, text: str, settings: dict[str, Any]) -> None:
         self._llm = llm = self._chosen(settings["model"])
         self._settings, options, attached = settings, _options(llm, settings), self._waiting
-        client = client_of(llm)
+        sliders = _strength_sliders(llm, settings["model"])
+        client = at_strengths(client_of(llm), [settings.get(each["name"], each["given"]) for each in sliders])
+        self._client = client  # dropping a client cancels its answer
         reader = client.reader()  # with this model's limits: an image may have been uploaded for another
         question = {"role": "user", "content": reader.content("The message", [*(image for _, image in attached), text])}
         earlier: Any = checked_prompt(self.chat, None, reader) if self.chat else []
         # One message goes as text, which a base model can take too.
         prompt = [*earlier, question] if earlier or attached else client.check_prompt(text)
         job = client.submit(prompt, client.check_options(options))
-        asked = self._asked(text, attached, options.get("system"))
+        asked = self._asked(text, attached, options.get("system"), client.info.changes)
         view = StreamingView(job.model, SCALES["probability"])
 
         def draw() -> None:
@@ -132,7 +138,7 @@ class Playground(Widget):
             self.generations.append(result)
             self.chat += [question, {"role": "assistant", "content": result.answer}]
             self._sent += attached
-            self._source = partial(cell_source, llm, prompt, options, result, self._sent)
+            self._source = partial(cell_source, llm, prompt, options, result, self._sent, client.context)
             self._views += [asked, as_shown(job).heatmap()]
             self._record(self._views)
             self._live, self._profile = "", result.profile._repr_mimebundle_()["text/html"]
@@ -141,10 +147,12 @@ class Playground(Widget):
         self._live = asked.html
         self._follow(job, draw, finish)
 
-    def _asked(self, text: str, attached: list[Attachment], system: str | None) -> View:
-        """The message, under the system prompt if that has changed."""
+    def _asked(self, text: str, attached: list[Attachment], system: str | None, changes: tuple[str, ...]) -> View:
+        """The message, under the system prompt and a variant's changes where those differ from the last turn's."""
         before = self.generations[-1].config.system if self.generations else None
         remarks = [] if system == before else [f"System prompt: {system}" if system else "No system prompt"]
+        if changes != (self.generations[-1].model.changes if self.generations else ()):
+            remarks.append(f"Model: {', '.join(changes) or 'unchanged'}")
         box = f"margin:10px 0 4px;padding:6px 12px;border-radius:8px;background-color:{markup.WASH}"
         pictures = "".join(f"{thumbnail(image, 96, name)} " for name, image in attached)
         said = f"{markup.unstyled('<b>You:</b> ', inline=True)}{pictures}<span>{markup.escape(text)}</span>"
@@ -165,6 +173,16 @@ def _language_models() -> list[LLM]:
 
 def _honoured(llm: LLM) -> list[str]:
     return [name for name in _DEFAULTS if name == "max_tokens" or name in llm.capabilities.options]
+
+
+def _strength_sliders(llm: LLM, number: int) -> list[dict[str, Any]]:
+    """One for each steering, to three times its strength either way, in steps that meet both 0 and that strength."""
+    sliders = []
+    for index, steering in enumerate(steerings_of(client_of(llm))):
+        unit = Decimal(f"{abs(steering.strength) or 1:.3g}")
+        span = {"min": float(-3 * unit), "max": float(3 * unit), "step": float(unit / 10), "given": steering.strength}
+        sliders.append({"name": f"strength_{number}_{index}", "label": f"strength at layer {steering.layer}", **span})
+    return sliders
 
 
 def _options(llm: LLM, settings: dict[str, Any]) -> dict[str, Any]:

@@ -44,6 +44,9 @@ def test_click_slide_branch_and_read_the_branch_from_python(lab):
         explorer.get_by_label("temperature").fill("2")
         expect(drawn).to_have_text(re.compile(r"\d%"))
         assert drawn.locator(".nbkit-fill").bounding_box()["width"] > 1
+        last_layer = explorer.locator(".nbkit-layers .nbkit-number").first
+        expect(last_layer).to_have_text(rows.first.locator(".nbkit-raw").inner_text().strip())
+        expect(explorer.locator(".nbkit-strongest")).to_contain_text("first token")
 
         second = rows.nth(1).locator(".nbkit-label").inner_text().replace("␣", " ")
         rows.nth(1).click()
