@@ -57,6 +57,7 @@ nav:
   - Guides:
       - See why a model answered so:
           - exploring.md
+          - inside.md
           - comparing.md
           - thinking.md
       - Get answers a program can use:

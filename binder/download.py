@@ -10,6 +10,7 @@ MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "microsoft/resnet-50",
+    "openai-community/gpt2",
     "openai/whisper-tiny",
     "sentence-transformers/all-MiniLM-L6-v2",
 ]

@@ -60,8 +60,7 @@ def test_links():
 
 def test_binder_has_every_model_and_opens_the_first_tutorial():
     stored = "".join(path.read_text("utf-8") for path in links.TUTORIALS)
-    assert set(re.findall(r"(?:HuggingFaceTB|openai|microsoft|sentence-transformers)/[\w-]+", stored)) == {
-        *download.MODELS
-    }
+    publishers = "HuggingFaceTB|openai|openai-community|microsoft|sentence-transformers"
+    assert set(re.findall(rf"(?:{publishers})/[\w-]+", stored)) == {*download.MODELS}
     workspace = json.loads((ROOT / "binder/workspace.json").read_text())["data"]
     assert workspace["layout-restorer:data"]["main"]["current"] == f"notebook:notebooks/{links.TUTORIALS[0].name}"
