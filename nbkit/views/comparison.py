@@ -58,6 +58,8 @@ def _view(comparison: Comparison, hints: Sequence[str], most: int) -> View:
         for each in comparison.readings
     ]
     rows[0][0] += " (reference)"
+    for row, reading in zip(rows, comparison.readings, strict=True):
+        row[-1] += ", shared" * bool(reading.model.changes)  # a variant's weights
     # Models are the columns, since a narrow window has no room for a column per figure.
     columns = [[named(name, engine), *figures] for name, engine, *figures in rows]
     summary = markup.table(zip(["", *map(quiet, heads)], *columns, strict=True), cell="vertical-align:top")

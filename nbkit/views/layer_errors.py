@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from nbkit.results.comparison import ModelReading
@@ -14,10 +15,9 @@ from nbkit.views.report_parts import heading
 
 _ROUNDING = 1e-5  # two float32 runs of one model stay below this
 _JUMP = 1.3  # the least factor from one layer to the next that is called a jump
-_LEAST_DECADE = -8
 _COLOURS = (BLUE, ORANGE, "#1fa37c", "#c7609f", "#b59a12", "#8a72d6")
 _DASHES = ("none", "6 3", "1 4")
-_WIDTH, _LEFT, _TOP, _BELOW = 560, 62, 22, 42
+_WIDTH, _LEFT, _TOP, _BELOW = 560, 68, 14, 42
 _LINE_PX, _ZERO_PX = 15, 24
 _NOT_XML = {0xFFFE: 0xFFFD, 0xFFFF: 0xFFFD}
 
@@ -30,14 +30,12 @@ def layer_errors_view(readings: Sequence[ModelReading]) -> View:
     findings = {name: _finding(each) for name, each in errors.items()}
     sentences = [f"{name} {words}." for name, (words, _) in findings.items()]
     html, text = heading("Error by layer") + block(escape("\n".join(sentences)), SMALL), "\n".join(sentences)
-    if shown := [error for each in errors.values() for error in each if 0 < error < math.inf]:
-        low = max(_LEAST_DECADE, math.floor(math.log10(min(shown))))
-        high = max(low + 1, math.ceil(math.log10(max(shown))))
-        chart = _Chart(errors, low, high)
+    if shown := [error for each in errors.values() for error in each if _ROUNDING <= error < math.inf]:
+        chart = _Chart(errors, ticks := _ticks(min(shown), max(shown)))
         picture = chart.picture({name: layer for name, (_, layer) in findings.items()}, " ".join(sentences))
         key = "Mean over positions of ‖model − reference‖ / ‖reference‖, for the residual stream after each layer."
         lines = [[name, markup.sparkline(map(chart.share, each))] for name, each in errors.items()]
-        scale = f"first layer to last, on a log scale of {10.0**low:g} to {10.0**high:g}"
+        scale = f"first layer to last, on a log scale of {ticks[0]:g} to {ticks[-1]:g}"
         html += markup.styled(picture + block(escape(key), f"{QUIET};font-size:11px"))
         html += markup.unstyled(markup.table([map(escape, line) for line in lines]) + scale)
         text += f"\n{markup.aligned(lines)}\n{scale}"
@@ -66,20 +64,27 @@ def _finding(errors: Sequence[float]) -> tuple[str, int | None]:
     return f"jumps most at layer {jump} (error {errors[jump - 1]:.2g} to {errors[jump]:.2g}){ending(jump)}", jump
 
 
-class _Chart:
-    """Errors on a log scale from 10**low to 10**high. Zero, which that has no place for, gets a row under it."""
+def _ticks(least: float, most: float) -> list[float]:
+    """Two or more round numbers, from at most `least` to over `most`."""
+    steps, decades = (1, 2, 5) if most < 300 * least else (1,), range(-5, math.floor(math.log10(most)) + 2)
+    ticks = [float(f"{step}e{decade}") for decade in decades for step in steps]
+    return ticks[bisect_right(ticks, least) - 1 : bisect_right(ticks, most) + 1]
 
-    def __init__(self, errors: dict[str, list[float]], low: int, high: int) -> None:
-        self._errors, self._low, self._high = errors, low, high
+
+class _Chart:
+    """Errors on a log scale. Zero has no place on it and rounding would squash the rest, so they get a row under it."""
+
+    def __init__(self, errors: dict[str, list[float]], ticks: list[float]) -> None:
+        self._errors, self._ticks = errors, ticks
         self._labels = {name: plots.shortened(name, 20) for name in errors}
         self._depth = max(map(len, errors.values()))
-        self._has_zero = any(0 in each for each in errors.values())
+        self._tiny = [error for each in errors.values() for error in each if error < _ROUNDING]
         self._right = _WIDTH - 22 - max(map(plots.width_px, self._labels.values()))
         self._floor = _TOP + max(200, _LINE_PX * len(errors))
-        self._bottom = self._floor + (_ZERO_PX + 8) * self._has_zero
+        self._bottom = self._floor + (_ZERO_PX + 8) * bool(self._tiny)
 
     def share(self, error: float) -> float:
-        return max(0, (math.log10(error) - self._low) / (self._high - self._low)) if error > 0 else 0
+        return math.log(error / self._ticks[0], self._ticks[-1] / self._ticks[0]) if error >= _ROUNDING else 0
 
     def picture(self, marked: dict[str, int | None], alt: str) -> str:
         """An `<img>`, since an untrusted notebook drops inline SVG."""
@@ -97,15 +102,15 @@ class _Chart:
         return _LEFT + 8 + (self._right - _LEFT - 8) * layer / max(1, self._depth - 1)
 
     def _y(self, error: float) -> float:
-        return self._floor - (self._floor - _TOP) * self.share(error) if error else self._floor + _ZERO_PX
+        return self._floor - (self._floor - _TOP) * self.share(error) + _ZERO_PX * (error < _ROUNDING)
 
     def _axes(self) -> str:
-        steps = (1, 2, 5) if self._high - self._low <= 2 else (1,)
-        ticks = [step * 10.0**decade for decade in range(self._low, self._high) for step in steps]
-        parts = []
-        for tick in [*[0.0] * self._has_zero, *ticks, 10.0**self._high]:
+        labels, parts = {tick: _tick(tick) for tick in self._ticks}, []
+        if self._tiny:
+            labels[0] = f"<{_tick(_ROUNDING)}" if any(self._tiny) else "0"
+        for tick, label in labels.items():
             y = self._y(tick)
-            parts += [_rule(f"M{_LEFT} {y:.1f}H{self._right:.1f}", 0.2), _text(_LEFT - 6, y + 4, _tick(tick), "end")]
+            parts += [_rule(f"M{_LEFT} {y:.1f}H{self._right:.1f}", 0.2), _text(_LEFT - 6, y + 4, label, "end")]
         every = next(step for step in (1, 2, 5, 10, 20, self._depth) if self._depth <= 13 * step)
         for layer in range(0, self._depth, every):
             x = self._x(layer)
@@ -135,13 +140,13 @@ class _Chart:
         parts += [f"<circle cx='{x:.1f}' cy='{y:.1f}' r='2'/>" for x, y in points.values()] * (self._depth <= 48)
         if marked is not None:
             x, y = points[marked]
-            parts += [f"<circle cx='{x:.1f}' cy='{y:.1f}' r='5.5' {stroke}/>", _text(x - 5, y - 9, str(marked), "end")]
+            parts += [f"<circle cx='{x:.1f}' cy='{y:.1f}' r='5.5' {stroke}/>"]
         parts += [_text(self._right + 10, label_y + 4, self._labels[name], "start")]
         return f"<g fill='{colour}'>{''.join(parts)}</g>"
 
 
 def _tick(value: float) -> str:
-    return f"{value:g}" if not value or 1e-3 <= value <= 1e3 else f"{value:.0e}".replace("e-0", "e−").replace("+0", "")
+    return f"{value:g}" if 1e-3 <= value <= 1e3 else f"{value:.0e}".replace("e-0", "e−").replace("+0", "")
 
 
 def _rule(path: str, opacity: float) -> str:

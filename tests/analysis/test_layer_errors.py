@@ -106,7 +106,13 @@ def test_variants_beside_their_parent(models, plain, tiny_tokenizer, tiny_folder
     for name, model in (("steered", steered), ("cut", cut)):
         np.testing.assert_allclose(figures(comparison, name), by_hooks(plain[0], model, ids), atol=1e-5)
     text = shown(comparison)["text/plain"]
-    for words in ("steered at layer 3 × 2", "without head 1.0", "steered begins to differ at layer 3", "at layer 1 "):
+    for words in (
+        "B, shared",
+        "steered at layer 3 × 2",
+        "without head 1.0",
+        "steered begins to differ at layer 3",
+        "at layer 1 ",
+    ):
         assert words in text
 
 
@@ -224,6 +230,7 @@ def with_errors(errors, name="b"):
         ([2e-7, 3e-7, 0.1, 0.9], "b begins to differ at layer 2 (error 0.1), and is furthest at layer 3 (0.9)."),
         ([0.01, 0.02, 0.021, 0.05, 0.001, 0.049], "b jumps most at layer 3 (error 0.021 to 0.05)."),
         ([0.1, 0.11, 0.12], "b has no jump: it differs from layer 0 on (error 0.1), and is furthest at layer 2"),
+        ([1e-5, 1e-5], "b has no jump"),
         ([0.1], "b has no jump: it differs from layer 0 on (error 0.1)."),
         ([0.1, math.inf, math.nan], "b has an error that is NaN or infinite, first at layer 1."),
     ],
