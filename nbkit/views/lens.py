@@ -123,7 +123,7 @@ def _grid(lens: Lens, rows: list[int], spans: list[range]) -> View:
         plain.append([str(at), token, *tops, target, chance])
     labels = "".join([f"<span style='display:block;{height}'>", "\n".join(axis), "</span>"]) * len(spans)
     beside = f"position:absolute;left:0;top:0;width:{_AXIS_PX - 6}px;text-align:right;white-space:pre;opacity:.72"
-    frame = f"position:relative;overflow:hidden;padding-left:{_AXIS_PX}px;white-space:normal"
+    frame = f"position:relative;overflow:hidden;padding-left:{_AXIS_PX}px;white-space:normal;text-wrap:balance"
     drawn = f"<span style='display:block;{frame}'><span style='{beside}'>{labels}</span>{html}</span>"
     style = f"{LABEL};font-size:10.5px;line-height:{_LINE_PX}px"
     return grids.with_plain_form(block(drawn, style), grids.banded(axis, plain))
