@@ -1,6 +1,6 @@
 """Draws the manual's pictures, in a real JupyterLab with real models.
 
-Arguments choose among the notebooks, `answers` and `inside`. By default, both are drawn.
+Arguments choose among the notebooks, `answers`, `explorer` and `inside`. By default, all are drawn.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from PIL import Image
-from playwright.sync_api import expect
+from playwright.sync_api import Locator, expect
 
 from tests.support.inside import GPT2
 from tests.support.lab import Notebook, chromium, jupyter_lab
@@ -22,9 +22,15 @@ ANSWERS = [
     f"%%generate --profile -t 0 -n 45\n{QUESTION}",
     f"%model {SMOL} --quant q8_0 --as q8\n%model {SMOL} --quant q4_k_m --as q4",
     f"%%compare full q8 q4 -n 40\n{QUESTION}",
-    f"nbkit.explore(q8, q8.generate({QUESTION!r}, seed=3, max_tokens=40))",
     "from tests.support.seeing import circle\npicture = circle('red', (275, 100, 363, 188))",
     f"%%generate {SMOLVLM} --image picture --occlusion -t 0 -n 8\n{COLOUR}",
+    "",
+]
+EXPLORER = [
+    f"{ANSWERS[0]}\n%model {SMOL} --quant q8_0 --as q8\ncut = full.without_heads([(9, 6)])",
+    "%%compare full q8 cut --layers --text\nThe capital of France is Paris, and the capital of Italy is Rome.",
+    f"nbkit.explore(q8, q8.generate({QUESTION!r}, seed=3, max_tokens=40))",
+    'nbkit.explore(full, full.generate("Which city is the Eiffel Tower in?", temperature=0, max_tokens=16))',
     "",
 ]
 INSIDE = [
@@ -37,20 +43,35 @@ INSIDE = [
 ]
 
 
-def save(notebook: Notebook, index: int, name: str) -> None:
-    notebook.page.screenshot(path=Path(__file__).with_name(name), clip=notebook.cell(index).bounding_box())
+def save(part: Locator, name: str, *, flat: bool = False) -> None:
+    """A `flat` picture has few colours, and is stored with a palette."""
+    path = Path(__file__).with_name(name)
+    part.page.screenshot(path=path, clip=part.bounding_box())
+    if flat:
+        Image.open(path).convert("RGB").quantize(dither=Image.Dither.NONE).save(path, optimize=True)
 
 
 def draw_answers(notebook: Notebook) -> None:
-    notebook.run(*range(7))
-    notebook.cell(7).click()
+    notebook.run(*range(6))
+    notebook.cell(6).click()
     expect(notebook.plots(1)).to_contain_text("decode")
     notebook.output(1).locator("span[title]", has_text="process").first.hover()
-    save(notebook, 1, "screenshot.png")
-    save(notebook, 3, "compare.png")
-    save(notebook, 6, "occlusion.png")
-    explorer = notebook.output(4)
+    save(notebook.cell(1), "screenshot.png")
+    save(notebook.cell(3), "compare.png")
+    save(notebook.cell(5), "occlusion.png")
+
+
+def draw_explorer(notebook: Notebook) -> None:
+    notebook.run(*range(4))
+    notebook.select(4)
+    save(notebook.output(1).locator("img[src^='data:image/svg']"), "compare-layers.png", flat=True)
+    notebook.output(3).locator(".nbkit-text span", has_text="Paris").first.click()
+    notebook.output(3).locator(".nbkit-attention[aria-busy=false]").wait_for()
+    save(notebook.output(3).locator(".nbkit-inside"), "explorer-inside.png", flat=True)
+    explorer = notebook.output(2)
     tokens, rows = explorer.locator(".nbkit-text span"), explorer.locator(".nbkit-rows:not(.nbkit-stale) button")
+    tokens.first.click()
+    explorer.locator(".nbkit-inside summary").click()
     for count, at in enumerate((4, 9), 2):
         tokens.nth(at).click()
         rows.nth(1).click()
@@ -58,7 +79,7 @@ def draw_answers(notebook: Notebook) -> None:
         expect(explorer.locator(".nbkit-status")).to_contain_text("Click a token")
     tokens.nth(14).click()
     rows.first.wait_for()
-    save(notebook, 4, "explorer.png")
+    save(notebook.cell(2), "explorer.png")
 
 
 def draw_inside(notebook: Notebook) -> None:
@@ -66,12 +87,14 @@ def draw_inside(notebook: Notebook) -> None:
     notebook.select(4)
     for index, name in enumerate(("lens.png", "attention.png", "patching.png"), 1):
         expect(notebook.output(index)).to_contain_text("12 layers" if index != 2 else "Head 9.9")
-        save(notebook, index, name)
-        path = Path(__file__).with_name(name)
-        Image.open(path).convert("RGB").quantize(dither=Image.Dither.NONE).save(path, optimize=True)
+        save(notebook.cell(index), name, flat=True)
 
 
-NOTEBOOKS = {"answers": (ANSWERS, draw_answers), "inside": (INSIDE, draw_inside)}
+NOTEBOOKS = {
+    "answers": (ANSWERS, draw_answers),
+    "explorer": (EXPLORER, draw_explorer),
+    "inside": (INSIDE, draw_inside),
+}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chromium() as browser, jupyter_lab(Path(folder), browser) as lab:
