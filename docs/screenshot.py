@@ -43,10 +43,13 @@ INSIDE = [
 ]
 
 
-def save(part: Locator, name: str, *, flat: bool = False) -> None:
+def save(part: Locator, name: str, *, down_to: Locator | None = None, flat: bool = False) -> None:
     """A `flat` picture has few colours, and is stored with a palette."""
-    path = Path(__file__).with_name(name)
-    part.page.screenshot(path=path, clip=part.bounding_box())
+    path, box, last = Path(__file__).with_name(name), part.bounding_box(), (down_to or part).bounding_box()
+    assert box
+    assert last
+    box["height"], box["width"] = last["y"] + last["height"] - box["y"], last["width"]
+    part.page.screenshot(path=path, clip=box)
     if flat:
         Image.open(path).convert("RGB").quantize(dither=Image.Dither.NONE).save(path, optimize=True)
 
@@ -64,7 +67,8 @@ def draw_answers(notebook: Notebook) -> None:
 def draw_explorer(notebook: Notebook) -> None:
     notebook.run(*range(4))
     notebook.select(4)
-    save(notebook.output(1).locator("img[src^='data:image/svg']"), "compare-layers.png", flat=True)
+    chart = notebook.output(1).locator("img[src^='data:image/svg']")
+    save(notebook.output(1).get_by_text("Error by layer", exact=True), "compare-layers.png", down_to=chart, flat=True)
     notebook.output(3).locator(".nbkit-text span", has_text="Paris").first.click()
     notebook.output(3).locator(".nbkit-attention[aria-busy=false]").wait_for()
     save(notebook.output(3).locator(".nbkit-inside"), "explorer-inside.png", flat=True)

@@ -38,7 +38,7 @@ from nbkit.views.live import LiveOutput
 from nbkit.views.markup import visible
 from nbkit.views.occlusion import occlusion_view
 from nbkit.views.scales import SCALES
-from nbkit.widgets.entry import explore
+from nbkit.widgets.entry import explore, require_explorable
 
 # The variable that each of these flags fills, besides _gen.
 _VARIABLES = {
@@ -120,8 +120,10 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     if grid and not sees:
         raise InputError("--occlusion maps an image, and this cell has none. Add --image.")
     client = client_of(model := cell.language_model(sees=sees))
-    if exploring or grid:
-        client.engine_runner()  # refused now, not after the answer
+    if exploring:  # refused now, not after the answer
+        require_explorable(model)
+    if grid:
+        client.engine_runner()
     show_lens = lens and answer_lens(cell, client, track, layers)
     turn, mapped = None, 0
     if chat is None:

@@ -49,5 +49,6 @@ def unload(cell: Cell) -> None:
 
     A model's variants go with it. Unloading a variant leaves its parent.
     """
-    freed = ", ".join(model.info.label for model in cell.models.unload(cell.names[0] if cell.names else None))
+    labels = [model.info.label for model in cell.models.unload(cell.names[0] if cell.names else None)]
+    freed = ("; " if any("," in label for label in labels) else ", ").join(labels)
     cell.show(listing.line_view(f"Unloaded {freed}." if freed else "No model is loaded."))

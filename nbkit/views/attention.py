@@ -39,7 +39,8 @@ def attention_view(attention: Attention, *, layers: Layers = None, positions: Po
     sources = [span.start for span in spans if attention.tokens[span.start] != MEDIA]
     present = heads_present(attention)
     if not sources or not present[rows].any():
-        reason = "These layers have no attention." if sources else "There are no weights from an image or a sound."
+        reason = "These layers have no attention, or its weights are NaN."
+        reason = reason if sources else "There are no weights from an image or a sound."
         return grids.figure(attention, "Attention", [grids.sentence(reason)], [])
     targets = selection.merged(attention, range(spans[-1].stop))
     scored = selection.spread(choosing := attending(attention, sources), _MOST_SCORED)
@@ -122,7 +123,7 @@ def _sheet(
 
     def layer(row: int, each: NDArray[np.uint8]) -> str:
         if not each.any():
-            return block("no attention", f"{small};margin:2px 0;{grids.ABSENT}")
+            return block("no attention weights", f"{small};margin:2px 0;{grids.ABSENT}")
         alt = f"the heads of layer {attention.layers[row]}"
         picture = f"<img src='{_strip(each)}' alt='{alt}' style='display:block;margin:0;width:100%'>"
         hovered = [head for head in range(count) if each[head].any() and len(rows) * count <= _MOST_HOVERED]

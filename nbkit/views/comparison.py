@@ -114,6 +114,8 @@ def _verdict(comparison: Comparison) -> str:
         who = f"{reading.name} differs {'most ' * (len(others) > 1)}from {reference.name}{scope}"
         where = f"{place} after “{before}”" if before != "∅" else f"{place} at the start"
         return f"{who} (mean KL {kl:.2g}), above all at {where} (KL {differences[at].kl:.2g})."
+    if [token.logprob for token in reference.tokens or []] == [None]:
+        return "The text is one token, which has no score since nothing comes before it. Use a longer text."
     bits = [(value, each) for each, known in figures if (value := known["bits_per_byte"]) is not None]
     if (base := own["bits_per_byte"]) is None or not bits:
         return f"No model can be measured against {reference.name}, since that takes two that can score a text."

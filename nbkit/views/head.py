@@ -12,7 +12,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.tokens import Token
 from nbkit.results.attention import Attention, heads_present
 from nbkit.results.display import view_of
-from nbkit.results.layered import MEDIA, Positions
+from nbkit.results.layered import Positions
 from nbkit.views import grids, heatmap, selection
 from nbkit.views.attention import FIRST_TOKEN, weight_ramps
 from nbkit.views.grids import ABSENT, Cell, Row
@@ -29,7 +29,7 @@ _TINTED, _NUMBERED = 0.002, 0.095
 def head_view(attention: Attention, *, layer: int, head: int, positions: Positions = None) -> View:
     row, name = selection.row_of(attention, layer), attention.model.name
     if not (count := int(heads_present(attention)[row].sum())):
-        raise InputError(f"Layer {layer} of {name} has no attention heads. Choose another layer.")
+        raise InputError(f"Layer {layer} of {name} has no attention heads, or their weights are NaN. Choose another.")
     weights = attention.weights[row, checks.whole(f"A head in layer {layer} of {name}", head, 0, count - 1)]
     chosen = selection.spans_of(attention, positions)
 
@@ -39,7 +39,7 @@ def head_view(attention: Attention, *, layer: int, head: int, positions: Positio
         if hidden := len(targets) > max(math.isqrt(cells), len(spans) + 1):
             targets = spans if spans[0].start == 0 else [targets[0], *spans]
         answer = positions is None and attention.answer_start is not None
-        absent = any(attention.tokens[span.start] == MEDIA for span in spans)
+        absent = any(math.isnan(weights[span.start, 0]) for span in spans)
         parts: list[grids.Part] = [
             heatmap.stylesheet(),
             _over_text(attention, weights, spans if answer else spans[-1:], max(1, cells // 4)),
@@ -68,7 +68,7 @@ def _colour(target: range) -> str:
 
 def _over_text(attention: Attention, weights: NDArray[np.float32], sources: list[range], most: int) -> View:
     """The last `most` tokens up to the last of `sources`, tinted by the mean weight that those give them."""
-    if not (rows := [span.start for span in sources if attention.tokens[span.start] != MEDIA]):
+    if not (rows := [span.start for span in sources if not np.isnan(weights[span.start]).any()]):
         return View("", "")
     spans = selection.merged(attention, range(rows[-1] + 1))
     shares = np.add.reduceat(weights[rows, : rows[-1] + 1].mean(axis=0), [span.start for span in spans]).tolist()

@@ -34,7 +34,7 @@ def lens_view(lens: Lens, *, layers: Layers = None, positions: Positions = None)
         spans = selection.cut(
             lens, chosen_spans, positions, min(fitting, _USUAL_TOKENS) if positions is None else fitting
         )
-        answer = positions is None and lens.answer_start is not None and lens.track is None and len(chosen_spans) > 2
+        answer = positions is None and lens.answer_start is not None and lens.track is None and len(chosen_spans) > 1
         return _figure(lens, rows, spans, _about_answer(lens, chosen_spans) if answer else _finding(lens, spans[-1]))
 
     return selection.within_size(draw, _MOST_CELLS)
@@ -80,15 +80,27 @@ def _finding(lens: Lens, span: range) -> str:
         return f"{start} has rank {ranks[-1]:,} and {chance} at layer {last}, where the likeliest is {top}."
     if (since := _settled(lens, rows, at)) == last:
         return f"{start} is the likeliest token at layer {last}, with {chance}."
-    return f"{start} is the likeliest token from layer {since} on, and has {chance} at layer {last}."
+    found = f"{start} is the likeliest token from layer {since} on, and has {chance} at layer {last}."
+    return found + _unread(lens, since)
 
 
 def _about_answer(lens: Lens, spans: list[range]) -> str:
     rows, predicting = selection.rows_of(lens, None), [span.start for span in spans[:-1]]
+    if len(predicting) == 1:
+        return _finding(lens, spans[0])
     settled = [_settled(lens, rows, at) for at in predicting if lens.ranks[rows[-1], at] == 1]
     last = lens.layers[rows[-1]]
     found = f"At layer {last}, {len(settled):,} of the answer’s {len(predicting):,} tokens are the likeliest"
-    return f"{found}, and half of those are so from layer {median_low(settled)} on." if settled else f"{found}."
+    if not settled:
+        return f"{found}."
+    return f"{found}, and half of those are so from layer {(since := median_low(settled))} on.{_unread(lens, since)}"
+
+
+def _unread(lens: Lens, since: int) -> str:
+    """To say from which layer on something holds takes all of those, and the one before."""
+    if set(range(max(0, since - 1), max(lens.layers))) <= set(lens.layers):
+        return ""
+    return " This counts only the layers that were read."
 
 
 def _settled(lens: Lens, rows: list[int], at: int) -> int:

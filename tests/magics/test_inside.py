@@ -203,7 +203,7 @@ def test_a_variant_is_listed_as_one_and_a_source_never_means_it(kernel, tiny_fol
     assert kernel.value("(cut.closed, tiny.closed, other.closed)") == (True, False, False)
     kernel.check("%model tiny\ndel tiny\n%model --n-ctx 64")
     kernel.check("%%generate other -n 1\none")
-    assert "without head 1.1" in kernel.check(f"%unload '{tiny_folder}'").text
+    assert f"; {tiny_folder.name}, without head 1.1" in kernel.check(f"%unload '{tiny_folder}'").text
     assert kernel.value("other.closed")
     kernel.check("%model llm")
 

@@ -117,6 +117,13 @@ def test_sampling_that_a_server_cannot_take_is_said_once_for_each_value(kernel):
     assert said == [1, 0, 1]
 
 
+def test_a_server_is_refused_the_explorer_before_it_answers(kernel):
+    with Scripted([chunk("served", "stop")]).serving() as url:
+        cell = kernel.run(f"%%generate {url} --explore\nhi")
+        kernel.check(f"%unload {url}")
+    assert ("so it has no explorer" in cell.printed("stderr"), "served" in cell.text) == (True, False)
+
+
 def test_a_temperature_that_gemma_cpp_leaves_out_is_said_unless_it_is_greedy(kernel, tmp_path):
     (weights := tmp_path / "tiny-it.sbs").write_bytes(b"SBS\n")
     kernel.check(f"import sys\nsys.path.insert(0, {str(ROOT / 'tests/support/gemma_module')!r})")

@@ -107,6 +107,28 @@ def test_the_lens_shows_each_layers_top_token_and_when_the_target_wins():
     assert "“␣Paris” has rank 2 and 70% at layer 9, where the likeliest is “␣a”." in lens.show().text
 
 
+@pytest.mark.parametrize(("layers", "whole"), [((0, 1, 2), True), ((0, 1, 5), False), ((4, 5, 6), False)])
+@pytest.mark.parametrize("answer_start", [None, 1])
+def test_the_lens_claims_nothing_of_layers_that_it_has_not_read(layers, whole, answer_start):
+    lens = layered.lens(layers=layers, answer_start=answer_start)
+    lens.ranks[:] = 1
+    assert f"from layer {layers[0]} on" in (text := lens.show().text)
+    assert ("only the layers that were read" in text) != whole
+
+
+def test_the_lens_of_a_one_token_answer_is_about_that_token():
+    assert "After “?” (1), “yes” has rank" in layered.lens(tokens=["so", "?", "yes"], answer_start=2).show().text
+
+
+def test_weights_that_are_nan_are_no_finding():
+    attention = layered.attention(tokens="abcd")
+    attention.weights[1, :, 2:] = attention.weights[2] = np.nan
+    view = attention.head(1, 0)
+    assert (row(view, "3 d"), "nan%" in view.html + view.text) == (["3", "d", *"––––"], False)
+    with pytest.raises(InputError, match="or their weights are NaN"):
+        attention.head(2, 0)
+
+
 def test_the_plot_of_the_lens_leaves_gaps_where_a_rival_is_unknown():
     lens = layered.lens(tokens=["a", "b"], layers=(4, 1))
     lens.top_ids[:, 1], lens.top_tokens[:, 1] = [range(5), range(5, 10)], [list("vwxyz"), list("klmno")]
@@ -165,7 +187,7 @@ def test_the_overview_tells_weight_from_the_first_token_from_nothing_and_from_no
     assert "no attention" in view.html
     assert row(view, "6 ") == ["6", "33", "100", "–"]
     assert "Heads that look at the previous token: 6.0 (100%), 6.1 (33%)" in view.text
-    assert "These layers have no attention." in attention.show(layers=2).text
+    assert "These layers have no attention, or its weights are NaN." in attention.show(layers=2).text
     with pytest.raises(InputError, match="Layer 2 of tiny has no attention heads"):
         attention.head(2, 0)
     with pytest.raises(InputError, match="A head in layer 6 of tiny must be a whole number from 0 to 1"):

@@ -129,6 +129,11 @@ def test_a_comparison_marks_its_reference_and_says_what_differs_most():
     assert "No model differs from full" in same._repr_mimebundle_()["text/plain"]
 
 
+def test_a_comparison_of_one_token_says_why_it_has_no_figures():
+    comparison = nbkit.compare({"full": coin(0.5), "other": coin(0.25)}, text=" ")
+    assert "The text is one token" in comparison._repr_mimebundle_()["text/plain"]
+
+
 def test_a_comparison_without_kl_says_what_it_can():
     comparison = nbkit.compare({"full": coin(0.5), "other": coin(0.25)}, text="    ")
     full, other = comparison.readings
