@@ -49,3 +49,10 @@ class HeadsOff:
 
 Context: TypeAlias = tuple[Adapter | Steering | HeadsOff, ...]
 """The changes under which a request runs; `()` for the plain model. Only equal contexts share cached tokens."""
+
+
+def overflow_cure(context: Context) -> str:
+    """What to do about numbers that are NaN or infinite under this context."""
+    if any(isinstance(change, Steering) for change in context):
+        return "Steer with less strength, or load the model in float32."
+    return "Load it in float32, or check its weights."

@@ -7,8 +7,17 @@ import math
 from nbkit.core.errors import EngineError
 from nbkit.core.tokens import Alternative
 from nbkit.decoding.arrays import Array, ArrayOps, Top
+from nbkit.decoding.context import Context, overflow_cure
 from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.engine import Vocabulary
+
+
+class NotFiniteError(EngineError):
+    """Logits that are NaN or infinite."""
+
+    @classmethod
+    def under(cls, context: Context) -> NotFiniteError:
+        return cls(f"The model's logits are NaN or infinite. {overflow_cure(context)}")
 
 
 class Measurement:
@@ -26,7 +35,7 @@ class Measurement:
     def step(self, vocabulary: Vocabulary) -> Step:
         logit, peak, total, weighted, likelier = (scalar.item() for scalar in self._scalars)
         if not math.isfinite(peak + total):
-            raise EngineError("The model's logits are NaN or infinite. Load it in float32, or check its weights.")
+            raise NotFiniteError.under(())
         log_total = math.log(total)
         top = [
             Alternative(other, vocabulary.piece(other).decode(errors="backslashreplace"), value - peak - log_total)

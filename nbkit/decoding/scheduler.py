@@ -18,6 +18,7 @@ from nbkit.decoding.arrays import Array
 from nbkit.decoding.context import Context
 from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, PacksCaches, Rescales, RunsAhead
 from nbkit.decoding.jobs import Job
+from nbkit.decoding.logprobs import NotFiniteError
 from nbkit.decoding.multimodal import tile_at
 from nbkit.decoding.sequences import CaptureSequence, TokenSequence
 from nbkit.decoding.slots import Regime, Slot
@@ -238,6 +239,8 @@ class Scheduler:
                 else:
                     for position, row in enumerate(rows, sequence.fed - len(rows)):
                         sequence.take(row, position, queue)
+            except NotFiniteError:
+                sequence.job.finish(StopReason.ERROR, NotFiniteError.under(sequence.context))
             except BaseException as error:
                 # Such as one from the caller's `accept`. Its frames hold views of the engine's own memory.
                 traceback.clear_frames(error.__traceback__)

@@ -92,6 +92,7 @@ def job_window(size: float = SIZE, tick: Callable[[], None] = lambda: None) -> I
 
 
 def require_completed(job: Job) -> None:
-    """Raise the reason why a scoring job ended early, if it did."""
+    """Raise the reason why a job that scores or looks inside ended early, if it did."""
     if job.stop_reason is not StopReason.COMPLETED:
-        raise job.error or InputError("The model was closed while it was scoring. Load it again.")
+        cure = "Make the variant again, from an open model" if job.model.changes else "Load it again"
+        raise job.error or InputError(f"The model was closed while it was reading a text. {cure}.")

@@ -12,6 +12,7 @@ from nbkit.core import checks, progress
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.captures import EMBEDDING, Capture, Chunk, Floats
+from nbkit.decoding.context import overflow_cure
 from nbkit.decoding.edits import Edit, Sweep
 from nbkit.decoding.jobs import Job
 from nbkit.decoding.multimodal import tile_at
@@ -71,7 +72,7 @@ def patch(
         batches = list(_by_layer(inspector, clean, chosen, size, unchanged))
     clean_lead, corrupted_lead = lead(clean), lead(corrupted)
     if not math.isfinite(gap := clean_lead - corrupted_lead):
-        raise InputError("The logit of answer or foil is NaN or infinite. Load the model in float32, or use others.")
+        raise InputError(f"The model's logit for answer or foil is NaN or infinite. {overflow_cure(runner.context)}")
     if abs(gap) < _LEAST_GAP:
         raise InputError(
             f"Both texts give answer the same lead over foil ({clean_lead:.3f}), so there is nothing to restore. "

@@ -11,7 +11,7 @@ import numpy as np
 from nbkit.core import checks, progress
 from nbkit.core.errors import InputError
 from nbkit.decoding.captures import Capture, Chunk
-from nbkit.decoding.context import HeadsOff, Steering
+from nbkit.decoding.context import HeadsOff, Steering, overflow_cure
 from nbkit.decoding.jobs import Job
 from nbkit.decoding.multimodal import tile_at
 from nbkit.models.inside.inspector import Inspector, Text
@@ -50,6 +50,9 @@ def find_direction(inspector: Inspector, toward: object, away: object, layer: ob
             reduce = partial(add, side, 1 / (len(sides[side]) * _counted(text)))
             capture = Capture("stream", (chosen,), len(text.ids))
             window.add(inspector.runner.start_capturing(text.ids, capture, reduce), end)
+    if not np.isfinite(means).all():
+        cure = overflow_cure(inspector.runner.context)
+        raise InputError(f"The model's stream after layer {chosen} is NaN or infinite. {cure}")
     return Direction(
         vector=(means[0] - means[1]).astype(np.float32),
         layer=chosen,

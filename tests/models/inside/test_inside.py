@@ -195,3 +195,23 @@ def test_an_interrupt_keeps_a_sweeps_effects_and_leaves_no_patch_behind(backend)
         assert kernel.value("bool(np.isnan(llm.last_patch.effects[-1]).all())")
         assert kernel.value("float(llm.last_patch.effects[0, 0])") == pytest.approx(1, abs=0.05)
         assert kernel.value(numbers) == before
+
+
+def test_an_overflow_is_put_down_to_the_steering(llm):
+    variant = llm.with_steering(Direction(vector=np.full(64, 1e36), layer=0), strength=1e6)
+    for call in (
+        variant.generate,
+        variant.score,
+        variant.lens,
+        lambda text: variant.direction([text], [OTHER]),
+        lambda text: variant.patch(text, OTHER, 7, 8),
+    ):
+        with pytest.raises(NbkitError, match=r"NaN or infinite\. Steer with less strength"):
+            call(TEXT)
+
+
+def test_a_variant_that_is_closed_midway_says_so(llm, joy, monkeypatch):
+    variant, unembed = llm.with_steering(joy), TransformersEngine.unembed
+    monkeypatch.setattr(TransformersEngine, "unembed", lambda *args: variant.close() or unembed(*args))
+    with pytest.raises(NbkitError, match=r"closed while it was reading a text\. Make the variant again"):
+        variant.lens(TEXT)
