@@ -7,19 +7,30 @@ import torch
 import transformers
 
 import nbkit
+from nbkit.models.base import client_of
+from nbkit.models.inside.activations import read_attention
+from nbkit.models.inside.inspector import Inspector
 from tests.support import families, reference
-from tests.support.agreement import GREEDY, TOLERANCES, Agrees, RescalesAlike, paired, pairs, prompt
+from tests.support.agreement import CHUNK, GREEDY, TOLERANCES, Agrees, RescalesAlike, paired, pairs, prompt
 from tests.support.families import FAMILIES, WINDOW
+from tests.support.inside import AgreesInside, assert_close
 
 WITHOUT_ROPE = ("granite_hybrid", "nemotron_h")
 
 
-class TestTransformers(Agrees):
+class TestTransformers(Agrees, AgreesInside):
     pair = pairs("transformers", FAMILIES)
 
 
-class TestMlx(Agrees):
+class TestMlx(Agrees, AgreesInside):
     pair = pairs("mlx", FAMILIES)
+
+    def test_the_last_position_of_one_text_after_another(self, pair, plain):
+        """A chunk of one token is where a rotating cache wraps around, and where latent attention takes a shortcut."""
+        inspector, layers = Inspector(client_of(pair.llm)), range(len(plain.blocks))
+        for length in (3 * CHUNK + 1, 3 * CHUNK + 2, WINDOW + 3):
+            weights = read_attention(inspector, inspector.read(prompt(length)), layers, first=length - 1)
+            assert_close(weights, plain.run(prompt(length)).attention[:, :, -1:], 1e-4)
 
 
 class TestLongRopeOnTransformers(RescalesAlike):

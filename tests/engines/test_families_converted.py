@@ -7,6 +7,8 @@ from tests.support import families
 from tests.support.agreement import GREEDY, Agrees, RescalesAlike, paired, pairs, prompt
 from tests.support.families import FAMILIES, WINDOW
 from tests.support.forking import forked_converters
+from tests.support.inside import AgreesInside
+from tests.support.inside_reference import Reference
 
 NOT_ON_ONNX = {
     **dict.fromkeys(
@@ -22,8 +24,24 @@ def _quick_conversions():
         yield
 
 
-class TestLlamaCpp(Agrees):
+def round_gelu(model):
+    """On a CPU, llama.cpp's GELU is a table of 16-bit floats. Gemma 4's unscaled attention magnifies its error."""
+    for module in model.modules():
+        if "GELU" in type(module).__name__:
+            module.register_forward_pre_hook(lambda _, args: args[0].half().float())
+            module.register_forward_hook(lambda _, __, output: output.half().float())
+
+
+class TestLlamaCpp(Agrees, AgreesInside):
     pair = pairs("llama_cpp", FAMILIES)
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def plain(pair):
+        reference = Reference(pair.model)
+        if pair.model.config.model_type == "gemma4":
+            round_gelu(reference.model)
+        return reference
 
 
 class TestOnnx(Agrees):

@@ -1,4 +1,4 @@
-"""Looking inside each family on llama.cpp, against plain transformers with hooks."""
+"""Looking inside 16-bit files and unusual models. Each family is in tests/engines/test_families_converted.py."""
 
 import pytest
 import torch
@@ -7,32 +7,12 @@ import transformers
 import nbkit
 from nbkit.core.errors import InputError
 from tests.support import families
-from tests.support.agreement import CHUNK, paired
-from tests.support.families import FAMILIES
-from tests.support.inside import LONG, AgreesInside, assert_close, check_patching, relative_error
+from tests.support.agreement import CHUNK
+from tests.support.inside import LONG, assert_close, check_patching, relative_error
 from tests.support.inside_reference import Reference
 from tests.support.reference import SMOL
 
 pytestmark = pytest.mark.usefixtures("quick_conversions")
-
-
-def round_gelu(model):
-    """On a CPU, llama.cpp's GELU is a table of 16-bit floats. Gemma 4's unscaled attention magnifies its error."""
-    for module in model.modules():
-        if "GELU" in type(module).__name__:
-            module.register_forward_pre_hook(lambda _, args: args[0].half().float())
-            module.register_forward_hook(lambda _, __, output: output.half().float())
-
-
-class TestFamilies(AgreesInside):
-    @pytest.fixture(scope="class", params=FAMILIES)
-    @staticmethod
-    def pair(request, tmp_path_factory):
-        made = paired("llama_cpp", request.param, tmp_path_factory.mktemp("model"))
-        if request.param.startswith("gemma4"):
-            round_gelu(made.model)
-        with made.llm:
-            yield made
 
 
 def check_in_16_bits(folder, model, tolerance=0.02):

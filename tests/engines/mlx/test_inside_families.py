@@ -1,4 +1,4 @@
-"""Looking inside every family on MLX, against plain transformers."""
+"""Looking inside unusual models on MLX. What every family must do is in tests/engines/test_families.py."""
 
 import mlx.core as mx
 import numpy as np
@@ -7,26 +7,12 @@ import safetensors.torch
 import torch
 
 import nbkit
-from nbkit.models.base import client_of
-from nbkit.models.inside.activations import read_attention
-from nbkit.models.inside.inspector import Inspector
 from tests.support import families, seeing, tiny
-from tests.support.agreement import CHUNK, paired, pairs, prompt
-from tests.support.families import FAMILIES, SHORT_CONTEXT, WINDOW
-from tests.support.inside import LONG, AgreesInside, assert_close, check_patching, relative_error, steered
+from tests.support.agreement import CHUNK, paired, prompt
+from tests.support.families import FAMILIES, SHORT_CONTEXT
+from tests.support.inside import LONG, assert_close, check_patching, relative_error, steered
 from tests.support.inside_reference import Reference
 from tests.support.reference import ids_of, logprobs_of
-
-
-class TestFamilies(AgreesInside):
-    pair = pairs("mlx", FAMILIES)
-
-    def test_the_last_position_of_one_text_after_another(self, pair, plain):
-        """A chunk of one token is where a rotating cache wraps around, and where latent attention takes a shortcut."""
-        inspector, layers = Inspector(client_of(pair.llm)), range(len(plain.blocks))
-        for length in (3 * CHUNK + 1, 3 * CHUNK + 2, WINDOW + 3):
-            weights = read_attention(inspector, inspector.read(prompt(length)), layers, first=length - 1)
-            assert_close(weights, plain.run(prompt(length)).attention[:, :, -1:], 1e-4)
 
 
 def test_a_sweep_keeps_its_rotation_beside_requests_with_the_other(tmp_path):

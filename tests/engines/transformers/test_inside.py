@@ -12,8 +12,8 @@ import transformers
 import nbkit
 from nbkit import NbkitError
 from tests.support import families, seeing
-from tests.support.agreement import CHUNK, Pair, pairs, prompt
-from tests.support.families import FAMILIES, WINDOW
+from tests.support.agreement import CHUNK, Pair, prompt
+from tests.support.families import WINDOW
 from tests.support.inside import (
     GPT2,
     AgreesInside,
@@ -50,10 +50,6 @@ def made(kind, tokenizer, **settings):
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         families.shake(model)
     return model
-
-
-class TestFamilies(AgreesInside):
-    pair = pairs("transformers", FAMILIES)
 
 
 class TestOtherFamilies(AgreesInside):
