@@ -124,7 +124,7 @@ class Inspects(Protocol):
         """For the feed that has just run, each layer's array in turn. `unembed` may be called between two."""
 
     def unembed(self, stream: Floats) -> Sequence[Array]:
-        """Rows of the stream, at most `chunk`, through the model's own final norm, unembedding, and scale or cap.
+        """Rows of the stream, at most two chunks, through the model's own final norm, unembedding, and scale or cap.
 
         Returns their float32 logit rows, which are valid until the next call.
         """

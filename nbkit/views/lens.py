@@ -93,6 +93,8 @@ def _about_answer(lens: Lens, spans: list[range]) -> str:
     found = f"At layer {last}, {len(settled):,} of the answer’s {len(predicting):,} tokens are the likeliest"
     if not settled:
         return f"{found}."
+    if len(settled) == 1:
+        return f"{found.replace(' are ', ' is ')}, from layer {settled[0]} on.{_unread(lens, settled[0])}"
     return f"{found}, and half of those are so from layer {(since := median_low(settled))} on.{_unread(lens, since)}"
 
 

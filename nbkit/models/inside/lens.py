@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from itertools import islice, product
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from nbkit.models.inside.inspector import Inspector, Text, require_fit
 from nbkit.results.lens import Lens
 
 TOP_TOKENS = 5
+_ROWS_A_CALL = 128  # each call reads the whole unembedding matrix, so layers share one
 
 
 def read_lens(inspector: Inspector, text: Text, layers: Sequence[int], track: int | None, first: int = 0) -> Lens:
@@ -36,15 +38,18 @@ def read_lens(inspector: Inspector, text: Text, layers: Sequence[int], track: in
         top_logprobs=np.full(top_shape, np.nan),
     )
     capture = Capture("stream", tuple(sorted(layers)), len(ids))
+    together = min(_ROWS_A_CALL, 2 * inspector.runner.chunk, model.n_ctx)
 
     def reduce(chunk: Chunk) -> None:
         targets = [track] * (chunk.stop - chunk.start) if track is not None else ids[chunk.start + 1 : chunk.stop + 1]
         if track is None and (chunk.stop == len(ids) or tile_at(ids, chunk.stop)):
             targets[chunk.stop - chunk.start - 1 :] = [int(model.ops.top(chunk.logits, 1)[1][0].item())]
         lens.targets[chunk.start - first : chunk.stop - first] = map(inspector.spelt, targets)
-        for layer, stream in zip(capture.layers, chunk.layers, strict=False):
-            rows = zip(chunk.unembed(stream), targets, strict=True)
-            for position, (logits, target) in enumerate(rows, chunk.start - first):
+        streams = zip(capture.layers, chunk.layers, strict=False)
+        while group := dict(islice(streams, max(1, together // len(targets)))):
+            cells = product(group, enumerate(targets, chunk.start - first))
+            rows = chunk.unembed(np.concatenate(list(group.values())))
+            for logits, (layer, (position, target)) in zip(rows, cells, strict=True):
                 step, cell = model.measure(logits, int(target), TOP_TOKENS), (layers.index(layer), position)
                 lens.logprobs[cell], lens.entropy[cell], lens.ranks[cell] = step.logprob, step.entropy, step.rank or 0
                 lens.top_tokens[cell] = [sys.intern(each.text) for each in step.top]

@@ -130,7 +130,7 @@ def test_a_sweep_and_the_lens_unembed_no_more_than_they_need(llm, monkeypatch):
     assert set(shapes) == {(1, 1), (2, 1)}
     shapes.clear()
     llm.lens(prompt(6))
-    assert shapes == [(1, 1), (1, 6), (1, 6)]
+    assert shapes == [(1, 1), (1, 12)]
 
 
 def test_unembedding_runs_no_block(llm, monkeypatch):
