@@ -14,7 +14,7 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 
 
 def pytest_configure(config):
-    os.environ["NBKIT_CACHE_DIR"] = os.environ.get("NBKIT_TEST_CACHE") or str(conversions.folder())
+    os.environ["NBKIT_CACHE_DIR"] = str(conversions.folder())
     os.environ["NBKIT_DEFAULT_MODEL"] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    if not hasattr(config, "workerinput") and not os.environ.get("NBKIT_TEST_CACHE"):
+    if not hasattr(config, "workerinput"):
         conversions.prune()

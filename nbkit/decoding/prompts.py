@@ -129,7 +129,7 @@ class PromptEncoder(TextEncoder):
         if len(plan.ids) > self.n_ctx:
             raise InputError(
                 f"There are {len(plan.ids)} tokens to read, and the context holds {self.n_ctx}. "
-                "Score the text in parts, or load the model with a larger n_ctx."
+                "Give the text in parts, or load the model with a larger n_ctx."
             )
         if not b"".join(plan.pieces).endswith(text.encode()):
             return replace(plan, note="The tokenizer changed or dropped characters. This is the text that was read.")

@@ -60,10 +60,12 @@ def inspect(cell: Cell) -> None:
     text, track, overview, heads = _text(cell), cell.take("track"), cell.take("attention"), cell.take("head", [])
     attending = overview or heads
     lensing = cell.take("lens") or track is not None or not attending
+    if (ranges := cell.take("layers")) and not (lensing or overview):
+        raise InputError("--head names its own layer. Leave out --layers, or add --lens or --attention.")
     with cell.replacing("_lens" if lensing else None, "_attention" if attending else None) as begin:
         model = cell.language_model(sees=isinstance(text, Generation) and bool(text.images))
         inspector = Inspector(client_of(model))
-        read, layers = inspector.read(text), _layers(inspector, cell.take("layers"))
+        read, layers = inspector.read(text), _layers(inspector, ranges)
         tracked = _tracked(inspector, track, cell.hints)
         views: list[View] = []
         with cell.output.showing_progress(cell.hints):

@@ -104,6 +104,7 @@ def test_layers_cure_a_refusal_for_size(kernel):
         ("%%inspect --layers 12-10", "as in 0,5,10-12"),
         ("%%inspect --layers -1", "as in 0,5,10-12"),
         ("%%inspect --head 5", "such as 5.1"),
+        ("%%inspect --head 5.1 --layers 3", "--head names its own layer"),
         ("%%inspect --head 5.9", "from 0 to 8, not 9"),
         ("%%inspect --track Zxqvwk", "--track must be one token"),
         ("%%generate echo --lens", "scripted backend cannot look inside"),
