@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 from nbkit.core import checks
-from nbkit.metrics import values, vqa, words
+from nbkit.core.matching import words
+from nbkit.metrics import values, vqa
 from nbkit.metrics.letters import letter as _letter
 from nbkit.metrics.values import Answer, References
 

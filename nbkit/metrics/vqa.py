@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from nbkit.metrics.words import SMALL_NUMBERS
+from nbkit.core.matching.words import SMALL_NUMBERS
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBERS = {"none": "0", **{word: str(value) for value, word in enumerate(SMALL_NUMBERS[:11])}}

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nbkit.analysis.evaluate.literals import parsed
 from nbkit.analysis.evaluate.tables import column, is_blank, normalized, row_name
 from nbkit.core.errors import InputError
-from nbkit.metrics import words
+from nbkit.core.matching import words
+from nbkit.core.matching.numbers import same_amount
 from nbkit.metrics.letters import letter
-from nbkit.metrics.numbers import same_amount
 from nbkit.metrics.values import as_text, is_missing
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from nbkit.analysis.evaluate.literals import parsed
 from nbkit.analysis.evaluate.options import YES_OR_NO
 from nbkit.analysis.evaluate.tables import is_blank, row_name
 from nbkit.core.errors import InputError
-from nbkit.metrics.numbers import CURRENCY, amount
+from nbkit.core.matching.numbers import CURRENCY, amount
 from nbkit.metrics.values import as_text, listed
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from nbkit.metrics import numbers
+from nbkit.core.matching import numbers
 
 SMALL_NUMBERS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),

@@ -1,0 +1,1 @@
+"""When two answers are the same, for the metrics and for voting."""
