@@ -7,6 +7,7 @@ import json
 import math
 import os
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import Schema
-from nbkit.core.errors import InputError
 from nbkit.core.filled import spans_of, with_spans
+from nbkit.core.messages import Message
 from nbkit.core.options import derive
 from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
@@ -23,13 +24,21 @@ from nbkit.media.audio import open_audio
 from nbkit.media.images import encoded, open_image
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText
-from nbkit.results.storage import load_document, model_from_json, save_document, token_from_json, token_to_json
+from nbkit.results.storage import (
+    load_document,
+    messages_from_json,
+    messages_to_json,
+    model_from_json,
+    reading,
+    save_document,
+    token_from_json,
+    token_to_json,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _VERSION = 4
-_PLAIN_VERSION = 3  # only a variant's answer needs more, so an older nbkit still reads the others
 _NATURAL_ENDS = (StopReason.EOS, StopReason.STOP_SEQUENCE)
 
 
@@ -68,6 +77,7 @@ class Generation(ScoredText):
     images: list[Image] = field(default_factory=list)
     audio: list[Audio] = field(default_factory=list)
     _format: ReplyFormat = field(default_factory=ReplyFormat)
+    _messages: list[Message] | None = field(default=None, compare=False)
 
     @property
     def seed(self) -> int | None:
@@ -185,24 +195,7 @@ class Generation(ScoredText):
             >>> nbkit.Generation.load("answer.json").tokens == gen.tokens
             True
         """
-        body = {
-            "text": self.text,
-            "stop_reason": self.stop_reason.value,
-            "model": {name: value for name, value in vars(self.model).items() if name != "changes" or value},
-            "config": {name: value for name, value in vars(self.config).items() if name != "accept"},
-            "prompt": self.prompt,
-            "prompt_data": spans_of(self.prompt),
-            "prompt_ids": self.prompt_ids,
-            "reply_format": vars(self._format),
-            "images": [encoded(image) for image in self.images],
-            "audio": [base64.b64encode(sound.wav()).decode() for sound in self.audio],
-            "notes": self.notes,
-            "choice_probs": self.choice_probs,
-            "profile": self.profile.to_dict(),
-            "tokens": [token_to_json(token) for token in self.tokens],
-            "end_token": self.end_token and token_to_json(self.end_token),
-        }
-        save_document(path, "generation", _VERSION if self.model.changes else _PLAIN_VERSION, body)
+        save_document(path, "generation", _VERSION, generation_to_json(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Generation:
@@ -217,26 +210,8 @@ class Generation(ScoredText):
             ' four, five'
         """
         data = load_document(path, "generation", _VERSION)
-        try:
-            config, stored = _stored_config(data["config"]), data.get("reply_format")
-            return cls(
-                tokens=[token_from_json(token) for token in data["tokens"]],
-                stop_reason=StopReason(data["stop_reason"]),
-                model=model_from_json(data["model"]),
-                config=config,
-                _format=ReplyFormat(**stored) if stored else _unrecorded_format(data["prompt"], config),
-                prompt=with_spans(data["prompt"], ((int(a), int(b)) for a, b in data.get("prompt_data", ()))),
-                prompt_ids=data["prompt_ids"],
-                images=[open_image(base64.b64decode(image), max_pixels=2**40) for image in data.get("images", ())],
-                audio=[open_audio(base64.b64decode(sound)) for sound in data.get("audio", ())],
-                notes=tuple(data["notes"]),
-                choice_probs=data.get("choice_probs"),
-                profile=ProfilingData.from_dict(data["profile"]),
-                end_token=data["end_token"] and token_from_json(data["end_token"]),
-            )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise InputError(f"{path} is damaged: {problem}. Copy or save it again.") from None
+        with reading(path):
+            return generation_from_json(data)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from a release without media or formats has no such fields."""
@@ -245,6 +220,50 @@ class Generation(ScoredText):
 
     def __repr__(self) -> str:
         return f"Generation({reprlib.repr(self.text)}, tokens={len(self.tokens)}, stop_reason={self.stop_reason})"
+
+
+def generation_to_json(gen: Generation) -> dict[str, Any]:
+    return {
+        "text": gen.text,
+        "stop_reason": gen.stop_reason.value,
+        "model": vars(gen.model),
+        "config": {name: value for name, value in vars(gen.config).items() if name != "accept"},
+        "prompt": gen.prompt,
+        "prompt_data": spans_of(gen.prompt),
+        "prompt_ids": gen.prompt_ids,
+        "messages": messages_to_json(messages_of(gen)),
+        "reply_format": vars(reply_format(gen)),
+        "images": [encoded(image) for image in gen.images],
+        "audio": [base64.b64encode(sound.wav()).decode() for sound in gen.audio],
+        "notes": gen.notes,
+        "choice_probs": gen.choice_probs,
+        "profile": gen.profile.to_dict(),
+        "tokens": [token_to_json(token) for token in gen.tokens],
+        "end_token": gen.end_token and token_to_json(gen.end_token),
+    }
+
+
+def generation_from_json(data: Mapping[str, Any]) -> Generation:
+    """Call it in a `reading` block."""
+    config, stored = _stored_config(data["config"]), data.get("reply_format")
+    images = [open_image(base64.b64decode(image), max_pixels=2**40) for image in data.get("images", ())]
+    audio = [open_audio(base64.b64decode(sound)) for sound in data.get("audio", ())]
+    return Generation(
+        tokens=[token_from_json(token) for token in data["tokens"]],
+        stop_reason=StopReason(data["stop_reason"]),
+        model=model_from_json(data["model"]),
+        config=config,
+        _format=ReplyFormat(**stored) if stored else _unrecorded_format(data["prompt"], config),
+        prompt=with_spans(data["prompt"], ((int(a), int(b)) for a, b in data.get("prompt_data", ()))),
+        prompt_ids=data["prompt_ids"],
+        images=images,
+        audio=audio,
+        _messages=messages_from_json(data.get("messages"), {"image": images, "audio": audio}),
+        notes=tuple(data["notes"]),
+        choice_probs=data.get("choice_probs"),
+        profile=ProfilingData.from_dict(data["profile"]),
+        end_token=data["end_token"] and token_from_json(data["end_token"]),
+    )
 
 
 def _stored_config(stored: dict[str, Any]) -> GenerationConfig:
@@ -264,6 +283,11 @@ def _unrecorded_format(prompt: str, config: GenerationConfig) -> ReplyFormat:
 def reply_format(reply: Generation) -> ReplyFormat:
     """The markers that separate the reply's thought from its answer."""
     return reply._format  # noqa: SLF001
+
+
+def messages_of(reply: Generation) -> list[Message] | None:
+    """What it answers, before the chat template and without `config.system`. An older file does not record that."""
+    return reply._messages  # noqa: SLF001
 
 
 def thought_length(reply: Generation) -> int:

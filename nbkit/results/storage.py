@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from nbkit.core.errors import InputError
 from nbkit.core.files import read_bytes, user_path, write_text
 from nbkit.core.identity import ModelInfo
+from nbkit.core.messages import Message, Part
 from nbkit.core.tokens import Alternative, Token
 
 _OTHER_FORMATS = re.compile(
@@ -42,6 +45,16 @@ def load_document(path: str | os.PathLike[str], kind: str, version: int) -> dict
     return document
 
 
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """For a block that takes a loaded document apart. What it trips over is reported as damage to the file."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise InputError(f"{path} is damaged: {problem}. Copy or save it again.") from None
+
+
 def check_version(found: object, newest: int, what: str) -> None:
     if type(found) is not int or found < 1:
         raise InputError(f"{what} has the format version {found!r}, which no nbkit writes. Copy or save it again.")
@@ -55,18 +68,45 @@ def model_from_json(data: Mapping[str, Any]) -> ModelInfo:
     return ModelInfo(**{**data, "changes": tuple(map(_string, changes))})
 
 
+def messages_to_json(messages: list[Message] | None) -> list[Message] | None:
+    """An image or a sound is its number among those of its kind. Messages that JSON cannot hold give `None`."""
+    numbers = {"image": itertools.count(), "audio": itertools.count()}
+
+    def numbered(part: Part) -> Part:
+        return {"type": kind, kind: next(numbers[kind])} if (kind := part["type"]) in numbers else part
+
+    try:
+        return messages and list(json.loads(json.dumps(_with_parts(messages, numbered), allow_nan=False)))
+    except (TypeError, ValueError):
+        return None
+
+
+def messages_from_json(stored: list[Message] | None, media: Mapping[str, Sequence[Any]]) -> list[Message] | None:
+    def opened(part: Part) -> Part:
+        return {"type": (kind := part["type"]), kind: _string(part[kind]) if kind == "text" else media[kind][part[kind]]}
+
+    return stored and _with_parts([{**each, "role": _string(each["role"])} for each in stored], opened)
+
+
+def _with_parts(messages: list[Message], change: Callable[[Part], Part]) -> list[Message]:
+    return [
+        {**each, "content": list(map(change, each["content"]))} if isinstance(each["content"], list) else each
+        for each in messages
+    ]
+
+
 def token_to_json(token: Token) -> dict[str, Any]:
     return {
         "id": token.id,
         "text": token.text,
         "offset": token.offset,
-        "logprob": _spelt(token.logprob),
-        "entropy": _spelt(token.entropy),
+        "logprob": spelt(token.logprob),
+        "entropy": spelt(token.entropy),
         "rank": token.rank,
-        "top": [{"id": top.id, "text": top.text, "logprob": _spelt(top.logprob)} for top in token.top],
+        "top": [{"id": top.id, "text": top.text, "logprob": spelt(top.logprob)} for top in token.top],
         "time_s": token.time_s,
         "forced": token.forced,
-        "constrained_logprob": _spelt(token.constrained_logprob),
+        "constrained_logprob": spelt(token.constrained_logprob),
     }
 
 
@@ -85,7 +125,7 @@ def token_from_json(data: Mapping[str, Any]) -> Token:
     )
 
 
-def _spelt(number: float | None) -> float | str | None:
+def spelt(number: float | None) -> float | str | None:
     return number if number is None or math.isfinite(number) else str(number)
 
 
