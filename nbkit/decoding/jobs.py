@@ -12,6 +12,7 @@ from nbkit.core import interrupts
 from nbkit.core.audio import Audio
 from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
+from nbkit.core.messages import Message
 from nbkit.core.options import derive
 from nbkit.core.progress import Progress
 from nbkit.core.thinking import ReplyFormat, has_closing_tag
@@ -125,6 +126,7 @@ class GenerationJob(Job):
         self.reply_format = ReplyFormat()
         self.prompt = ""
         self.prompt_ids: list[int] | None = None
+        self.messages: list[Message] | None = None
         self.images: list[Any] = []
         self.audio: list[Audio] = []
         self.choice_probs: dict[str, float] | None = None
@@ -216,6 +218,7 @@ class GenerationJob(Job):
                 audio=list(self.audio),
                 end_token=self._end_token,
                 _format=self.reply_format,
+                _messages=self.messages,
                 choice_probs=self.choice_probs,
                 notes=(*self.notes, *([f"Drafting spared {self.drafted:,} steps."] if self.drafted > 1 else [])),
             )

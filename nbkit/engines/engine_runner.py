@@ -187,8 +187,9 @@ class EngineRunner(Runner):
     def max_scored_tokens(self) -> int:
         return min(self._n_ctx, self._max_prompt)
 
-    def start_scoring_ids(self, ids: list[int], first: int) -> ScoringJob:
-        return self._score(ScoringJob(self.info, top_logprobs=0), plan_ids(ids, first))
+    def start_scoring_ids(self, ids: list[int], first: int, *, resumes: bool = False) -> ScoringJob:
+        job = ScoringJob(self.info, top_logprobs=0)
+        return self._score(job, plan_ids(ids, first), resumes=resumes and self._reuse)
 
     def start_scoring_with_logits(self, ids: list[int], first: int, *, resumes: bool) -> ScoringJob:
         """Like `start_scoring_ids`, and the job's `rows` get each token's whole row of logits."""
