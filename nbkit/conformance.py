@@ -33,6 +33,8 @@ _VALUES: dict[str, Any] = {
     "raw": True,
     "think": True,
     "template_args": {"enable_thinking": True},
+    "tools": [{"name": "look_up", "description": "Look a word up."}],
+    "tool_choice": "none",
     "top_logprobs": 2,
     "accept": lambda token: True,
     "choices": ("red", "green"),
@@ -108,7 +110,7 @@ class Suite:
             with pytest.raises(NbkitError, match=rf"\b{name}\b"):
                 llm.generate(self.prompt, **options)
             assert getattr(answer.config, name) == LEFT_OUT[name]
-        elif name not in ("think", "template_args", "accept"):  # two depend on the template, and one is not kept
+        elif name not in ("think", "template_args", "tools", "accept"):  # three need a template, and one is not kept
             recorded = llm.generate(self.prompt, **options)
             assert getattr(recorded.config, name) == _value(name)
             # nbkit records the option and the prompt itself, so only a different answer shows that the model read them.

@@ -11,6 +11,7 @@ from typing import Any
 from nbkit.core import checks, constraints
 from nbkit.core.errors import InputError
 from nbkit.core.options import Options, derive, option, options_of, tagged
+from nbkit.core.tools import MAX_TOOLS, check_choice, tool_choice, tools
 
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS = 256
@@ -151,7 +152,7 @@ class GenerationConfig(SamplerConfig):
     """Everything `LLM.generate` takes besides the prompt.
 
     At most one of `choices`, `regex`, `schema` and `grammar` may be set. `schema` is kept as a dict, and `grammar` as
-    text, so a file is read only once.
+    text, so a file is read only once. `tools` are kept as a tuple of dicts in OpenAI's form, without their functions.
 
     Examples:
         >>> brief = nbkit.GenerationConfig(temperature=0, max_tokens=3)
@@ -197,6 +198,14 @@ class GenerationConfig(SamplerConfig):
         None, "Answer in this GBNF or Lark grammar: its text, or a file.",
         check=constraints.grammar, tags=["constraint"], metavar="GRAMMAR",
     )
+    tools: Sequence[Any] | None = option(
+        None, f"Up to {MAX_TOOLS} tools that the model may call: functions, classes or JSON schemas. None is ever run.",
+        check=tools, tags=["template"], hash=False,
+    )
+    tool_choice: str = option(
+        "auto", "`required` or a tool's name holds the answer to a valid call; `none` allows no call.",
+        check=tool_choice, metavar="CHOICE",
+    )
     detail: str = option(
         "auto", "`low` reads an image whole, and `high` in tiles; `auto` is low on a CPU.",
         one_of=DETAILS, tags=["prompt"], metavar="LEVEL",
@@ -215,15 +224,25 @@ class GenerationConfig(SamplerConfig):
             raise InputError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens."
             )
+        check_choice(self.tools, self.tool_choice)
+        if self.tools and limits and self.tool_choice != "none":
+            raise InputError(
+                f"An answer that is held to {limits[0]} cannot call a tool. Leave out {limits[0]}, "
+                "or set tool_choice to none, which only shows the tools to the model."
+            )
+        if self.tools and "tools" in (self.template_args or {}):
+            raise InputError("tools sets the template's tools, and so does template_args. Pass only one of them.")
 
     @property
     def constraint(self) -> str | None:
-        """Which of `choices`, `regex`, `schema` and `grammar` is set, or `None`.
+        """Which of `choices`, `regex`, `schema` and `grammar` is set; `"tool_choice"` if that demands a call; or `None`.
 
         Examples:
             >>> nbkit.GenerationConfig(regex="yes|no").constraint
             'regex'
         """
+        if self.tool_choice not in ("auto", "none"):
+            return "tool_choice"
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property

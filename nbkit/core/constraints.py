@@ -66,7 +66,7 @@ def schema(name: str, value: Any) -> Schema:
         return of_class
     if isinstance(value, (str, os.PathLike)):
         inline = isinstance(value, str) and value.lstrip().startswith("{")
-        value = _parsed(name, str(value) if inline else read_text(value, name))
+        value = parsed(name, str(value) if inline else read_text(value, name))
     inner = Schema(reading.unwrapped(_plain(name, value)))
     reading.check_keywords(name, inner)
     return inner
@@ -97,7 +97,7 @@ def _sized(name: str, text: str) -> str:
     return text
 
 
-def _parsed(name: str, text: str) -> object:
+def parsed(name: str, text: str) -> object:
     try:
         return json.loads(_sized(name, text))
     except json.JSONDecodeError as error:

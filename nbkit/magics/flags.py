@@ -69,6 +69,12 @@ _SYNTAX: dict[str, dict[str, Any]] = {
         "choices": EFFORTS,
     },
     "choices": {"form": "--choices A B ...", "many": True, "variable": True},
+    "tools": {
+        "form": "--tools A B ...",
+        "help": "Tools that the model may call: functions, schemas or lists in variables, or JSON files. None is run.",
+        "many": True,
+        "variable": True,
+    },
     "system": {"variable": True},
     "regex": {"variable": True},
 }

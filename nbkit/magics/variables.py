@@ -29,6 +29,10 @@ def resolve(options: dict[str, Any], variables: Mapping[str, Any]) -> None:
             options[name] = reader.pattern(value)
         elif name in ("schema", "grammar"):
             options[name] = reader.constraint(name, value)
+        elif name == "tools":
+            options[name] = [tool for word in value for tool in reader.tools(word)]
+        elif name == "tool_choice":
+            options[name] = reader.value(value)
         elif name in ("system", "prompt"):
             options[name] = reader.text(f"--{name}", value)
         elif name == "imagine_with":
@@ -93,6 +97,12 @@ class _Reader:
         if (value := self._held(whole)) is None:
             checks.refuse(f"--{name} {word}", f"a {name}", value)
         return value
+
+    def tools(self, word: str) -> list[Any]:
+        """What a variable, or a part of one, holds; or else the path or the JSON that was typed."""
+        named = placeholders.whole(word) or (None if os.path.isfile(word) else self._named(word))  # noqa: PTH113
+        value = self._held(named) if named else self.constraint("tools", word)
+        return list(value) if isinstance(value, (list, tuple)) else [value]
 
     def direction(self, words: list[str]) -> Direction:
         if len(words) > 1:
