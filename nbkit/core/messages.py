@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from itertools import takewhile
+from pathlib import PurePath
 from typing import Any, TypeAlias
+from uuid import UUID
 
 import numpy as np
 
@@ -43,6 +49,46 @@ def thought_of(message: Message) -> str | None:
     """A message's thought, under any of the keys that templates and servers use."""
     thoughts = (message.get(name) for name in ("reasoning_content", "thinking", "reasoning"))
     return next((thought for thought in thoughts if isinstance(thought, str)), None)
+
+
+def tool_result(call_id: str | None, name: str, value: Any) -> Message:
+    """The message that answers a call. What is not text goes as JSON, the one form that every template takes."""
+    if isinstance(value, Exception):
+        value = f"{type(value).__name__}: {value}"
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"The result of {name} has no form in JSON ({error}). Turn it into text first.") from None
+    known = {"tool_call_id": call_id} if call_id else {}
+    return {"role": "tool", **known, "name": name, "content": checks.text(f"The result of {name}", text)}
+
+
+def _plain(value: Any) -> object:
+    if is_from(value, "pandas", "DataFrame"):
+        return json.loads(value.reset_index(drop=not any(value.index.names)).to_json(orient="records", date_format="iso"))
+    if is_from(value, "pandas", "Series"):
+        return json.loads(value.to_json(date_format="iso"))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, (set, frozenset)):
+        return sorted(value, key=str)
+    if isinstance(value, (Decimal, PurePath, UUID)):
+        return str(value)
+    for method in ("model_dump", "tolist", "isoformat"):
+        if hasattr(value, method) and not isinstance(value, type):
+            return getattr(value, method)()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def open_calls(messages: Sequence[Message]) -> list[Message]:
+    """The calls of the last turn that no result answers yet. A result without an id answers the first that is left."""
+    results = list(takewhile(lambda each: each.get("role") == "tool", reversed(messages)))
+    turn = messages[-len(results) - 1] if len(messages) > len(results) else {}
+    ids = [each.get("tool_call_id") for each in results]
+    left = [call for call in turn.get("tool_calls") or () if not call.get("id") or call["id"] not in ids]
+    return left[ids.count(None) :]
 
 
 def has_images(messages: Iterable[Message]) -> bool:
