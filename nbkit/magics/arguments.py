@@ -130,7 +130,7 @@ class Command:
                 raise InputError(f"{flag} takes no value. Write just {flag}.")
             own = option.optional or "|".join(option.choices)
             if own and words and not given and re.fullmatch(own, words[-1].text.lower()):
-                given.append(Word(words.pop().text.lower()))
+                given.append(words.pop() if _is_variable(option, words[-1]) else Word(words.pop().text.lower()))
             return flag, given
         while words and (option.many or not given) and not begins_option(words[-1], flags):
             given.append(words.pop())
@@ -192,8 +192,12 @@ def _mistake(flag: str, option: Flag, given: list[Word], following: list[Word]) 
     return None
 
 
+def _is_variable(option: Flag, word: Word) -> bool:
+    return option.variable and word.text.startswith("{{")
+
+
 def _parsed(flag: str, option: Flag, word: Word) -> object:
-    if option.choices and word.text not in option.choices:
+    if option.choices and word.text not in option.choices and not _is_variable(option, word):
         raise InputError(f"{flag} must be one of {', '.join(option.choices)}, not {word.text!r}.")
     try:
         value = option.parse(word.text)

@@ -39,7 +39,7 @@ def resolve(options: dict[str, Any], variables: Mapping[str, Any]) -> None:
             options[name] = reader.value(value)
         elif name == "steer":
             options[name] = reader.direction(value)
-        elif name == "track" and placeholders.whole(value):
+        elif name in ("track", "why") and placeholders.whole(value):
             options[name] = reader.value(value)
         elif name in ("template_args", "engine_args"):
             options[name] = {key: reader.value(each) if isinstance(each, str) else each for key, each in value.items()}
