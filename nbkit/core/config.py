@@ -235,7 +235,7 @@ class GenerationConfig(SamplerConfig):
 
     @property
     def constraint(self) -> str | None:
-        """Which of `choices`, `regex`, `schema` and `grammar` is set; `"tool_choice"` if that demands a call; or `None`.
+        """Which of `choices`, `regex`, `schema` and `grammar` is set, or `None`; `tool_choice` if it demands a call.
 
         Examples:
             >>> nbkit.GenerationConfig(regex="yes|no").constraint

@@ -1,6 +1,6 @@
 """A Python function or class, described as a tool. It is only read: never called, and not kept.
 
-Wherever transformers' `get_json_schema` can describe a function, this gives the same, so that the prompt is the same too.
+Where transformers' `get_json_schema` can describe a function, this gives the same, so the prompt is the same too.
 That one imports torch, wants every argument documented, and calls an enum, a date or a nested class just "object".
 """
 
@@ -26,7 +26,11 @@ from nbkit.core.schemas.narrowing import portable
 from nbkit.core.schemas.reading import Node, nodes, referred
 
 _TYPES = {
-    **{str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"},
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
     **dict.fromkeys((list, tuple, set, frozenset, abc.Sequence, abc.Set, abc.Collection, abc.Iterable), "array"),
     **dict.fromkeys((dict, abc.Mapping), "object"),
 }

@@ -65,7 +65,9 @@ def tool_result(call_id: str | None, name: str, value: Any) -> Message:
 
 def _plain(value: Any) -> object:
     if is_from(value, "pandas", "DataFrame"):
-        return json.loads(value.reset_index(drop=not any(value.index.names)).to_json(orient="records", date_format="iso"))
+        return json.loads(
+            value.reset_index(drop=not any(value.index.names)).to_json(orient="records", date_format="iso")
+        )
     if is_from(value, "pandas", "Series"):
         return json.loads(value.to_json(date_format="iso"))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -83,7 +83,10 @@ def messages_to_json(messages: list[Message] | None) -> list[Message] | None:
 
 def messages_from_json(stored: list[Message] | None, media: Mapping[str, Sequence[Any]]) -> list[Message] | None:
     def opened(part: Part) -> Part:
-        return {"type": (kind := part["type"]), kind: _string(part[kind]) if kind == "text" else media[kind][part[kind]]}
+        return {
+            "type": (kind := part["type"]),
+            kind: _string(part[kind]) if kind == "text" else media[kind][part[kind]],
+        }
 
     return stored and _with_parts([{**each, "role": _string(each["role"])} for each in stored], opened)
 

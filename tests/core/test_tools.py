@@ -16,7 +16,8 @@ import pydantic
 import pytest
 from transformers.utils import get_json_schema
 
-from nbkit import GenerationConfig, InputError
+from nbkit import GenerationConfig
+from nbkit.core.errors import InputError
 from nbkit.core.tools import callable_tools
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
