@@ -56,12 +56,15 @@ nav:
       - hosting.md
   - Guides:
       - See why a model answered so:
+          - attribution.md
+          - samples.md
           - exploring.md
           - inside.md
           - comparing.md
           - thinking.md
       - Get answers a program can use:
           - constraints.md
+          - tools.md
           - requests.md
           - tables.md
           - control-tokens.md

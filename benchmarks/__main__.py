@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import decode, footprint, growth, inside, interrupting, mapping, reuse
+from benchmarks import attribution, decode, footprint, growth, inside, interrupting, mapping, reuse
 from nbkit.analysis.bench.environment import hardware, versions
 
 MEASURES = {
@@ -21,6 +21,7 @@ MEASURES = {
             interrupting.interrupts,
         ],
         *[inside.lens, inside.patching, inside.steering],
+        attribution.attribution,
         *growth.MEASURES,
     ]
 }

@@ -31,6 +31,7 @@ from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import VLM
 from nbkit.results.activations import Activations
 from nbkit.results.attention import Attention
+from nbkit.results.attribution import Attribution
 from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
 from nbkit.results.direction import Direction
@@ -54,6 +55,7 @@ __all__ = [
     "Activations",
     "Alternative",
     "Attention",
+    "Attribution",
     "Audio",
     "Benchmark",
     "BoundingBox",

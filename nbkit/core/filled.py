@@ -31,6 +31,12 @@ def spans_of(text: str) -> tuple[Span, ...]:
     return text.spans if isinstance(text, Filled) else ()
 
 
+def sliced(text: str, start: int, end: int) -> str:
+    """`text[start:end]`, with its spans."""
+    inside = ((max(a, start) - start, min(b, end) - start) for a, b in spans_of(text) if a <= end and b >= start)
+    return with_spans(text[start:end], inside)
+
+
 def joined(texts: Iterable[str]) -> str:
     """Concatenate, and keep the spans."""
     listed, spans, at = list(texts), [], 0

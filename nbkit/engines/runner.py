@@ -59,8 +59,11 @@ class Runner(Protocol):
     def max_scored_tokens(self) -> int:
         """The most ids that `start_scoring_ids` takes. Ask first: it refuses a backend that cannot score ids."""
 
-    def start_scoring_ids(self, ids: list[int], first: int) -> ScoringJob:
-        """Score `ids[first:]`, where `first` is 1 or more. The tokens have numbers, but no text."""
+    def start_scoring_ids(self, ids: list[int], first: int, *, resumes: bool = False) -> ScoringJob:
+        """Score `ids[first:]`, where `first` is 1 or more. The tokens have numbers, but no text.
+
+        If it `resumes`, it takes all that it can from the KV cache, and may round differently from a cold run.
+        """
 
     def tokenize(self, text: str) -> list[int]: ...
 
@@ -130,7 +133,7 @@ class BackendRunner(Runner):
             )
         return (self.info.n_ctx or 0) - 1  # a server scores only while generating a token
 
-    def start_scoring_ids(self, ids: list[int], first: int) -> ScoringJob:
+    def start_scoring_ids(self, ids: list[int], first: int, *, resumes: bool = False) -> ScoringJob:
         server, job = cast(ScoresIds, self.backend), ScoringJob(self.info, top_logprobs=0)
         job.prompt_tokens = len(ids)
         request = Request(prompt=None, config=GenerationConfig(top_logprobs=0), when_done=job.when_done)

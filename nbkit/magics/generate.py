@@ -27,6 +27,7 @@ from nbkit.magics.flags import (
 from nbkit.magics.imagine import imagine
 from nbkit.magics.inside import answer_lens
 from nbkit.magics.map import over
+from nbkit.magics.why import WHY, answer_attribution
 from nbkit.media.prompts import checked_prompt
 from nbkit.models.base import client_of
 from nbkit.models.chat import Chat, Turn, begin_turn
@@ -45,6 +46,7 @@ _VARIABLES = {
     "imagine": "_simit",
     "imagine_with": "_simit",
     "occlusion": "_occlusion",
+    "why": "_attribution",
     "lens": "_lens",
     "explore": "_explorer",
 }
@@ -72,6 +74,7 @@ GENERATE = Command(
             value=GRID,
             optional=r"[-+]?\d[\d.,x*\N{MULTIPLICATION SIGN}]*",
         ),
+        WHY,
         Flag("--lens", "Add the logit lens of the answer: how each of its tokens formed, layer by layer."),
         *LENS_FLAGS,
         *STEER_FLAGS,
@@ -101,6 +104,8 @@ def generate(cell: Cell) -> None:
         raise InputError("--checkpoint keeps the rows of a table. Add --over FRAME.")
     if "lens" not in options and (stray := options.keys() & {"track", "layers"}):
         raise InputError(f"--{min(stray)} is for the lens of the answer. Add --lens.")
+    for flag in options.keys() & {"over", "imagine", "imagine_with"}:
+        cell.refuse_with(flag.replace("_", "-"), ["why"])
     with cell.replacing("_gen", *map(_VARIABLES.get, options)) as begin:
         if "imagine" in options or "imagine_with" in options:
             imagine(cell)
@@ -114,7 +119,7 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     prompt, images = cell.prompt(), cell.images()
     form, by, profile = map(cell.setting, ("format", "by", "profile"))
     grid, exploring, chat_name = map(cell.take, ("occlusion", "explore", "chat"))
-    lens, track, layers = map(cell.take, ("lens", "track", "layers"))
+    lens, track, layers, parts = map(cell.take, ("lens", "track", "layers", "why"))
     chat, config = _chat(cell, chat_name), cell.config()
     sees = bool(images) or not isinstance(prompt, str) or has_images(chat or [])
     if grid and not sees:
@@ -139,6 +144,7 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
         mapped = -len(media_in([question], "image"))  # this turn's first image, or else the chat's
         if turn.asked[0]["role"] == "system":
             config = derive(config, system=None)
+    show_why = None if parts is None else answer_attribution(cell, client, parts, checked, config)
     job = client.submit(checked, client.settle(cell.fitted(config, model), cell.options))
 
     def keep() -> None:
@@ -153,11 +159,13 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
 
     begin()
     cell.watch(job, keep, SCALES[by] if form == "heatmap" else None)
+    if show_why:
+        show_why(job.result())
     if show_lens:
         show_lens(job.result())
     if grid:
         output = LiveOutput()
-        occlusion = occlude(client.engine_runner(), job.result(), grid, mapped % len(job.images), output)
+        occlusion = occlude(client, job.result(), grid, mapped % len(job.images), output)
         cell.variables["_occlusion"] = occlusion
         output.finish(occlusion_view(occlusion))
     if exploring:

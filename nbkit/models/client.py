@@ -23,7 +23,8 @@ from nbkit.models.base import Client
 from nbkit.models.schema_prompt import with_descriptions
 from nbkit.models.stats import Stats, StatsRecorder
 from nbkit.models.stream import wait_for
-from nbkit.results.generation import Generation
+from nbkit.results.attribution import Attribution
+from nbkit.results.generation import Generation, messages_of
 
 _THINKING_PROBE = "Is 391 a prime number?"
 
@@ -34,6 +35,7 @@ class LLMClient(Client[Runner]):
         self.context: Context = runner.context if isinstance(runner, EngineRunner) else ()
         self.last: GenerationJob | None = None
         self.last_map: Any = None
+        self.last_attribution: Attribution | None = None
         self._capabilities = runner.capabilities
         self._recorder = StatsRecorder()
 
@@ -78,10 +80,16 @@ class LLMClient(Client[Runner]):
             config = derive(config, seed=secrets.randbelow(2**31))
         if config.schema and not config.raw and (runner.encoder is None or runner.encoder.has_template):
             prompt = with_descriptions(prompt, config.schema)
+        self.prepare_template(prompt, config)
+        job = runner.start_generating(prompt, config)
+        job.messages = None if isinstance(prompt, tuple) else as_messages(prompt, None)
+        self.last = self._recorder.watch(job)
+        return job
+
+    def prepare_template(self, prompt: Prompt, config: GenerationConfig) -> None:
+        """Find out what rendering this prompt depends on."""
         if config.constraint or config.think is not None or is_continued(prompt):
             self._probe_thinking(prompt, config)
-        self.last = job = self._recorder.watch(runner.start_generating(prompt, config))
-        return job
 
     def start_branch(self, gen: Generation, at: int, token: object, options: dict[str, Any]) -> GenerationJob:
         """With no `token`, the job only fetches the logits at that position."""
@@ -98,7 +106,9 @@ class LLMClient(Client[Runner]):
         if token is None:
             return self.engine_runner().start_branch(gen, at, None, config)
         given = checks.text("token", token) if isinstance(token, str) else checks.whole("token", token, 0)
-        self.last = job = self._recorder.watch(self.engine_runner().start_branch(gen, at, given, config))
+        job = self.engine_runner().start_branch(gen, at, given, config)
+        job.messages = messages_of(gen)
+        self.last = self._recorder.watch(job)
         return job
 
     def engine_runner(self) -> EngineRunner:

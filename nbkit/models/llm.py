@@ -16,6 +16,7 @@ from nbkit.decoding.jobs import GenerationJob
 from nbkit.engines.backend import Capabilities
 from nbkit.engines.runner import Runner
 from nbkit.media.parts import Opened
+from nbkit.models.attribution.run import attribute
 from nbkit.models.client import LLMClient
 from nbkit.models.inside.methods import Inspectable
 from nbkit.models.mapping.cluster import RayExecutor
@@ -25,6 +26,7 @@ from nbkit.models.signatures import takes_fields_of
 from nbkit.models.stats import Stats
 from nbkit.models.stream import Stream, wait_for
 from nbkit.models.window import job_window
+from nbkit.results.attribution import Attribution
 from nbkit.results.generation import Generation
 from nbkit.results.scores import Scores
 from nbkit.views.live import LiveOutput, in_kernel, passing_progress
@@ -348,6 +350,43 @@ class LLM(Inspectable):
         job = self._client.start_branch(gen, at, token, options)
         wait_for(job)
         return job.result()
+
+    @interrupts.watched()
+    def attribute(self, gen: Generation, parts: str | Iterable[str] = "sentences") -> Attribution:
+        """Find which parts of a prompt caused an answer: score it again without each part, and with each alone.
+
+        It needs a backend that can score. After an interrupt, `last_attribution` holds the parts that were reached.
+
+        Args:
+            gen: An answer of this model's, or of one with the same tokenizer. It may have been loaded from a file.
+            parts: `"sentences"`, `"words"`, `"lines"` or `"paragraphs"`, where each image and sound is a part too; or
+                a list of pieces that each occur once in the prompt. There may be 500.
+
+        Returns:
+            The `parts`, and for each the logprob that the answer `drops` without it, and gains from it `alone`.
+
+        Examples:
+            >>> gen = llm.generate("Rex is a parrot. It is raining. Rex is a", raw=True, temperature=0, max_tokens=2)
+            >>> why = llm.attribute(gen, parts=["It is raining.", "Rex is a parrot."])
+            >>> why.parts[why.drops.argmax()]
+            'Rex is a parrot.'
+        """
+        output = LiveOutput()
+        try:
+            return attribute(self._client, gen, parts, output, lambda _: None)
+        finally:
+            output.finish(None)
+
+    @property
+    def last_attribution(self) -> Attribution | None:
+        """The latest result of `attribute`. After an interrupt or an error, what was not reached is NaN.
+
+        Examples:
+            >>> _ = llm.attribute(llm.generate("Hi. Who are you?", max_tokens=2))
+            >>> llm.last_attribution.parts
+            ['Hi.', 'Who are you?']
+        """
+        return self._client.last_attribution
 
     def tokenize(self, text: str) -> list[int]:
         """The token ids of a text, with no special tokens added.

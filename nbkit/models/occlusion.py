@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import math
-import time
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nbkit.core import checks, progress
+from nbkit.core import checks
 from nbkit.core.errors import InputError
-from nbkit.core.tokens import StopReason
-from nbkit.engines.engine_runner import EngineRunner
-from nbkit.models.partial import keeping
-from nbkit.models.stream import wait_for
-from nbkit.models.window import require_completed
+from nbkit.models.client import LLMClient
+from nbkit.models.rescoring import Rescorer, filling
 from nbkit.results.generation import Generation
 from nbkit.results.occlusion import Occlusion, cell_box
-from nbkit.results.profile import ProfilingData
 from nbkit.views.live import LiveOutput
 from nbkit.views.occlusion import occlusion_view
 
@@ -29,41 +24,25 @@ GRID = 4
 MAX_CELLS_A_SIDE = 16
 
 
-def occlude(runner: EngineRunner, gen: Generation, grid: object, index: int, output: LiveOutput) -> Occlusion:
+def occlude(client: LLMClient, gen: Generation, grid: object, index: int, output: LiveOutput) -> Occlusion:
     """`output` shows the map as it fills in. It is finished only at an interrupt."""
-    if not isinstance(gen, Generation):
-        checks.refuse("gen", "a Generation", gen)
-    if not gen.images or not gen.tokens:
-        raise InputError(f"That generation has no {'answer' if gen.images else 'image'}. Ask about an image first.")
+    runner, rescorer = client.engine_runner(), Rescorer(client, gen)
+    if not gen.images:
+        raise InputError("That generation has no image. Ask about an image first.")
     picture = gen.images[checks.whole("image", index, 0, len(gen.images) - 1)]
-    shape = _shape(grid, picture)
-    cover, started = _median_colour(picture), time.perf_counter()
+    shape, cover = _shape(grid, picture), _median_colour(picture)
 
-    def logprobs(image: Image) -> list[float]:
-        job = runner.start_rescoring(gen, [*gen.images[:index], image, *gen.images[index + 1 :]])
-        with progress.listening(lambda _: None):
-            wait_for(job)
-        require_completed(job)
-        return [math.nan if token.logprob is None else token.logprob for token in job.tokens]
+    def logprobs(image: Image) -> NDArray[np.float64]:
+        return rescorer.after_ids(runner.prompt_of(gen, [*gen.images[:index], image, *gen.images[index + 1 :]]))
 
-    drops = np.full((*shape, len(gen.tokens)), math.nan)
-    result = Occlusion(image=picture, tokens=[token.text for token in gen.tokens], token_drops=drops, model=runner.info)
-
-    def ended(reason: StopReason) -> Occlusion:
-        profile = ProfilingData(total_time_s=time.perf_counter() - started, generated_tokens=0, stop_reason=reason)
-        return replace(result, profile=profile)
-
-    def show_if_interrupted(partial: Occlusion) -> None:
-        if partial.profile and partial.profile.stop_reason is StopReason.USER:
-            output.finish(occlusion_view(partial))
-
-    with keeping(ended, show_if_interrupted) as kept:
-        output.update(occlusion_view(result))
+    drops = np.full((*shape, len(rescorer.tokens)), math.nan)
+    result = Occlusion(image=picture, tokens=rescorer.tokens, token_drops=drops, model=runner.info)
+    with filling(result, output, lambda _: None) as kept:
         uncovered = logprobs(picture)
         for cell in np.ndindex(shape):
             covered = picture.copy()
             covered.paste(cover, cell_box(picture.size, shape, *cell))
-            drops[cell] = np.subtract(uncovered, logprobs(covered))
+            drops[cell] = uncovered - logprobs(covered)
             output.update(occlusion_view(result))
     return kept.result
 

@@ -45,7 +45,7 @@ class VLM(LLM):
         """
         output = LiveOutput()
         try:
-            return occlude(self._client.engine_runner(), gen, grid, image, output)
+            return occlude(self._client, gen, grid, image, output)
         finally:
             output.finish(None)
 

@@ -7,6 +7,7 @@ Styles are inline, since an untrusted notebook keeps no others.
 from nbkit.views import (  # noqa: F401
     activations,
     attention,
+    attribution,
     benchmark,
     comparison,
     direction,

@@ -56,11 +56,15 @@ class LiveOutput:
         self._terminal = TransientText()
         self._finished = False
 
+    @property
+    def due(self) -> bool:
+        """Whether `update` would show a view now, and so whether one is worth drawing."""
+        return time.monotonic() - self._shown_at >= FRAME_S
+
     def update(self, view: View) -> None:
         """Show `view`, unless the last update was less than a frame ago."""
         with self._lock:
-            due = time.monotonic() - self._shown_at >= FRAME_S
-            if not due or self._finished or view == self._shown:
+            if not self.due or self._finished or view == self._shown:
                 return
             if self._in_kernel:
                 self._show(view)

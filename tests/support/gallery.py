@@ -14,6 +14,7 @@ from nbkit.core.progress import Progress
 from nbkit.magics.listing import listing_view
 from nbkit.models.base import client_of
 from nbkit.models.mapping.run import MapRun
+from nbkit.results.attribution import Attribution, Segment
 from nbkit.results.occlusion import Occlusion
 from nbkit.views.formats import FORMATS
 from nbkit.views.generation import generation_view
@@ -45,6 +46,20 @@ def occlusion(side):
     drops[0, 0] = 3
     about = {"model": ModelInfo(source="m", backend="b"), "profile": ProfilingData(stop_reason=StopReason.COMPLETED)}
     return Occlusion(image=Image.new("RGB", (512, 384), GREEN), tokens=["Green"], token_drops=drops, **about)
+
+
+def attribution(parts, tokens, drops, alone=None, role="user"):
+    """Each part is a message of its own."""
+    return Attribution(
+        parts=list(parts),
+        tokens=tokens,
+        token_logprobs=np.zeros(len(tokens), np.float32),
+        token_drops=np.array(drops, np.float32),
+        token_alone=np.array(alone or drops, np.float32),
+        model=ModelInfo(source="m", backend="b"),
+        profile=ProfilingData(stop_reason=StopReason.COMPLETED),
+        _segments=[Segment(number, role, "text", text, number) for number, text in enumerate(parts)],
+    )
 
 
 def _found(*results):
@@ -121,6 +136,7 @@ def views():
         "words": _found({"text": TEXTS[0], "score": 0.9, "bbox": (600, 20, 280, 30)}),
         "occlusion": occlusion(4),
         "fine occlusion": occlusion(16),
+        "attribution": attribution(TEXTS, [TEXTS[0], " ", TEXTS[3]], [[9, 0, 1], [-3, 0, 0], [0, 0, 0], [0, 0, 14]]),
         **_inside(),
         "simit": scripted({"critic": ["10", "80"]})[0].answer(PICTURE, "How many?", seed=3),
     }

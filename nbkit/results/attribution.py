@@ -1,0 +1,252 @@
+"""Which parts of a prompt an answer depends on."""
+
+from __future__ import annotations
+
+import base64
+import math
+import os
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkit.core.identity import ModelInfo
+from nbkit.core.segments import sentences
+from nbkit.core.tokens import StopReason
+from nbkit.media.images import encoded, open_image
+from nbkit.results.display import Displayed
+from nbkit.results.profile import ProfilingData
+from nbkit.results.storage import load_document, model_from_json, reading, save_document, spelt
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from PIL.Image import Image
+
+_VERSION = 1
+_ARRAYS = ("token_logprobs", "token_drops", "token_alone")
+MATTERS = math.log(2)
+"""The least drop, in nats, that makes a part a source: without it, the text has half its probability."""
+
+
+class Segment(NamedTuple):
+    """A stretch of one message: "text", an "image" or "audio". `part` is its number, if it is a part."""
+
+    message: int
+    role: str
+    kind: str
+    text: str
+    part: int | None
+
+
+class Source(NamedTuple):
+    """A sentence of the answer, as a range of its tokens, and the part that it depends on most, if any."""
+
+    tokens: range
+    part: int | None
+    drop: float
+    alone: float
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Attribution(Displayed):
+    """Which parts of a prompt an answer depends on. `LLM.attribute` returns it.
+
+    The answer was scored again without each part, and with each part alone. The numbers are logprobs in nats. Those
+    that an interrupt kept it from reaching are NaN.
+
+    Attributes:
+        parts: The text of each part. An image is "[image 1]", and a sound "[audio 1]".
+        tokens: The text of each token of the answer.
+        token_logprobs: Each token's logprob under the whole prompt, of shape (tokens,).
+        token_drops: What each token loses without a part, of shape (parts, tokens).
+        token_alone: What each token gains from only that part, against no part, of shape (parts, tokens).
+        model: The `ModelInfo` of the model that scored it.
+        notes: Remarks that are shown with the result.
+        profile: The time that it took, and why it ended.
+
+    Examples:
+        >>> gen = llm.generate("Rex is a parrot. It is raining. Rex is a", raw=True, temperature=0, max_tokens=2)
+        >>> why = llm.attribute(gen)
+        >>> why.parts, why.token_drops.shape
+        (['Rex is a parrot.', 'It is raining.', 'Rex is a'], (3, 2))
+    """
+
+    parts: list[str]
+    tokens: list[str]
+    token_logprobs: NDArray[np.float32]
+    token_drops: NDArray[np.float32]
+    token_alone: NDArray[np.float32]
+    model: ModelInfo
+    notes: tuple[str, ...] = ()
+    profile: ProfilingData = field(default_factory=ProfilingData)
+    _segments: list[Segment] = field(default_factory=list)
+    _images: list[Image] = field(default_factory=list)
+
+    @property
+    def drops(self) -> NDArray[np.float32]:
+        """What the answer loses without each part, of shape (parts,). It is negative for a part that opposes it.
+
+        Examples:
+            >>> gen = llm.generate("Rex is a parrot. It is raining. Rex is a", raw=True, temperature=0, max_tokens=2)
+            >>> why = llm.attribute(gen)
+            >>> why.parts[why.drops[:2].argmax()]
+            'Rex is a parrot.'
+        """
+        return np.asarray(self.token_drops.sum(axis=1))
+
+    @property
+    def alone(self) -> NDArray[np.float32]:
+        """What the answer gains from only that part, against no part, of shape (parts,).
+
+        It finds a fact that is stated twice, where removing either statement costs little.
+
+        Examples:
+            >>> gen = llm.generate("Rex is a parrot. Rex is a parrot. Rex is a", raw=True, temperature=0, max_tokens=2)
+            >>> (llm.attribute(gen).alone[:2] > 0).tolist()
+            [True, True]
+        """
+        return np.asarray(self.token_alone.sum(axis=1))
+
+    @property
+    def complete(self) -> bool:
+        """Whether every part was scored.
+
+        Examples:
+            >>> llm.attribute(llm.generate("Hi. Who are you?", max_tokens=2)).complete
+            True
+        """
+        return self.profile.stop_reason is StopReason.COMPLETED
+
+    @property
+    def sources(self) -> pd.DataFrame:
+        """A row for each `sentence` of the answer, with its main `source`, and that part's `drop` and `alone` for it.
+
+        `part` is the source's place in `parts`. Both are missing where no part's removal halves the sentence's
+        probability.
+
+        Examples:
+            >>> gen = llm.generate("Rex is a parrot. It is raining. Rex is a", raw=True, temperature=0, max_tokens=2)
+            >>> llm.attribute(gen, parts=["Rex is a parrot.", "It is raining."]).sources["source"].tolist()
+            ['Rex is a parrot.']
+        """
+        import pandas as pd
+
+        rows = [
+            (text_over(self, tokens).strip(), part, None if part is None else self.parts[part], drop, alone)
+            for tokens, part, drop, alone in sources_of(self)
+        ]
+        return pd.DataFrame(rows, columns=["sentence", "part", "source", "drop", "alone"]).astype({"part": "Int64"})
+
+    def to_frame(self) -> pd.DataFrame:
+        """A DataFrame with a row for each part.
+
+        Returns:
+            The columns `part`; its `message` (from 0) and that one's `role`; `drop` and `alone` (nats); and `token`,
+            the one of the answer that the part changes most.
+
+        Examples:
+            >>> gen = llm.generate("Who are you?", system="Be brief.", max_tokens=2)
+            >>> llm.attribute(gen).to_frame()[["part", "role"]].values.tolist()
+            [['Be brief.', 'system'], ['Who are you?', 'user']]
+        """
+        import pandas as pd
+
+        placed = {segment.part: segment for segment in self._segments}
+        rows = [
+            (text, placed[part].message, placed[part].role, drop, alone, most_changed(self, part))
+            for part, (text, drop, alone) in enumerate(zip(self.parts, self.drops, self.alone, strict=True))
+        ]
+        return pd.DataFrame(rows, columns=["part", "message", "role", "drop", "alone", "token"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this attribution as versioned JSON, with its prompt and images.
+
+        Args:
+            path: The file to write or replace.
+
+        Examples:
+            >>> llm.attribute(llm.generate("Hi. Who are you?", max_tokens=2)).save("why.json")
+        """
+        body = {
+            "parts": self.parts,
+            "tokens": self.tokens,
+            **{name: _to_json(getattr(self, name).tolist()) for name in _ARRAYS},
+            "segments": [segment._asdict() for segment in self._segments],
+            "images": [encoded(image) for image in self._images],
+            "model": vars(self.model),
+            "notes": self.notes,
+            "profile": self.profile.to_dict(),
+        }
+        save_document(path, "attribution", _VERSION, body)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Attribution:
+        """Read what `save` wrote. No model is needed.
+
+        Args:
+            path: The JSON file.
+
+        Examples:
+            >>> llm.attribute(llm.generate("Hi. Who are you?", max_tokens=2)).save("why.json")
+            >>> nbkit.Attribution.load("why.json").parts
+            ['Hi.', 'Who are you?']
+        """
+        data = load_document(path, "attribution", _VERSION)
+        with reading(path):
+            parts, tokens = list(map(str, data["parts"])), list(map(str, data["tokens"]))
+            segments = [Segment(**segment) for segment in data["segments"]]
+            if sorted(each.part for each in segments if each.part is not None) != list(range(len(parts))):
+                raise ValueError("its segments are not those of its parts")
+            return cls(
+                parts=parts,
+                tokens=tokens,
+                token_logprobs=np.array(data["token_logprobs"], np.float32).reshape(len(tokens)),
+                token_drops=np.array(data["token_drops"], np.float32).reshape(len(parts), len(tokens)),
+                token_alone=np.array(data["token_alone"], np.float32).reshape(len(parts), len(tokens)),
+                model=model_from_json(data["model"]),
+                notes=tuple(data["notes"]),
+                profile=ProfilingData.from_dict(data["profile"]),
+                _segments=segments,
+                _images=[open_image(base64.b64decode(image), max_pixels=2**40) for image in data["images"]],
+            )
+
+    def __repr__(self) -> str:
+        return f"<Attribution of {len(self.tokens)} tokens to {len(self.parts)} parts>"
+
+
+def prompt_of(attribution: Attribution) -> tuple[list[Segment], list[Image]]:
+    return attribution._segments, attribution._images  # noqa: SLF001
+
+
+def text_over(attribution: Attribution, tokens: range) -> str:
+    return "".join(attribution.tokens[tokens.start : tokens.stop])
+
+
+def most_changed(attribution: Attribution, part: int) -> str | None:
+    """The token that loses most without this part; or, if the part opposes the answer, that gains most."""
+    drops = attribution.token_drops[part]
+    return (
+        None if np.isnan(total := drops.sum()) else attribution.tokens[int((drops if total >= 0 else -drops).argmax())]
+    )
+
+
+def sources_of(attribution: Attribution) -> list[Source]:
+    """A token belongs to the sentence in which it ends. Whitespace belongs to the sentence before it."""
+    ends = list(accumulate(map(len, attribution.tokens)))
+    later = [start for start, _ in sentences("".join(attribution.tokens))[1:]]
+    cuts = sorted({0, *np.searchsorted(ends, later, side="right").tolist(), len(ends)})
+    found = []
+    for start, stop in pairwise(cuts):
+        drops = np.nan_to_num(attribution.token_drops[:, start:stop].sum(axis=1), nan=-np.inf, posinf=np.inf)
+        if drops[part := int(drops.argmax())] >= MATTERS:
+            alone = attribution.token_alone[part, start:stop].sum()
+            found.append(Source(range(start, stop), part, float(drops[part]), float(alone)))
+        else:
+            found.append(Source(range(start, stop), None, math.nan, math.nan))
+    return found
+
+
+def _to_json(values: Any) -> Any:
+    return list(map(_to_json, values)) if isinstance(values, list) else spelt(values)

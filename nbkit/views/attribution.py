@@ -1,0 +1,190 @@
+"""An attribution: the tinted prompt, the source of each sentence of the answer, and the strongest parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbkit.core.tokens import StopReason
+from nbkit.results.attribution import (
+    MATTERS,
+    Attribution,
+    Segment,
+    Source,
+    most_changed,
+    prompt_of,
+    sources_of,
+    text_over,
+)
+from nbkit.results.display import view_of
+from nbkit.views import grids, heatmap, markup
+from nbkit.views.labels import cited
+from nbkit.views.markup import BLUE, MONO, ORANGE, QUIET, SANS, SMALL, View, attribute, block, counted, escape
+from nbkit.views.pictures import thumbnail
+from nbkit.views.report_parts import footer_line, heading, quiet, report, time_fact
+from nbkit.views.scales import UNKNOWN, painted, shade
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_LEAST_RANGE = 2.0  # nats; so that a prompt of nothing but noise stays pale
+_STRONGEST, _MOST_SENTENCES, _MOST_PICTURES = 6, 40, 12
+_PROMPT_CHARS, _CELL_CHARS, _SENTENCE_TOKENS = 30_000, 160, 80
+_ABOUT = (
+    "Drop is the logprob, in nats, that the answer loses when a part is deleted. "
+    "Alone is what it gains from only that part, against none."
+)
+
+
+@view_of(Attribution)
+def attribution_view(why: Attribution) -> View:
+    drops = why.drops
+    top = max(_LEAST_RANGE, float(np.abs(drops[np.isfinite(drops)]).max(initial=0)))
+    sources, strongest = sources_of(why), _strongest(why)
+    named = {*strongest, *(source.part for source in sources[:_MOST_SENTENCES] if source.part is not None)}
+    scored = int((~np.isnan(drops)).sum() + (~np.isnan(why.alone)).sum())
+    state = _state(why, scored)
+    ticks = [(_signed(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
+    legend = grids.legend(grids.ramp("opposes the answer", ticks, "supports it"))
+    html = [heatmap.stylesheet(), markup.notes(why.notes), block(escape(state), f"{SMALL};margin-bottom:8px")]
+    if why.profile.stop_reason is None:
+        html += [block(markup.bar(scored / (2 * len(drops)), BLUE, width="240px"), "margin-bottom:8px")]
+    html += [_prompt(why, top, named), legend]
+    text = [*why.notes, state]
+    if strongest:
+        answer, parts = _answer(why, sources), _ranking(why, strongest, top)
+        html += [heading("The answer, and where each sentence came from"), answer.html]
+        html += [heading("The parts that matter most"), parts.html, block(_ABOUT, f"{QUIET};margin-top:6px")]
+        text += [answer.text, parts.text, _ABOUT]
+    return report(html, text, footer_line(why.model, [counted(len(drops), "part"), time_fact(why.profile)]))
+
+
+def _state(why: Attribution, scored: int) -> str:
+    drops, reason = why.drops, why.profile.stop_reason
+    if reason is not StopReason.COMPLETED:
+        doing = {None: "Scoring the answer again", StopReason.USER: "Interrupted"}.get(reason, "Failed")
+        return f"{doing}: {scored} of {2 * len(drops)} changed prompts."
+    if np.isnan(drops).all():
+        return "The backend gave no probability for some token of this answer, so its drops are unknown."
+    most, least = int(np.nanargmax(drops)), int(np.nanargmin(drops))
+    against = f" Part {least + 1} opposes it: without that, it is {_times(-drops[least])} as likely."
+    against *= bool(drops[least] <= -MATTERS)
+    if drops[most] >= MATTERS:
+        token = cited(most_changed(why, most) or "")
+        return (
+            f"The answer rests most on part {most + 1}, which makes it {_times(drops[most])} as likely. "
+            f"The token that needs it most is {token}.{against}"
+        )
+    enough = np.flatnonzero(why.alone >= max(MATTERS, np.nan_to_num(why.alone).max() / 2))
+    twice = f" Each of parts {', '.join(str(part + 1) for part in enough[:_STRONGEST])} supports it alone."
+    return f"The answer needs no single part.{twice * (len(enough) > 1)}{against}"
+
+
+def _strongest(why: Attribution) -> list[int]:
+    """Those with the largest drops either way, and those that do most alone; in the order of their drops."""
+    drops, alone = why.drops, np.nan_to_num(why.alone)
+    known = np.flatnonzero(~np.isnan(drops)).tolist()
+    chosen = {*sorted(known, key=lambda part: -abs(drops[part]))[:_STRONGEST]}
+    chosen |= {part for part in sorted(known, key=lambda part: -alone[part])[:2] if alone[part] >= MATTERS}
+    return sorted(chosen, key=lambda part: (-drops[part], part))
+
+
+def _prompt(why: Attribution, top: float, named: set[int]) -> str:
+    segments, images = prompt_of(why)
+    pictures, drops, alone = iter(images[:_MOST_PICTURES]), why.drops, why.alone
+    fits = sum(len(each.text) for each in segments) <= _PROMPT_CHARS
+    longest = _PROMPT_CHARS if fits else max(40, _PROMPT_CHARS // len(segments))
+
+    def span(segment: Segment) -> str:
+        content = _content(segment, pictures, longest)
+        if (part := segment.part) is None:
+            return content
+        number = f"<span style='{SANS};font-size:10px;vertical-align:super;line-height:0;opacity:.8'>{part + 1}</span>"
+        label = markup.styled(number, inline=True) + markup.unstyled(f"[{part + 1}] ", inline=True)
+        style = UNKNOWN if math.isnan(drops[part]) else _tint(float(drops[part]) / top)
+        style += ";display:inline-block;padding:5px;margin:2px" * (segment.kind == "image")
+        details = f"part {part + 1}\ndrop\t{_signed(drops[part])}\nalone\t{_signed(alone[part])}"
+        details += f"\nmost for\t{markup.quoted(token)}" if (token := most_changed(why, part)) else ""
+        return (
+            f"<span{painted(style)} title={attribute(details)}>{label * (part in named)}{content}<i title></i></span>"
+        )
+
+    turns = [(role, "".join(map(span, group))) for (_, role), group in groupby(segments, lambda each: each[:2])]
+    role_style = f"{QUIET};font-size:11px;margin-top:6px"
+    return "".join(
+        block(escape(_short(role)), role_style) * (len(turns) > 1) + block(body, heatmap.TEXT) for role, body in turns
+    )
+
+
+def _content(segment: Segment, pictures: Iterator[Image], longest: int) -> str:
+    if segment.kind == "image" and (picture := next(pictures, None)):
+        return thumbnail(picture, 116, segment.text)
+    text = segment.text
+    return escape(text if len(text) <= longest else f"{text[: longest // 2]} … {text[-longest // 2 :]}")
+
+
+def _answer(why: Attribution, sources: list[Source]) -> View:
+    rows, lines = [[quiet(name) for name in ("sentence", "main source", "drop")]], [["sentence", "main source", "drop"]]
+    for tokens, part, drop, _ in sources[:_MOST_SENTENCES]:
+        source = "no single part" if part is None else f"{part + 1}  {_short(why.parts[part])}"
+        shown = quiet(source) if part is None else _named(why, part)
+        rows.append([_sentence(why, tokens, part), shown, "" if part is None else _signed(drop)])
+        lines.append([_short(text_over(why, tokens), 50), _short(source, 50), rows[-1][2]])
+    left = len(sources) - _MOST_SENTENCES
+    rest = [f"and {counted(left, 'more sentence')}, in .sources"] if left > 0 else []
+    table = markup.table(rows, cell="vertical-align:top", widths=("50%", "40%", "10%"))
+    return View(table + markup.notes(rest), "\n".join([markup.aligned(lines), *rest]))
+
+
+def _sentence(why: Attribution, tokens: range, part: int | None) -> str:
+    """Each token is tinted by what it loses without the sentence's source."""
+    texts = why.tokens[tokens.start : tokens.stop][:_SENTENCE_TOKENS]
+    drops = np.zeros(len(texts)) if part is None else why.token_drops[part, tokens.start : tokens.start + len(texts)]
+    top = max(_LEAST_RANGE, float(np.abs(drops[np.isfinite(drops)]).max(initial=0)))
+    texts[0] = texts[0].lstrip()
+    spans = (
+        f"<span{painted(_tint(drop / top))}>{escape(shown)}</span>" if abs(drop) >= top / 20 else escape(shown)
+        for shown, drop in zip((text.replace("\n", " ") for text in texts), drops.tolist(), strict=True)
+    )
+    return f"<span style='{MONO}'>{''.join(spans)}{'…' * (len(texts) < len(tokens))}</span>"
+
+
+def _ranking(why: Attribution, parts: list[int], top: float) -> View:
+    drops, alone = why.drops.tolist(), why.alone.tolist()
+    low, high = (min(top, max(0.0, *(sign * drops[part] for part in parts))) for sign in (-1, 1))
+    span = max(low + high, _LEAST_RANGE)
+    rows, lines = [[quiet(name) for name in ("part", "", "drop", "alone")]], [["part", "drop", "alone"]]
+    for part in parts:
+        drop = max(-top, min(top, drops[part]))
+        bar = markup.bar(abs(drop) / span, ORANGE if drop > 0 else BLUE, start=(low + min(0, drop)) / span)
+        numbers = [_signed(drops[part]), _signed(alone[part])]
+        rows.append([_named(why, part), bar, *numbers])
+        lines.append([f"{part + 1}  {_short(why.parts[part], 70)}", *numbers])
+    return View(markup.table(rows, widths=("50%", "26%", "12%", "12%")), markup.aligned(lines))
+
+
+def _named(why: Attribution, part: int) -> str:
+    return f"<b>{part + 1}</b>  {escape(_short(why.parts[part]))}"
+
+
+def _short(text: str, most: int = _CELL_CHARS) -> str:
+    line = markup.visible(" ".join(text[: 4 * most].split())) or markup.quoted(text[:most])
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def _tint(share: float) -> str:
+    return shade(ORANGE if share > 0 else BLUE, abs(share))
+
+
+def _signed(nats: float) -> str:
+    return "?" if math.isnan(nats) else f"{round(float(nats), 1) + 0:.1f}".replace("-", "−")
+
+
+def _times(nats: float) -> str:
+    if nats >= math.log(1e6):
+        return "over a million times"
+    return f"{float(f'{math.exp(nats):.2g}'):,g} times"
