@@ -89,8 +89,12 @@ def _details(token: Token) -> str:
     rank = "" if token.rank is None else f", rank {token.rank}"
     entropy = "" if token.entropy is None else f", entropy {token.entropy:.2f}"
     marks = [mark for mark, holds in (("forced", token.forced), ("begins in the prompt", token.straddles)) if holds]
-    alternatives = [_alternative(top, token) for top in token.top[:_HOVER_ALTERNATIVES]]
-    return "\n".join([percent(token.logprob) + rank + entropy, *marks, *alternatives])
+    return "\n".join([percent(token.logprob) + rank + entropy, *marks, *alternatives(token)])
+
+
+def alternatives(token: Token) -> list[str]:
+    """The lines of a tooltip."""
+    return [_alternative(top, token) for top in token.top[:_HOVER_ALTERNATIVES]]
 
 
 def _alternative(top: Alternative, token: Token) -> str:
