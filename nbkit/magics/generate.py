@@ -117,6 +117,7 @@ def generate(cell: Cell) -> None:
 
 def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     prompt, images = cell.prompt(), cell.images()
+    plain = cell.options.keys().isdisjoint({"format", "by"})
     form, by, profile = map(cell.setting, ("format", "by", "profile"))
     grid, exploring, chat_name = map(cell.take, ("occlusion", "explore", "chat"))
     lens, track, layers, parts = map(cell.take, ("lens", "track", "layers", "why"))
@@ -152,7 +153,8 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
         if turn:
             cell.hints += _finish_turn(turn, chat_name, generation)
         cell.keep("_gen", generation)
-        cell.show(generation_view(generation, by=by, form=form, hints=cell.hints), profile and generation.profile)
+        looks = {} if plain and (form, by) == ("heatmap", "probability") else {"by": by, "form": form}
+        cell.show(generation_view(generation, hints=cell.hints, **looks), profile and generation.profile)
         whole = generation.stop_reason not in (StopReason.USER, StopReason.ERROR)
         if form == "code" and whole and (code := code_in(generation.answer)):
             cell.notebook.shell.set_next_input(visible(code), replace=False)

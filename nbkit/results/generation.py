@@ -22,6 +22,7 @@ from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after,
 from nbkit.core.tokens import StopReason, Token
 from nbkit.media.audio import open_audio
 from nbkit.media.images import encoded, open_image
+from nbkit.results.fields import AnswerFields, Shares, shares_from_json
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.storage import (
@@ -36,6 +37,7 @@ from nbkit.results.storage import (
 )
 
 if TYPE_CHECKING:
+    import pandas as pd
     from PIL.Image import Image
 
 _VERSION = 4
@@ -77,6 +79,7 @@ class Generation(ScoredText):
     images: list[Image] = field(default_factory=list)
     audio: list[Audio] = field(default_factory=list)
     _format: ReplyFormat = field(default_factory=ReplyFormat)
+    _shares: dict[int, Shares] | None = None
     _messages: list[Message] | None = field(default=None, compare=False)
 
     @property
@@ -149,6 +152,26 @@ class Generation(ScoredText):
             return None
         model = self.config.schema.model
         return json.loads(self.answer) if model is None else model.model_validate_json(self.answer)
+
+    @property
+    def fields(self) -> pd.DataFrame | None:
+        """Under a `schema`, each value of the answer with its probability. Without one, `None`.
+
+        For an enum or a boolean, that is its share among the field's options, each scored whole. For any other value
+        it is the product of its tokens' probabilities, each renormalised over what the schema allowed there.
+
+        Returns:
+            A frame indexed by path, such as `pets[0].kind`, with `value`, `probability`, `options` (pairs of a value
+            and its share, the likeliest first) and `note`, which says why a probability is NaN. An answer that was
+            cut off has the values that are whole.
+
+        Examples:
+            >>> shape = {"properties": {"cold": {"type": "boolean"}}, "required": ["cold"]}
+            >>> fields = llm.generate("Is ice cold?", schema=shape, temperature=0).fields
+            >>> fields.index.tolist(), bool(0.5 < fields.loc["cold", "probability"] < 1)
+            (['cold'], True)
+        """
+        return found.to_frame() if (found := fields_of(self)) else None
 
     @property
     def confidence(self) -> float | None:
@@ -237,6 +260,7 @@ def generation_to_json(gen: Generation) -> dict[str, Any]:
         "audio": [base64.b64encode(sound.wav()).decode() for sound in gen.audio],
         "notes": gen.notes,
         "choice_probs": gen.choice_probs,
+        "option_shares": gen._shares,  # noqa: SLF001
         "profile": gen.profile.to_dict(),
         "tokens": [token_to_json(token) for token in gen.tokens],
         "end_token": gen.end_token and token_to_json(gen.end_token),
@@ -261,6 +285,7 @@ def generation_from_json(data: Mapping[str, Any]) -> Generation:
         _messages=messages_from_json(data.get("messages"), {"image": images, "audio": audio}),
         notes=tuple(data["notes"]),
         choice_probs=data.get("choice_probs"),
+        _shares=shares_from_json(data.get("option_shares") or {}) or None,
         profile=ProfilingData.from_dict(data["profile"]),
         end_token=data["end_token"] and token_from_json(data["end_token"]),
     )
@@ -288,6 +313,14 @@ def reply_format(reply: Generation) -> ReplyFormat:
 def messages_of(reply: Generation) -> list[Message] | None:
     """What it answers, before the chat template and without `config.system`. An older file does not record that."""
     return reply._messages  # noqa: SLF001
+
+
+def fields_of(reply: Generation) -> AnswerFields | None:
+    """The values of an answer under a schema."""
+    if reply.config.schema is None:
+        return None
+    answer, shares = reply._split.answer, reply._shares or {}  # noqa: SLF001
+    return AnswerFields(reply.tokens, answer, reply.config.schema, shares, reply.stop_reason != StopReason.EOS)
 
 
 def thought_length(reply: Generation) -> int:

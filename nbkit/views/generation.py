@@ -10,6 +10,7 @@ from nbkit.results.display import view_of
 from nbkit.results.generation import Generation, thought_length
 from nbkit.views import formats, heatmap, markup
 from nbkit.views.audio import player
+from nbkit.views.fields import json_view
 from nbkit.views.markup import BLUE, GREY, RULE, View, counted, visible
 from nbkit.views.pictures import beside, gallery
 from nbkit.views.report_parts import bar_table, footer, footer_line
@@ -28,10 +29,19 @@ ENDINGS = {
 
 @view_of(Generation)
 def generation_view(
-    generation: Generation, *, by: str = "probability", form: str = "heatmap", hints: Sequence[str] = ()
+    generation: Generation, *, by: str | None = None, form: str | None = None, hints: Sequence[str] = ()
 ) -> View:
-    """`form` is one of `formats.FORMATS`, and `hints` are shown above the notes."""
-    scale, tokens, profile = scale_named(by), generation.tokens, generation.profile
+    """`form` is one of `formats.FORMATS`, and `hints` are shown above the notes.
+
+    With neither `by` nor `form`, it is a heatmap, or under a schema the JSON with its values tinted.
+    """
+    scale, tokens, profile = scale_named("probability" if by is None else by), generation.tokens, generation.profile
+    values = (
+        json_view(generation, scale)
+        if form == "json" or (form is None and by is None and generation.config.schema)
+        else None
+    )
+    form = form or "heatmap"
     remarks = [*hints, *generation.notes]
     if form == "heatmap" and tokens and all(token.logprob is None for token in tokens):
         form = "text"
@@ -42,13 +52,15 @@ def generation_view(
         thought = heatmap.tinted(tokens[:split], scale) if form == "heatmap" else formats.as_text(thinking)
         style = f"margin-bottom:8px;padding-left:10px;border-left:3px solid {RULE}"
         body = markup.fold(f"Thinking, {counted(split, 'token')}", thought, style, is_open=not generation.answer)
-    if form == "heatmap":
+    if values:
+        body += values.html
+    elif form == "heatmap":
         body += heatmap.tinted(tokens[split:], scale)
     else:
         body += _formatted(generation.answer, form, remarks)
     if generation.incomplete and generation.answered:
         remarks.append(f"This answer is incomplete: it ended before its {generation.config.constraint} allowed.")
-    plain = generation.text
+    plain = values.text if values else generation.text
     if probs := generation.choice_probs:
         ranked = sorted(probs.items(), key=lambda item: -item[1])
         rows = [(choice, p, BLUE if choice == generation.answer else GREY, f"{p:.1%}") for choice, p in ranked]
@@ -67,7 +79,7 @@ def generation_view(
     ]
     line = footer_line(generation.model, facts)
     body = "".join(map(player, generation.audio)) + body
-    tinted = tokens if form == "heatmap" else []
+    tinted = tokens if form == "heatmap" and not values else []
     return tokens_card(remarks, body, plain, line, tinted, scale, gallery(generation.images))
 
 
