@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from nbkit.core.call_format import CallFormat
+
 TAG = re.compile(r"<[^<>\s]{1,60}>|\[[A-Z/_ ]{2,40}\]|◁[^◁▷\s]{1,40}▷")
 _UNIT = re.compile(rf"{TAG.pattern}|\w+|\s|.")
 _THOUGHT_NAME = re.compile("think|thought|reasoning", re.IGNORECASE)
@@ -40,6 +42,7 @@ class ReplyFormat:
         ending: The text after the answer.
         begins: Where the reply begins, if the prompt has decided that: in the `"thought"`, in the `"gap"` after it,
             or at the `"answer"`.
+        calls: How tool calls are written, if the model was given tools. They count as part of the answer.
 
     Examples:
         >>> ideas = nbkit.plugin.ReplyFormat(opening="<idea>", closing="</idea>")
@@ -54,8 +57,11 @@ class ReplyFormat:
     lead: str = ""
     ending: str = ""
     begins: str | None = None
+    calls: CallFormat | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.calls, (CallFormat, type(None))):  # as it is stored
+            object.__setattr__(self, "calls", CallFormat.from_json(self.calls))
         markers = (self.opening, self.closing, self.gap, self.lead, self.ending)
         if self.begins not in (None, "thought", "gap", "answer") or not all(isinstance(each, str) for each in markers):
             raise ValueError("a reply's format is not one that nbkit writes")
@@ -77,6 +83,24 @@ class ReplyFormat:
         """
         if (other := detect_format(self, text)) is not self:
             return other.split(text)
+        split = self._split(text)
+        # Where no marker opens a thought, all that comes before the answer's marker would count as one.
+        apart = self.calls and (self.calls.replaces or (self.closing and not self.opening and split.answer is None))
+        return self._split_at_calls(text, split, self.calls) if apart and self.calls else split
+
+    def _split_at_calls(self, text: str, split: Split, calls: CallFormat) -> Split:
+        """Calls end a thought, and begin the answer, without the usual markers."""
+        led = _match(self.lead.rstrip().removesuffix(calls.replaces), text)
+        if (start := calls.find(text, first := led.end() if led else 0)) is None:
+            return split
+        if split.answer and split.answer.start < start and (split.thought or _match(self.lead, text)):
+            return split
+        if split.thought is None or not text[first:start].strip():
+            return Split(None, slice(start, len(text)))
+        closed = _at_end(calls.after_thought).search(text, max(0, start - TAIL_CHARS), len(text[:start].rstrip()))
+        return Split(slice(split.thought.start, closed.start()), slice(start, len(text))) if closed else split
+
+    def _split(self, text: str) -> Split:
         if opened := _match(self.opening, text):
             return self._from_thought(text, opened.end())
         if self.begins == "thought":
@@ -92,7 +116,11 @@ class ReplyFormat:
         if self.begins == "gap":
             split = self._after_marker(text, None, 0, self.gap)
             return split._replace(settled=split.settled and not open_ended)
-        return Split(None, self._answer(text, 0), not open_ended or len(text) - len(start) > _MAX_LEADING_SPACES)
+        return Split(
+            None,
+            without_ending(self, text, 0, len(text)),
+            not open_ended or len(text) - len(start) > _MAX_LEADING_SPACES,
+        )
 
     def _other_channel(self, text: str) -> re.Match[str] | None:
         """Where a thought and an answer begin with the same tag, any channel but the answer's counts as thought."""
@@ -110,15 +138,7 @@ class ReplyFormat:
         wrapped = _match(gap, text, start)
         rest = text[wrapped.end() if wrapped else start :].lstrip()
         settled = bool(rest) and bool(wrapped or not _may_become(gap, rest))
-        return Split(thought, self._answer(text, len(text) - len(rest)), settled)
-
-    def _answer(self, text: str, start: int) -> slice:
-        """`ending` finishes with the end token, which is not in the text, so any prefix of it is cut off."""
-        parts = units(self.ending.strip())
-        for marker in ("".join(parts[:count]) for count in range(len(parts), 0, -1)):
-            if found := _at_end(marker).search(text, max(start, len(text) - TAIL_CHARS)):
-                return slice(start, found.start())
-        return slice(start, len(text))
+        return Split(thought, without_ending(self, text, len(text) - len(rest), len(text)), settled)
 
 
 THINK_TAGS = ReplyFormat(opening="<think>", closing="</think>")
@@ -127,6 +147,21 @@ _CHANNELS = ReplyFormat(
     closing="<|end|><|start|>assistant<|channel|>final<|message|>",
     lead="<|channel|>final<|message|>",
 )
+
+
+def without_ending(known: ReplyFormat, text: str, start: int, end: int) -> slice:
+    """`ending` finishes with the end token, which is not in the text, so any prefix of it is cut off."""
+    parts = units(known.ending.strip())
+    for marker in ("".join(parts[:count]) for count in range(len(parts), 0, -1)):
+        if found := _at_end(marker).search(text, max(start, end - TAIL_CHARS), end):
+            return slice(start, found.start())
+    return slice(start, end)
+
+
+def before_calls(known: ReplyFormat) -> ReplyFormat:
+    """The markers of a reply that can only be a call."""
+    calls = known.calls
+    return replace(known, closing=calls.after_thought, gap="", lead="") if calls and calls.after_thought else known
 
 
 def format_after(known: ReplyFormat, prompt: str) -> ReplyFormat:
@@ -145,8 +180,10 @@ def detect_format(known: ReplyFormat, reply: str) -> ReplyFormat:
     if known.begins == "thought" or _match(known.opening, reply) or _match(known.lead, reply):
         return known
     if found := _BARE_THINK.match(reply.lstrip()):
-        return tagged(found[0]) or known
-    return _CHANNELS if _match(_CHANNELS.opening, reply) or _match(_CHANNELS.lead, reply) else known
+        other = tagged(found[0])
+    else:
+        other = _CHANNELS if _match(_CHANNELS.opening, reply) or _match(_CHANNELS.lead, reply) else None
+    return replace(other, calls=known.calls) if other else known
 
 
 def holds_thought(known: ReplyFormat, text: str) -> bool:

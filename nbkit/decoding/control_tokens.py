@@ -17,7 +17,7 @@ from typing import Any
 from nbkit.core.errors import InputError
 from nbkit.core.filled import Span, as_data, spans_of, with_spans
 from nbkit.core.messages import Message, Prompt, text_of
-from nbkit.core.thinking import ReplyFormat, find_closing
+from nbkit.core.thinking import TAG, ReplyFormat, find_closing
 
 # Digits pass unchanged through whatever a template does to a text, such as tojson or upper.
 MARK = str(10**17 + secrets.randbelow(9 * 10**17))
@@ -119,7 +119,17 @@ def unmarked(text: str, spellings: Collection[str]) -> str | None:
 
 
 def as_reply(text: str, known: ReplyFormat) -> str:
-    """A model's reply as data, but for the markers around its thought."""
+    """A model's reply as data, but for the markers around its thought and in its calls."""
+    reply = _around_thought(text, known)
+    if spans_of(text) or not known.calls or (start := known.calls.find(text)) is None:
+        return reply
+    tags = {tag for marker in known.calls.markers for tag in TAG.findall(marker)}
+    edges = [at for found in TAG.finditer(text, start) if found[0] in tags for at in found.span()]
+    in_calls = zip([start, *edges[1::2]], [*edges[::2], len(text)], strict=True)
+    return with_spans(text, [*((begin, min(end, start)) for begin, end in spans_of(reply) if begin < start), *in_calls])
+
+
+def _around_thought(text: str, known: ReplyFormat) -> str:
     if spans_of(text) or not known.closing:
         return as_data(text)
     thought, answer, _ = known.split(text)

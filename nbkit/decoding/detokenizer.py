@@ -85,8 +85,8 @@ class Detokenizer:
     def add(self, step: Step, time_s: float | None = None, *, last: bool = False) -> bool:
         """Take the next token, and return whether it completed a stop string."""
         text = self._decoder.decode(step.piece, last)
-        if not (self.count or step.id is None or self.format.closing or self.format.begins):
-            self.format = tagged(text) or self.format  # a model that has a token for it
+        if not (self.count or step.id is None or self.format.closing or self.format.begins) and (own := tagged(text)):
+            self.format = replace(own, calls=self.format.calls)  # a model that has a token for it
         self._held.append(step.token(text, self.length, time_s))
         if self._thought and self._thought.take(text.encode()) is not None:
             self._thought = None

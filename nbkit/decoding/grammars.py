@@ -7,7 +7,7 @@ import math
 import re
 import subprocess
 import sys
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,12 +15,16 @@ import llguidance
 import numpy as np
 from llguidance import LLMatcher
 
+from nbkit.core.calls.tool_call import parameters_of
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import is_gbnf
 from nbkit.core.errors import EngineError, InputError
 from nbkit.core.schemas import reading
 from nbkit.core.schemas.narrowing import for_grammar
+from nbkit.core.templates.chat_format import UNKNOWN_CALLS
+from nbkit.core.tools import callable_tools
 from nbkit.decoding.arrays import Array
+from nbkit.decoding.call_grammar import call_grammar
 from nbkit.decoding.canonical_tokens import CanonicalTokens, Starts
 from nbkit.decoding.gbnf import as_lark
 from nbkit.decoding.prompts import PromptEncoder
@@ -56,19 +60,39 @@ _CURES = {
 
 def compiled(config: GenerationConfig) -> str:
     """The constraint as an llguidance grammar; `choices` need none. A bad one is refused, with its place."""
+    name = config.constraint
     if config.choices:
         return ""
-    name, schema = config.constraint, config.schema and for_grammar(config.schema)
+    if name == "tool_choice":  # the rest of its grammar depends on the model
+        return "".join(_compiled_schema(f"The tool {tool}", each) for tool, each in _callable(config).items())
+    if config.schema is not None:
+        return _compiled_schema("schema", for_grammar(config.schema))
     try:
-        if schema is not None:
-            source = _schema_grammar(_check_width(schema))
-        elif config.regex is not None:
+        if config.regex is not None:
             source = json.loads(LLMatcher.grammar_from_regex(_check_depth(config.regex)))["grammars"][0]["lark_grammar"]
         else:
             text = _check_depth(str(config.grammar))
             source = as_lark(text) if is_gbnf(text) else text
     except ValueError as error:
         raise InputError(f"{name} cannot be used: {str(error)[:600]}") from None
+    return _checked(str(name), source) + _NO_FORCING
+
+
+def _callable(config: GenerationConfig) -> dict[str, reading.Node]:
+    """The parameters of each tool that the reply may call."""
+    names = {tool["name"] for tool in callable_tools(config.tools, config.tool_choice)}
+    return {name: for_grammar(schema) for name, schema in parameters_of(config.tools or ()).items() if name in names}
+
+
+def _compiled_schema(name: str, schema: reading.Node) -> str:
+    try:
+        source = _schema_grammar(_check_width(schema))
+    except ValueError as error:
+        raise InputError(f"{name} cannot be used: {str(error)[:600]}") from None
+    return _checked(name, source, schema)
+
+
+def _checked(name: str, source: str, schema: reading.Node | None = None) -> str:
     if len(source) > _SURELY_SAFE_CHARS and not _fits_the_stack(source):
         raise InputError(f"{name} has rules or references that nest too deeply: the limit is about 200. Simplify it.")
     reason = LLMatcher.validate_grammar(source).strip()
@@ -79,7 +103,7 @@ def compiled(config: GenerationConfig) -> str:
         raise InputError(f"{name} cannot be used at {_place(schema, reason)}: {reason[:600].rstrip('.')}{cure}")
     if reason:
         raise InputError(f"{name} cannot be used: {reason[:600]}")
-    return source if schema is not None else source + _NO_FORCING
+    return source
 
 
 class Constraint:
@@ -147,29 +171,41 @@ class Grammars:
 
     def __init__(self, encoder: PromptEncoder) -> None:
         self._encoder = encoder
+        self._tokens = cache(partial(_tokens, encoder))
 
     def constraint(self, config: GenerationConfig) -> Constraint:
-        source = compiled(config)
-        return Constraint(*self._tokens, source)
+        source, ends = compiled(config), self._encoder.end_ids(config)
+        if config.constraint == "tool_choice":
+            source = self._call_source(config, ends)
+        return Constraint(*self._tokens(ends), source)
 
-    @cached_property
-    def _tokens(self) -> tuple[llguidance.LLTokenizer, CanonicalTokens]:
-        vocabulary = self._encoder.vocabulary
-        if not (ends := sorted(self._encoder.answer_end_ids)):
-            raise InputError("This model has no end token, so a constrained answer could never end.")
-        special = vocabulary.special_ids().union(ends)
-        pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
-        pieces = [b"" if piece.startswith(_SPECIAL) else piece for piece in pieces]
-        # What a TokenizerWrapper has, without its call of the tokenizer under a bare `except`.
-        described: Any = SimpleNamespace(
-            is_tokenizer_wrapper=True,
-            eos_token_id=ends[0],
-            bos_token_id=None,
-            tokens=pieces,
-            special_token_ids=list(special),
-        )
-        texts = [b"" if token in special else piece for token, piece in enumerate(pieces)]
-        return llguidance.LLTokenizer(described, eos_token=ends), CanonicalTokens(texts, self._encoder.data_ids)
+    def _call_source(self, config: GenerationConfig, ends: frozenset[int]) -> str:
+        if (known := self._encoder.call_format(config)) is None:
+            raise InputError(f"{UNKNOWN_CALLS} Leave out tool_choice.")
+        try:
+            source = call_grammar(known, _callable(config), self._encoder.marker_pieces, ends, _JSON_LAYOUT)
+        except ValueError as error:
+            raise InputError(f"tool_choice cannot be used: {error}. Simplify the tool, or leave it out.") from None
+        return _checked("tool_choice", source) + _NO_FORCING
+
+
+def _tokens(encoder: PromptEncoder, end_ids: frozenset[int]) -> tuple[llguidance.LLTokenizer, CanonicalTokens]:
+    vocabulary = encoder.vocabulary
+    if not (ends := sorted(end_ids)):
+        raise InputError("This model has no end token, so a constrained answer could never end.")
+    special = vocabulary.special_ids().union(ends)
+    pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+    pieces = [b"" if piece.startswith(_SPECIAL) else piece for piece in pieces]
+    # What a TokenizerWrapper has, without its call of the tokenizer under a bare `except`.
+    described: Any = SimpleNamespace(
+        is_tokenizer_wrapper=True,
+        eos_token_id=ends[0],
+        bos_token_id=None,
+        tokens=pieces,
+        special_token_ids=list(special),
+    )
+    texts = [b"" if token in special else piece for token, piece in enumerate(pieces)]
+    return llguidance.LLTokenizer(described, eos_token=ends), CanonicalTokens(texts, encoder.data_ids)
 
 
 def _schema_grammar(schema: reading.Node) -> str:

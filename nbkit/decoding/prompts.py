@@ -7,21 +7,24 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+from nbkit.core.call_format import CallFormat
 from nbkit.core.config import TEMPLATE_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
-from nbkit.core.filled import joined
+from nbkit.core.filled import joined, spans_of
 from nbkit.core.messages import Message, Prompt, as_messages, is_continued, media_in, text_of
 from nbkit.core.options import derive
-from nbkit.core.templates.chat_format import ChatFormat, Framed
+from nbkit.core.templates.call_probing import TRIAL_TOOLS, answered_call
+from nbkit.core.templates.chat_format import UNKNOWN_CALLS, ChatFormat, Framed
 from nbkit.core.templates.chat_template import ChatTemplate
-from nbkit.core.thinking import ReplyFormat, format_after, holds_thought, units
-from nbkit.decoding.control_tokens import DataMarker, as_reply, unmarked
+from nbkit.core.thinking import TAG, ReplyFormat, format_after, holds_thought, units
+from nbkit.decoding.control_tokens import DataMarker, as_reply, is_bracketed, unmarked
 from nbkit.decoding.engine import Vocabulary
 from nbkit.decoding.multimodal import Attachments, MediaCache, tile_at
 from nbkit.decoding.scoring import ScoringPlan, plan_answer, plan_text
 from nbkit.decoding.text import TextEncoder
 
 NO_ECHO = "echo scores the prompt, and images and sounds have no probabilities. Leave out echo."
+_MAX_TAG_CHARS = 64
 _CONVERSATION = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 
 
@@ -51,7 +54,11 @@ class PromptEncoder(TextEncoder):
         super().__init__(vocabulary, n_ctx)
         self._media = media
         self._template_source = chat_template or vocabulary.chat_template
+        self._tool_source = None if chat_template else getattr(vocabulary, "tool_template", None)
         self.has_template = bool(self._template_source)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._opened(self._cut(text, self._forged_tool_tags(text))[1])
 
     def encode(self, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
         """The prompt to generate from, with room for at least one more token."""
@@ -97,11 +104,36 @@ class PromptEncoder(TextEncoder):
         closing = self.continuation("".join(units(self._template_format.ending.strip())[:1]))
         return self.vocabulary.end_ids.union(closing if len(closing) == 1 else ())
 
+    def call_format(self, config: GenerationConfig) -> CallFormat | None:
+        """How the reply's calls are written, if it may have any."""
+        return self._calls if config.tools and config.tool_choice != "none" else None
+
+    def end_ids(self, config: GenerationConfig) -> frozenset[int]:
+        """The tokens that end an answer under these options."""
+        if known := self.call_format(config):
+            return self.vocabulary.end_ids.union(*map(self._own_token, known.stops))
+        return self.answer_end_ids if config.constraint else self.vocabulary.end_ids
+
+    def banned_ids(self, config: GenerationConfig) -> frozenset[int]:
+        """Under `tool_choice="none"`, the tokens that can only begin a call."""
+        starts = self._calls.starts if config.tools and config.tool_choice == "none" and self._calls else ()
+        return frozenset[int]().union(*map(self._own_token, filter(TAG.fullmatch, starts)))
+
+    def marker_pieces(self, marker: str) -> list[str | int]:
+        """A template's own text, with the id of each control token in place of its spelling."""
+        pieces: list[str | int] = []
+        for token in self.continuation(marker):
+            if self._is_special(token) or token in self.vocabulary.end_ids or self._controls.among([token]):
+                before, found, after = marker.partition(self._spelling(token))
+                if found:
+                    pieces, marker = [*pieces, before, token], after
+        return [piece for piece in (*pieces, marker) if piece != ""]
+
     def with_media(self, text: str, attachments: Attachments) -> list[int]:
         """The ids of a text that holds a marker for each attachment."""
         assert self._media is not None
         markers = self._markers(attachments)
-        text, _ = self._cut(text, markers.values())
+        text, _ = self._cut(text, [*markers.values(), *self._forged_tool_tags(text)])
         pieces: list[str | tuple[str, list[int]]] = []
         used = 0
         try:
@@ -153,7 +185,9 @@ class PromptEncoder(TextEncoder):
         if attachments := attachments_of(prompt, config):
             messages = as_messages(prompt, config.system)
             text, known = self.text_with_media(messages, config, self._markers(attachments), scored)
-            return EncodedPrompt(text, self.with_media(text, attachments), attachments=attachments, format=known)
+            return EncodedPrompt(
+                text, self.with_media(text, attachments), self._note_on_calls(config), attachments, known
+            )
         if not config.raw and self.has_template:
             return self._chat(as_messages(prompt, config.system), config, scored)
         text = self._raw_text(prompt, config)
@@ -170,7 +204,11 @@ class PromptEncoder(TextEncoder):
         framed, ids = self._frame(partial(self.template.frame, scored=scored), messages, config)
         if not ids:
             raise InputError("The chat template made an empty prompt. Use another chat_template, or raw.")
-        return EncodedPrompt(joined([framed.text]), ids, format=framed.format)
+        return EncodedPrompt(joined([framed.text]), ids, self._note_on_calls(config), format=framed.format)
+
+    def _note_on_calls(self, config: GenerationConfig) -> str | None:
+        unknown = config.tools and config.tool_choice != "none" and not self._calls
+        return f"{UNKNOWN_CALLS} So tool_calls is empty, and any call is in the text." if unknown else None
 
     def _frame(
         self,
@@ -183,12 +221,15 @@ class PromptEncoder(TextEncoder):
         framed = frame(messages, config)
         ids = self._rendered_ids(framed.text)
         spellings: set[str] = set()
+        if config.tools or any(message["role"] == "tool" for message in messages):
+            markers = {*markers, *self._tool_tags}
         # A mark can stop the template from escaping other text, so repeat until no new control token appears.
         while new := {*markers, *self._controls.among(ids)} - spellings:
             spellings |= new
             marker = DataMarker(spellings, self._template_format)
-            marked, arguments = list(map(marker.message, messages)), marker.value(config.template_args)
-            again = frame(marked, derive(config, template_args=arguments)) if marker.count else None
+            marked = list(map(marker.message, messages))
+            given = {name: marker.value(getattr(config, name)) for name in ("template_args", "tools")}
+            again = frame(marked, derive(config, **given)) if marker.count else None
             if again and (text := unmarked(again.text, spellings)):
                 framed, ids = replace(again, text=text), self.tokenize(text)
         return framed, ids
@@ -219,7 +260,30 @@ class PromptEncoder(TextEncoder):
 
     @cached_property
     def _jinja(self) -> ChatTemplate:
-        return ChatTemplate(self._template_source or "", self.vocabulary.special_tokens, self._has_token)
+        source, special_tokens = self._template_source or "", self.vocabulary.special_tokens
+        return ChatTemplate(source, special_tokens, self._has_token, self._tool_source)
+
+    @property
+    def _calls(self) -> CallFormat | None:
+        return self.template.for_tools().calls if self.has_template else None
+
+    @cached_property
+    def _tool_tags(self) -> set[str]:
+        """The tokens around tools, calls and results. Qwen's are not special, and are kept out only beside tools."""
+        written = ""
+        with suppress(InputError):
+            if self.has_template:
+                written = self.template.for_tools().trial(answered_call(), True, {"tools": TRIAL_TOOLS})
+        thinking = self._template_format.opening + self._template_format.closing
+        return {tag for tag in set(TAG.findall(written)) if tag not in thinking and self._has_token(tag)}
+
+    def _forged_tool_tags(self, text: str) -> set[str]:
+        """Those that `_frame` found in the data, each of which has a span of its own."""
+        spanned = {text[start:end] for start, end in spans_of(text) if end - start < _MAX_TAG_CHARS}
+        return spanned & self._tool_tags if any(map(is_bracketed, spanned)) else set()
+
+    def _own_token(self, text: str) -> list[int]:
+        return self.continuation(text) if self._has_token(text) else []
 
     def _is_between_turns(self, spelling: str) -> bool:
         known = self._template_format

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nbkit.core.errors import InputError
-from nbkit.core.thinking import TAIL_CHARS, ReplyFormat, find_closing
+from nbkit.core.thinking import TAIL_CHARS, ReplyFormat, before_calls, find_closing
 
 
 class ThoughtEnd:
@@ -30,8 +30,8 @@ class OpenThought:
     """Under a constraint, the thought is free until it closes. Then the template's text is forced up to the answer."""
 
     def __init__(self, known: ReplyFormat, encode: Callable[[str], list[int]]) -> None:
-        self._format, self._encode = known, encode
-        self._end = ThoughtEnd(known)
+        self._format, self._encode = before_calls(known), encode
+        self._end = ThoughtEnd(self._format)
         self.owed: str | None = None
         """Once it has closed, the text that is still to come before the answer."""
 

@@ -35,6 +35,17 @@ def portable(schema: Node) -> Node:
     return copy
 
 
+def with_nulls(schema: Node) -> Node:
+    """A copy in which OpenAPI's `nullable` is said in JSON Schema's own words."""
+    copy: Node = json.loads(json.dumps(schema))
+    for _, node in list(nodes(copy)):
+        if node.pop("nullable", None) is True and node is not copy:
+            inner = dict(node)
+            node.clear()
+            node["anyOf"] = [inner, {"type": "null"}]
+    return copy
+
+
 def for_grammar(schema: Node) -> Node:
     """An object that lists its properties gets no others, unless it asks: a small model invents them for ever."""
     copy = portable(schema)

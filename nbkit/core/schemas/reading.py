@@ -15,6 +15,7 @@ EXAMPLE = 'A JSON schema looks like {"type": "object", "properties": {"city": {"
 _WRAPPED = ("schema", "json_schema", "response_format", "format", "function", "parameters", "input_schema")
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
 _TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
+_MAX_ALTERNATIVES = 10_000
 _NAMED_PARTS = ("properties", "patternProperties", "$defs", "definitions")
 _PARTS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "allOf", "oneOf")
 _CONSTRAINING = {
@@ -93,6 +94,49 @@ def referred(schema: Node, node: Node) -> Node:
             return node
         target = found
     return target
+
+
+def alternatives(schema: Node, node: Node) -> Iterator[Node]:
+    """The schemas that a value may meet, with references followed, and unions and lists of types taken apart."""
+    seen, waiting = set(), [node]
+    for each in waiting:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        members = each.get("anyOf", each.get("oneOf"))
+        only = each["allOf"] if isinstance(each.get("allOf"), list) and len(each["allOf"]) == 1 else None
+        if (target := referred(schema, each)) is not each:
+            members = [target]
+        if isinstance(members := members or only, list):
+            shared = {key: each[key] for key in each.keys() & _CONSTRAINING - {"$ref", "anyOf", "oneOf", "allOf"}}
+            given = [
+                {} if member is True else member for member in members if member is True or isinstance(member, dict)
+            ]
+            seen_through = len(waiting) < _MAX_ALTERNATIVES
+            waiting += [{**shared, **member} if shared else member for member in given] if seen_through else []
+        elif isinstance(each.get("type"), list):
+            waiting += [{**each, "type": kind} for kind in each["type"]]
+        else:
+            yield each
+
+
+def types_of(schema: Node, node: Node) -> set[str]:
+    """The JSON types that a value may have. An integer is a number."""
+    found = set()
+    for each in alternatives(schema, node):
+        listed = listed_values(each)
+        found |= set(map(json_type, listed)) if listed is not None else {str(each.get("type", ""))}
+    return {"number" if kind == "integer" else kind for kind in (_TYPES if "" in found else found)}
+
+
+def listed_values(node: Node) -> list[Any] | None:
+    """The values of a `const` or an `enum`."""
+    return [node["const"]] if "const" in node else node["enum"] if isinstance(node.get("enum"), list) else None
+
+
+def json_type(value: Any) -> str:
+    kinds = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
+    return kinds.get(type(value), "number")
 
 
 def descriptions(schema: Node) -> Iterator[tuple[str, str]]:

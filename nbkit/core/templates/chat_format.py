@@ -7,13 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from nbkit.core.call_format import CallFormat
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Message, as_parts, is_continued, thought_of
+from nbkit.core.templates.call_probing import probe_calls, shows_tools
 from nbkit.core.templates.probing import Reasoning, Variables, effort_variables, on_own_lines, probe
 from nbkit.core.thinking import ReplyFormat, ends_with, format_after, holds_thought
 
 _END = "nbkit-end-of-text"
+_WITH_TOOLS = "Use a model that was trained for tools, or load this one with a chat_template that takes them."
+UNKNOWN_CALLS = "The format of this model's tool calls is unknown: its chat template writes none that nbkit can read."
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,19 @@ class ChatFormat(ABC):
     def reasoning(self) -> Reasoning:
         return probe(self.trial, self._source, self._has_token)
 
+    @cached_property
+    def takes_tools(self) -> bool:
+        return shows_tools(self.trial)
+
+    @cached_property
+    def calls(self) -> CallFormat | None:
+        """How the model writes tool calls, if the template shows that."""
+        return probe_calls(self.trial, self.reasoning, lambda tag: tag in self._source or self._has_token(tag))
+
+    def for_tools(self) -> ChatFormat:
+        """Some models have a second template, for prompts with tools."""
+        return self
+
     def learn(self, reply: str) -> None:
         """Where the template left it open whether the model thinks, decide by how it begins this reply."""
         if possible := self.reasoning.possible:
@@ -70,6 +87,31 @@ class ChatFormat(ABC):
 
         With a constraint and `think`, it ends inside the thought instead.
         """
+        if not config.tools:
+            return self._for_reply(messages, config, scored)
+        if (own := self.for_tools()) is not self:
+            return own.frame(messages, config, scored)
+        if not self.takes_tools:
+            raise InputError(f"This model's chat template ignores tools, so it would never see them. {_WITH_TOOLS}")
+        framed = self._for_reply(messages, config, scored)
+        if any(tool["function"]["name"] not in framed.text for tool in config.tools):
+            raise InputError("This model's chat template leaves tools out of these messages. Add a user's message.")
+        calls = None if config.tool_choice == "none" else self.calls
+        framed = replace(framed, format=replace(framed.format, calls=calls))
+        if calls is None and config.constraint == "tool_choice":
+            raise InputError(f"{UNKNOWN_CALLS} Leave out tool_choice and read the text, or use another chat_template.")
+        if calls is None or not calls.replaces or framed.format.begins != "answer":
+            return framed
+        if config.constraint == "tool_choice" or (scored is not None and calls.find(scored) is not None):
+            return _at_call(framed, calls)
+        known = framed.format
+        if scored is not None or is_continued(messages) or not framed.text.endswith(known.lead):
+            return framed
+        # To skip the thought, the answer was begun. An empty thought leaves the model free to call.
+        text = framed.text.removesuffix(known.lead) + known.opening + calls.after_thought
+        return replace(framed, text=text, format=replace(known, lead=calls.replaces))
+
+    def _for_reply(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> Framed:
         framed = self._framed(messages, config.think, config)
         if scored is not None and holds_thought(framed.format, scored):
             return framed
@@ -83,6 +125,7 @@ class ChatFormat(ABC):
 
     def _framed(self, messages: list[Message], think: bool | str | None, config: GenerationConfig) -> Framed:
         variables = self._variables(think, config.template_args or {})
+        variables = {**variables, "tools": list(config.tools)} if config.tools else variables
         if is_continued(messages):
             return self._prefilled(messages, think, config, variables)
         text = self.render(messages, True, variables)
@@ -169,6 +212,13 @@ def _reply_text(known: ReplyFormat, thought: str | None, content: str) -> str:
     if thought:
         return opening + thought + (content and known.closing + known.gap + content)
     return content if opening else content.lstrip().removeprefix(known.opening.strip()).lstrip()
+
+
+def _at_call(framed: Framed, calls: CallFormat) -> Framed:
+    """Take back the marker of an answer, which a call comes in place of."""
+    if not framed.text.rstrip().endswith(calls.replaces):
+        raise InputError("This model cannot call a tool in an answer that it has begun. Leave out the last message.")
+    return replace(framed, text=framed.text.rstrip().removesuffix(calls.replaces))
 
 
 def _completed(framed: Framed, more: str, begins: str) -> Framed:

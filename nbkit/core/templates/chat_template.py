@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
-from typing import NoReturn
+from functools import cache, cached_property, partial
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
 
+from nbkit.core.call_format import CallFormat
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.files import read_text
 from nbkit.core.messages import Content, Message, as_parts, text_of, thought_of
 from nbkit.core.templates.budget import MAX_SOURCE_CHARS, USE_ANOTHER, Budget, TemplateLimitError, past_limit
+from nbkit.core.templates.call_probing import TRIAL_TOOLS, calling
 from nbkit.core.templates.chat_format import ChatFormat, Framed
 from nbkit.core.templates.probing import Reasoning, Variables
 from nbkit.core.templates.sandbox import Sandbox, within
@@ -46,8 +50,15 @@ def template_text(given: str | os.PathLike[str]) -> str:
 
 
 class ChatTemplate(ChatFormat):
-    def __init__(self, source: str, special_tokens: Mapping[str, str], has_token: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        has_token: Callable[[str], bool],
+        tool_source: str | None = None,
+    ) -> None:
         super().__init__(source, has_token)
+        self._for_tools = tool_source and cache(partial(ChatTemplate, tool_source, special_tokens, has_token))
         if len(source) > MAX_SOURCE_CHARS:
             raise past_limit(f"has over {MAX_SOURCE_CHARS:,} characters")
         self._limit_error: str | None = None
@@ -71,7 +82,10 @@ class ChatTemplate(ChatFormat):
                 f"The chat template has an error on line {error.lineno}: {error.message} {USE_ANOTHER}"
             ) from None
 
-    def frame(self, messages: list[Message], config: GenerationConfig, scored: str | None = None) -> Framed:
+    def for_tools(self) -> ChatTemplate:
+        return self._for_tools() if self._for_tools else self
+
+    def _for_reply(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> Framed:
         if messages[0]["role"] == "system" and not self.has_system_role:
             raise InputError(
                 "This model's chat template has no system role. Put those instructions in the prompt instead."
@@ -79,7 +93,7 @@ class ChatTemplate(ChatFormat):
         if unknown := (config.template_args or {}).keys() - self._names:
             hint = did_you_mean(min(unknown), self._names) or " Leave it out of template_args."
             raise InputError(f"This model's chat template has no variable {min(unknown)}.{hint}")
-        return super().frame(messages, config, scored)
+        return super()._for_reply(messages, config, scored)
 
     def render(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
         """Render as transformers does. A template that rejects a turn with no text or thought gets empty ones."""
@@ -103,6 +117,11 @@ class ChatTemplate(ChatFormat):
         with within(Budget()):  # one for all its trials
             return super().reasoning
 
+    @cached_property
+    def calls(self) -> CallFormat | None:
+        with within(Budget()):
+            return super().calls
+
     def with_markers(self, messages: list[Message], markers: Mapping[str, str]) -> list[Message]:
         """Replace media parts by their `markers`, if this template has no marker of its own for one of those kinds."""
         if all(self.marker(kind) for kind in markers):
@@ -123,6 +142,30 @@ class ChatTemplate(ChatFormat):
         """Some templates for images drop a message whose content is a plain string."""
         return _MARKER not in self._trial_content(_MARKER) and _MARKER in self._trial_content(as_parts(_MARKER))
 
+    @cached_property
+    def _arguments_kind(self) -> type | None:
+        """`dict` or `str`, if the template writes a call's arguments rightly only from that."""
+        given = {"a": _MARKER}
+
+        def written(arguments: object) -> str:
+            return self._or_empty(lambda: self._run(calling(arguments), False, {"tools": TRIAL_TOOLS}))
+
+        from_dict, from_text = written(given), written(json.dumps(given))
+        if from_dict == from_text or _MARKER not in from_dict + from_text:
+            return None
+        return dict if _MARKER in from_dict and repr(given) not in from_dict else str
+
+    def _for_template_call(self, call: Any) -> Any:
+        """OpenAI's API has arguments as JSON text, which most templates would quote once more."""
+        with suppress(KeyError, TypeError, ValueError, RecursionError):
+            arguments = call["function"]["arguments"]
+            if isinstance(arguments, str) and self._arguments_kind is dict:
+                arguments = json.loads(arguments or "{}")
+            elif isinstance(arguments, dict) and self._arguments_kind is str:
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            return {**call, "function": {**call["function"], "arguments": arguments}}
+        return call
+
     def _trial_content(self, content: Content) -> str:
         return self._or_empty(lambda: self._run([{"role": "user", "content": content}], True, {}))
 
@@ -142,6 +185,8 @@ class ChatTemplate(ChatFormat):
             given = {"thinking": thought, **given, "reasoning_content": thought}
         if self._needs_parts and isinstance(given.get("content"), str):
             given["content"] = as_parts(given["content"])
+        if isinstance(calls := given.get("tool_calls"), (list, tuple)):
+            given["tool_calls"] = list(map(self._for_template_call, calls))
         return given
 
     def _run(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
@@ -162,6 +207,7 @@ class ChatTemplate(ChatFormat):
             raise InputError(f"The sandbox refused this model's chat template: {error}. {USE_ANOTHER}") from None
         except Exception as error:
             cure = "Change the messages, think or template_args" if variables else "Change the messages, or use raw"
+            cure = "Change the messages or the tools" if variables.get("tools") else cure
             raise InputError(
                 f"The chat template rejected these messages: {str(error)[:1000].rstrip('.')}. {cure}."
             ) from None
