@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,12 @@ class Suppression:
             self._after.setdefault(tuple(start), set()).add(last)
         self._lengths = {len(start) for start in self._after}
         self.active = bool(self._at_first or self._after)
+
+    def besides(self, ids: frozenset[int]) -> Suppression:
+        """With these tokens ruled out too."""
+        more = copy.copy(self)
+        vars(more).update(_always=self._always | ids, _at_first=self._at_first | ids)
+        return more
 
     def after(self, ids: Sequence[int], generated: int) -> frozenset[int]:
         banned = self._always if generated else self._at_first

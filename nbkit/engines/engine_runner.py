@@ -146,7 +146,8 @@ class EngineRunner(Runner):
         job.images, job.audio = parent.images, parent.audio
         require_room(len(ids) + at + max(0, len(forced) - 1), self._n_ctx)
         kept_text = "".join(each.text for each in parent.tokens[:at])
-        job.reply_format = known = detect_format(reply_format(parent), kept_text)
+        known = replace(reply_format(parent), calls=self.encoder.call_format(config))
+        job.reply_format = known = detect_format(known, kept_text)
         if config.constraint:
             free = reply_format(parent).begins == "thought" or not parent.config.constraint  # of the constraint
             job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
@@ -271,10 +272,10 @@ class EngineRunner(Runner):
         """With `None` for `forced`, it only fetches the logits after the kept tokens."""
         config = job.config
         rules = Rules(
-            self.encoder.answer_end_ids if config.constraint else self._vocabulary.end_ids,
+            self.encoder.end_ids(config),
             self._grammars().constraint(config) if config.constraint and not config.choices else None,
             self._open_thought(job),
-            self._suppression,
+            self._suppression.besides(self.encoder.banned_ids(config)),
         )
         shared = job, ids, self.model, rules
         if forced is None:
