@@ -18,7 +18,7 @@ from nbkit.decoding.arrays import Array, NumpyOps
 from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.prompts import PromptEncoder
 from nbkit.decoding.sampler import Sampler
-from nbkit.decoding.sequences import GenerationSequence, Queue
+from nbkit.decoding.sequences import GenerationSequence, Queue, TokenSequence
 
 
 def are_continuations(prompt: Prompt, config: GenerationConfig, encoder: PromptEncoder, known: ReplyFormat) -> bool:
@@ -132,6 +132,16 @@ class ChoiceSequence(GenerationSequence):
                 self.replace_from(len(self._prompt), unread)
                 return
         self._answer()
+
+    def answer_from(self, leader: TokenSequence) -> None:
+        """Without a thought, every sample has the same scores."""
+        if isinstance(leader, ChoiceSequence) and leader.job.choice_probs and not self._thought:
+            self.job.cached_tokens, self.job.prompt_time_s = len(self.ids), 0.0
+            self._steps, self._endings = leader.scored()
+            self._answer()
+
+    def scored(self) -> tuple[list[list[Step]], list[list[Step]]]:
+        return self._steps, self._endings
 
     def _step(self, logits: Array, token: int) -> Step:
         return self._model.measure(logits, token, self.job.config.top_logprobs)

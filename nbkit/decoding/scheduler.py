@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 import traceback
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import cast
 
@@ -21,6 +21,7 @@ from nbkit.decoding.jobs import Job
 from nbkit.decoding.logprobs import NotFiniteError
 from nbkit.decoding.multimodal import tile_at
 from nbkit.decoding.sequences import CaptureSequence, TokenSequence
+from nbkit.decoding.shared_prompt import SharedPrompt
 from nbkit.decoding.slots import Regime, Slot
 
 _MEMORY_SAMPLE_S = 0.1
@@ -62,6 +63,13 @@ class Scheduler:
     def add(self, sequence: TokenSequence) -> None:
         self._waiting.append(sequence)
 
+    def add_samples(self, sequences: Sequence[TokenSequence]) -> None:
+        """Requests that differ only in their seeds. They arrive together, so they form the same batches every time."""
+        leader, prompt = sequences[0], SharedPrompt(len(sequences[0].ids))
+        for sequence in sequences:
+            sequence.shared_prompt, sequence.leader = prompt, None if sequence is leader else leader
+        self._waiting += sequences
+
     def add_task(self, job: Job, task: Task) -> None:
         """Tasks take turns, and get half of the time while there are requests. One is closed when its job ends."""
         self._tasks.append((job, task))
@@ -78,7 +86,7 @@ class Scheduler:
 
     def cached_tokens(self) -> int:
         """Any thread may ask."""
-        return sum(len(slot.tokens) for slot in self._slots)
+        return sum(len(slot.tokens) for slot in self._slots) - self._stored_once(self._slots)
 
     def close(self) -> None:
         for _, task in self._tasks:
@@ -113,6 +121,8 @@ class Scheduler:
             )
             yield {next_up: Feed(slot.number, next_up.ids[start:end], n_rows, next_up.context, next_up.capture)}
             budget -= end - start
+        if self._waiting and self._waiting[0].leader:
+            self._next_to_prefill()  # samples copy their prompt before it grows, since some caches cannot be rewound
 
     def _unfinished(self) -> list[TokenSequence]:
         return [sequence for sequence in self._running if not sequence.job.done]
@@ -144,18 +154,48 @@ class Scheduler:
                 if sequence.fed < sequence.n_prefill:
                     return sequence
             self._retire()
-            while self._waiting and self._waiting[0].job.done:
+            while self._waiting and self._has_ended(self._waiting[0]):
                 self._waiting.popleft()
             if not (self._waiting and self._free):
                 return None
             room = self.engine.pool - self._tokens_needed() - _HEADROOM * (len(self._running) + 1)
-            if self._running and len(self._waiting[0].ids) > room:
+            holder = self._holder(self._waiting[0], self._running.values())
+            spared = self._stored_once([holder, holder]) if holder else 0  # in one more copy
+            if self._running and len(self._waiting[0].ids) - spared > room:
                 return None
-            self._admit(self._waiting.popleft())
+            sequence = self._waiting.popleft()
+            if holder := self._holder(sequence, [*sorted(self._free, key=_number), *self._running.values()]):
+                self._fork(sequence, holder)
+            else:
+                self._admit(sequence)
+
+    def _has_ended(self, waiting: TokenSequence) -> bool:
+        if waiting.leader and not waiting.job.done:
+            with _ending_on_error(waiting):
+                waiting.answer_from(waiting.leader)
+        return waiting.job.done
+
+    def _holder(self, sequence: TokenSequence, slots: Iterable[Slot]) -> Slot | None:
+        """For a sample that has not begun, the first of these slots that has its prompt."""
+        return (
+            next((slot for slot in slots if slot.prompt is sequence.shared_prompt), None) if sequence.leader else None
+        )
+
+    def _fork(self, sequence: TokenSequence, source: Slot) -> None:
+        """Admit a sample with its prompt read, and draw its first token from the logits that were kept."""
+        prompt = cast(SharedPrompt, source.prompt)
+        self._place(sequence, source if source in self._free else min(self._free, key=_number), source, prompt.length)
+        sequence.job.cached_tokens = sequence.job.prefilled = sequence.fed
+        if sequence.fed == prompt.length and not sequence.job.done:
+            sequence.job.prompt_time_s = 0.0
+            with _ending_on_error(sequence):
+                sequence.take(prompt.logits, prompt.length - 1, None)
+        self._make_room()
 
     def _admit(self, sequence: TokenSequence) -> None:
         """Give it a slot, and the longest cached prefix that it may use: that slot's own, or a running one's."""
-        alone, regime = not (self._running or self._waiting), self._regime(sequence)
+        alone = not self._running and all(each.leader is sequence for each in self._waiting)
+        regime = self._regime(sequence)
 
         def reusable(slot: Slot) -> int:
             if slot.regime != regime:
@@ -168,19 +208,24 @@ class Scheduler:
         replaced = self._idle(regime) if self._keeps == 1 else []
         slot = max(self._free, key=lambda slot: (reusable(slot), slot in replaced, not slot.tokens))
         source = max([slot, *self._running.values()], key=reusable)
-        keep = reusable(source)
-        self._free.remove(slot)
-        self._running[sequence], sequence.job.admitted = slot, True
-        if source is not slot:
-            self._rewind(sequence, 0)
-            keep = keep if self._copy(sequence, source) else 0
-        self._rewind(sequence, keep)
+        if alone and self._waiting and self._packing:
+            slot = self._slots[0]  # the slots' order is that of the samples in a batch, which decides how sums round
+        self._place(sequence, slot, source, reusable(source))
         if not sequence.resumes:
             for neighbour in self._idle_neighbours(regime):
                 self._evict(neighbour)
         self._make_room()
         if sequence.job.cached_tokens is None:
             sequence.job.cached_tokens = sequence.job.prefilled = sequence.fed
+
+    def _place(self, sequence: TokenSequence, slot: Slot, source: Slot, keep: int) -> None:
+        """Start it in this free slot, with the first `keep` tokens of `source`."""
+        self._free.remove(slot)
+        self._running[sequence], sequence.job.admitted, sequence.leader = slot, True, None
+        if source is not slot:
+            self._rewind(sequence, 0)
+            keep = keep if keep and self._copy(sequence, source) else 0
+        self._rewind(sequence, keep)
 
     # Run
 
@@ -231,7 +276,10 @@ class Scheduler:
     def _postprocess(self, batch: Batch, logits: list[Sequence[Array]]) -> None:
         for (sequence, feed), rows in zip(batch.items(), logits, strict=True):
             queue = partial(self._queue, self._running[sequence]) if self._ahead else None
-            try:
+            with _ending_on_error(sequence):
+                if (prompt := sequence.shared_prompt) and prompt.logits is None and sequence.fed == prompt.length:
+                    prompt.logits = rows[-1] + 0  # a copy, since the engine reuses its memory
+                    self._running[sequence].prompt = prompt
                 if sequence.fed > sequence.n_prefill and feed.rows > 1:
                     self._verify_draft(sequence, feed.tokens[1:], rows)
                 elif feed.capture and feed.rows:
@@ -239,12 +287,6 @@ class Scheduler:
                 else:
                     for position, row in enumerate(rows, sequence.fed - len(rows)):
                         sequence.take(row, position, queue)
-            except NotFiniteError:
-                sequence.job.finish(StopReason.ERROR, NotFiniteError.under(sequence.context))
-            except BaseException as error:
-                # Such as one from the caller's `accept`. Its frames hold views of the engine's own memory.
-                traceback.clear_frames(error.__traceback__)
-                sequence.job.finish(StopReason.ERROR, error)
 
     def _verify_draft(self, sequence: TokenSequence, draft: Sequence[int], rows: Sequence[Array]) -> None:
         """Tokens are sampled as ever. For as long as they are the drafted ones, the next row is already there."""
@@ -253,7 +295,7 @@ class Scheduler:
             sequence.fed = start + accepted + 1
             job.drafted += bool(accepted)
             sequence.take(row, start + accepted, None)
-            if job.done:
+            if job.done or sequence.rewind_to is not None:
                 return
             if sequence.ids[-1:] != draft[accepted : accepted + 1]:
                 break
@@ -304,7 +346,15 @@ class Scheduler:
         return [slot for slot in self._free if slot.tokens and self._packing.buffer_of(*slot.regime.use) == buffer]
 
     def _tokens_needed(self) -> int:
-        return sum(max(len(slot.tokens), len(sequence.ids)) + 1 for sequence, slot in self._running.items())
+        apart = sum(max(len(slot.tokens), len(sequence.ids)) + 1 for sequence, slot in self._running.items())
+        return apart - self._stored_once(self._running.values())
+
+    def _stored_once(self, slots: Iterable[Slot]) -> int:
+        """The tokens of these slots that take no room: in one buffer, copies of a prompt share its cells."""
+        if not (packing := self._packing):
+            return 0
+        prompts = [each for slot in slots if (each := slot.prompt) and packing.buffer_of(*slot.regime.use) is not None]
+        return sum(each.length for each in prompts) - sum(each.length for each in set(prompts))
 
     def _make_room(self) -> None:
         """When the pool is full, idle caches go first. Then the newest request is preempted, and recomputed later."""
@@ -331,6 +381,8 @@ class Scheduler:
         try:
             if self.engine.copy(source.number, slot.number):
                 slot.tokens, slot.ahead = list(source.tokens), True  # so that it is rewound in any case
+                if sequence.shared_prompt:  # whichever sample ends last leaves the prompt for the next request
+                    slot.prompt, slot.chunk_ends = source.prompt, list(source.chunk_ends)
         except Exception as error:
             self._fail([sequence], error)
         return bool(slot.tokens)
@@ -351,6 +403,22 @@ class Scheduler:
             return
         slot.truncate(kept)
         slot.regime, sequence.fed, sequence.rewind_to = regime, kept, None
+
+
+@contextmanager
+def _ending_on_error(sequence: TokenSequence) -> Iterator[None]:
+    try:
+        yield
+    except NotFiniteError:
+        sequence.job.finish(StopReason.ERROR, NotFiniteError.under(sequence.context))
+    except BaseException as error:
+        # Such as one from the caller's `accept`. Its frames hold views of the engine's own memory.
+        traceback.clear_frames(error.__traceback__)
+        sequence.job.finish(StopReason.ERROR, error)
+
+
+def _number(slot: Slot) -> int:
+    return slot.number
 
 
 def _close(task: Task) -> None:

@@ -22,6 +22,7 @@ from nbkit.decoding.logprobs import Measurement, logprob_among
 from nbkit.decoding.rules import Rules
 from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.scoring import ScoringPlan
+from nbkit.decoding.shared_prompt import SharedPrompt
 
 Queue: TypeAlias = Callable[[Array], None]
 
@@ -45,6 +46,10 @@ class TokenSequence:
     drafter: Drafter | None = None
     resumes = False
     """It carries on from whatever the KV cache holds, not only from whole prefill chunks."""
+    shared_prompt: SharedPrompt | None = None
+    """For one of several samples."""
+    leader: TokenSequence | None = None
+    """The sample that reads the prompt for it, until it is first admitted."""
 
     def __init__(self, job: Job, ids: Sequence[int], first_row: int) -> None:
         self.job = job
@@ -74,6 +79,9 @@ class TokenSequence:
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
         """Use the logits that follow `ids[position]`. `queue` starts the engine on a token that is still unread."""
+
+    def answer_from(self, leader: TokenSequence) -> None:
+        """End without the engine, if another sample of the same request has computed all that it needs."""
 
 
 class GenerationSequence(TokenSequence):

@@ -9,6 +9,7 @@ from nbkit.decoding.context import Context
 from nbkit.decoding.multimodal import tile_at
 from nbkit.decoding.scoring import shared_length
 from nbkit.decoding.sequences import TokenSequence
+from nbkit.decoding.shared_prompt import SharedPrompt
 
 
 class Regime(NamedTuple):
@@ -37,6 +38,8 @@ class Slot:
     """The engine has started on one more token."""
     first_chunk: int = 0
     """The fewest tokens that its first call may have."""
+    prompt: SharedPrompt | None = None
+    """Its tokens begin with this, as the first sample read it."""
 
     def chunk_end(self, sequence: TokenSequence, start: int, chunk: int) -> int:
         """Where the prefill call that begins at `start` ends: after a tile, before the next, or after a chunk."""
@@ -64,6 +67,8 @@ class Slot:
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
         self.chunk_ends, self.ahead = [end for end in self.chunk_ends if end <= length], False
+        if self.prompt and length < self.prompt.length:
+            self.prompt = None
 
     def note_prefill(self, start: int) -> None:
         """A call has fed the tokens from `start` on."""

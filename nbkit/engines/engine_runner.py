@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
-from nbkit.core import progress
+from nbkit.core import interrupts, progress
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
@@ -27,7 +27,7 @@ from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import AppliesContexts, Engine, Inspects
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.multimodal import Attachments, MediaCache, tile_at
-from nbkit.decoding.prompts import PromptEncoder, require_room
+from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, require_room
 from nbkit.decoding.rules import Rules, Suppression
 from nbkit.decoding.scheduler import Scheduler
 from nbkit.decoding.scoring import ScoringPlan, plan_ids
@@ -126,15 +126,33 @@ class EngineRunner(Runner):
             self._grammars().constraint(config)
 
     def start_generating(self, prompt: Prompt, config: GenerationConfig) -> GenerationJob:
-        job = GenerationJob(self.info, config := self._with_detail(prompt, config))
+        encoded = self._encoded(prompt, config := self._with_detail(prompt, config))
+        self._submit(sequence := self._generating(prompt, encoded, config), encoded.note)
+        return sequence.job
+
+    def start_samples(self, prompt: Prompt, config: GenerationConfig, seeds: Sequence[int]) -> list[GenerationJob]:
+        """A job for each seed. The prompt is encoded and read once."""
+        encoded = self._encoded(prompt, config := self._with_detail(prompt, config))
+        sequences = [self._generating(prompt, encoded, derive(config, seed=seed)) for seed in seeds]
+        with interrupts.held():
+            for sequence in sequences:
+                self._prepare(sequence, encoded.note)
+            for sequence in sequences[:-1]:
+                self._start(sequence.job, lambda _: None)
+            self._start(sequences[-1].job, lambda scheduler: scheduler.add_samples(sequences))
+        return [sequence.job for sequence in sequences]
+
+    def _encoded(self, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
         self.encoder.check_ids(config.stop_ids)
-        encoded = self.encoder.encode(prompt, config)
+        return self.encoder.encode(prompt, config)
+
+    def _generating(self, prompt: Prompt, encoded: EncodedPrompt, config: GenerationConfig) -> GenerationSequence:
+        job = GenerationJob(self.info, config)
         job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         job.reply_format = encoded.format
         continuations = are_continuations(prompt, config, self.encoder, encoded.format)
-        self._submit(self._sequence(job, encoded.ids, [], [], continuations=continuations), encoded.note)
-        return job
+        return self._sequence(job, encoded.ids, [], [], continuations=continuations)
 
     def start_branch(
         self, parent: Generation, at: int, token: int | str | None, config: GenerationConfig
@@ -323,6 +341,10 @@ class EngineRunner(Runner):
         return [step_of(token, self.piece(i)) for i, token in zip(known, parent.tokens[:at], strict=False)]
 
     def _submit(self, sequence: TokenSequence, note: str | None = None) -> None:
+        self._prepare(sequence, note)
+        self._start(sequence.job, lambda scheduler: scheduler.add(sequence))
+
+    def _prepare(self, sequence: TokenSequence, note: str | None) -> None:
         if sequence.n_prefill > (limit := self.max_scored_tokens()):
             raise InputError(f"There are {sequence.n_prefill} tokens to read, and this model takes {limit}. Use fewer.")
         job, sequence.context = sequence.job, self.context
@@ -330,7 +352,6 @@ class EngineRunner(Runner):
         if not sequence.capture:  # which has no profile to show it in
             job.load_time_s, self._load_time_s = self._load_time_s, None
         job.notes += [note] if note else []
-        self._start(job, lambda scheduler: scheduler.add(sequence))
 
     def _start(self, job: Job, start: Callable[[Scheduler], object]) -> None:
         self._owner.submit(job, start)
