@@ -14,10 +14,11 @@ from nbkit.views.scales import Scale
 
 _RAW = "The figures are the raw probabilities of each value's tokens."
 _MOST_TOKENS = 2000
+_MOST_ROWS = 100
 
 
 def json_view(generation: Generation, scale: Scale) -> View | None:
-    """`None` if the answer has no JSON, or no probabilities to tint it by."""
+    """`None` if the answer has no whole JSON value, or no probabilities to tint it by."""
     text, answer = generation.text, reply_format(generation).split(generation.text).answer
     under_schema = fields_of(generation)
     root = under_schema.root if under_schema else answer and _json_in(text, answer)
@@ -27,17 +28,25 @@ def json_view(generation: Generation, scale: Scale) -> View | None:
         fields, notes = _with_raw(generation, under_schema.all())
     else:
         fields, notes = token_fields(generation.tokens, root, constrained=False), [_RAW]
+    if not fields:
+        return None
     rest = text[root.end : answer.stop].rstrip() if under_schema else ""
     values = json_values.tinted_json(text, root, fields, generation.tokens, rest)
     tokens = generation.tokens[thought_length(generation) :]
-    parts = [heatmap.stylesheet(), values.html, json_values.legend(fields), markup.notes(notes)]
+    parts = [heatmap.stylesheet(), values.html, json_values.legend(fields)]
+    parts += [markup.block(markup.escape(note), f"{markup.QUIET};margin-top:6px") for note in notes]
     if len(tokens) <= _MOST_TOKENS:
         tinted = heatmap.tinted(tokens, scale) + heatmap.legend(tokens, scale)
         parts.append(
             markup.styled(markup.fold(f"As written, {counted(len(tokens), 'token')}", tinted, "margin-top:4px"))
         )
-    thought = visible(text[: answer.start].strip()) if generation.thinking else ""
-    return View("".join(parts), "\n\n".join(filter(None, [thought, values.text, *notes])))
+    table = _table(generation, fields) if under_schema else ""
+    return View("".join(parts), "\n\n".join(filter(None, [text, table, *(notes if table else ())])))
+
+
+def _table(generation: Generation, fields: list[Field]) -> str:
+    rows = [(field.path, json_values.beside(field, generation.tokens)) for field in fields[:_MOST_ROWS]]
+    return markup.aligned([[visible(path).replace("\n", "↵"), *figures, ""][:3] for path, figures in rows if figures])
 
 
 def _json_in(text: str, answer: slice) -> JsonValue | None:

@@ -11,7 +11,7 @@ from nbkit.core.json_reader import JsonValue
 from nbkit.core.tokens import Token
 from nbkit.results.fields import TOLERANCE, Field, tokens_over
 from nbkit.views import heatmap, markup
-from nbkit.views.markup import SMALL, attribute, block, counted, escape, quoted, terminal_width, visible
+from nbkit.views.markup import SMALL, attribute, block, counted, escape, terminal_width, visible
 from nbkit.views.scales import FORCED, SCALES, UNKNOWN, painted, percent
 
 SCALE = SCALES["probability"]
@@ -47,15 +47,18 @@ def tinted_json(
     column = max((width for width in widths if width <= _COLUMN), default=0)
     html, plain = [], []
     for line, width in zip(shown, widths, strict=True):
-        gap, beside = " " * max(0, column - width) + "  ", _beside(line.field, tokens) if line.field else []
-        html.append(_tinted(line, tokens) + (_aside(gap, *beside) if beside else ""))
-        plain.append(line.text + (gap + "  ".join(beside) if beside else ""))
+        gap, figures = " " * max(0, column - width) + "  ", beside(line.field, tokens) if line.field else []
+        html.append(_row(_tinted(line, tokens) + gap, *figures) if figures else _tinted(line, tokens) + "\n")
+        plain.append(line.text + (gap + "  ".join(figures) if figures else ""))
+    rest = rest.removeprefix(",").strip()
+    indent = lines[-1].before[: len(lines[-1].before) - len(lines[-1].before.lstrip())]
+    rest = rest and indent + "  " * (lines[-1].value in ("{", "[")) + rest
     unread = f"<span style='opacity:.6'>{escape(rest)}</span>" if rest else ""
-    body = block("\n".join(html) + ("" if hidden else unread), heatmap.TEXT)
+    body = block("".join(html) + ("" if hidden else unread), heatmap.TEXT)
     if hidden:
-        more = block(escape("\n".join(line.text for line in hidden)) + unread, heatmap.TEXT)
+        more = block(escape("".join(line.text + "\n" for line in hidden)) + unread, heatmap.TEXT)
         body += markup.fold(f"{counted(len(hidden), 'more line')}, not tinted", more)
-    return markup.View(body, visible("\n".join([*plain, *(line.text for line in hidden)]) + rest))
+    return markup.View(body, visible("\n".join([*plain, *(line.text for line in hidden), rest]).rstrip()))
 
 
 def legend(fields: Sequence[Field]) -> str:
@@ -94,15 +97,16 @@ def _tinted(line: _Line, tokens: Sequence[Token]) -> str:
     return escape(line.before) + value + escape(line.after)
 
 
-def _aside(gap: str, figure: str, *others: str) -> str:
-    """Left out of a selection, so that what is copied is JSON."""
-    own = f"<span style='display:inline-block;min-width:46px'>{escape(figure)}</span>"
-    listed = f" <span style='opacity:.8'>{escape(' '.join(others))}</span>" if others else ""
-    small = f"<span style='{SMALL};opacity:.8;display:inline-block;vertical-align:baseline'>{own}{listed}</span>"
-    return f"<span style='user-select:none;-webkit-user-select:none'>{gap}{small}</span>"
+def _row(code: str, figure: str, others: str = "") -> str:
+    """The figures wrap in a column of their own. They are left out of a selection, so that what is copied is JSON."""
+    own = f"<span style='display:inline-block;min-width:42px'>{escape(figure)}</span>"
+    aside = f"{SMALL};opacity:.72;flex:1 0 120px;-webkit-user-select:none;user-select:none"
+    parts = f"<span>{code}</span><span style='{aside}'>{own} {escape(others)}\n</span>"
+    return f"<span style='display:flex;align-items:baseline'>{parts}</span>"
 
 
-def _beside(field: Field, tokens: Sequence[Token]) -> list[str]:
+def beside(field: Field, tokens: Sequence[Token]) -> list[str]:
+    """Its probability and its alternatives, as far as there is anything to say."""
     if math.isnan(field.probability) or _is_fixed(field):
         return []
     others = [f"{_short(text)} {_share(share)}" for text, share in _rivals(field)[:_BESIDE]]
@@ -133,8 +137,8 @@ def _other_beginnings(field: Field, tokens: Sequence[Token]) -> list[str]:
     is_text = isinstance(field.source.value, str)
     others = [top.text for top in token.top if top.text != token.text and top.logprob > math.log(0.01)]
     fitting = [text for text in others if (text.isprintable() and "\\" not in text if is_text else text.isdigit())]
-    start = before if len(before) <= 14 else "…" + before[-12:]
-    return [start + (text[: text.index('"') + 1] if '"' in text else text + "…") for text in fitting]
+    start = before if len(before) <= 14 else '"' * is_text + "…" + before[-12:]
+    return [start + (text[: text.index('"') + 1] if '"' in text else text + "…" + '"' * is_text) for text in fitting]
 
 
 def _details(field: Field, tokens: Sequence[Token]) -> str:
@@ -145,7 +149,7 @@ def _details(field: Field, tokens: Sequence[Token]) -> str:
         return "\n".join([head, *(listed or ["the only option"]), *(["…"] if rivals[_ON_HOVER:] else [])])
     if not (token := _least_sure(field, tokens)[1]):
         return head
-    return "\n".join([head, f"Least sure at {quoted(token.text)}. Raw, there:", *heatmap.alternatives(token)])
+    return "\n".join([head, "Raw, at its least likely token:", *heatmap.alternatives(token)])
 
 
 def _short(text: str, most: int = _OPTION_CHARS) -> str:
