@@ -18,6 +18,7 @@ from nbkit.core.progress import Progress
 from nbkit.core.thinking import ReplyFormat, has_closing_tag
 from nbkit.core.tokens import StopReason, Token
 from nbkit.decoding.detokenizer import Detokenizer, Step
+from nbkit.results.fields import Shares
 from nbkit.results.generation import Generation, unanswered
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scores import Scores
@@ -32,6 +33,8 @@ class Job:
         self.model = model
         self.notes: list[str] = []
         self.stop_reason: StopReason | None = None
+        self.ending: StopReason | None = None
+        """Why its text ended, while it is not yet done."""
         self.error: BaseException | None = None
         self.load_time_s: float | None = None
         self.prompt_tokens: int | None = None
@@ -137,7 +140,10 @@ class GenerationJob(Job):
         self.kept = 0
         self.paced = True
         """Tokens arrive as they are computed, so the gaps between them mean something."""
-        self._end_token: Token | None = None
+        self.holds_end = False
+        """When the text ends, it gets its `ending` and waits for `end`, so that its fields' options can be scored."""
+        self.option_shares: dict[int, Shares] = {}
+        self.end_token: Token | None = None
         self._ttft_s: float | None = None
 
     @property
@@ -178,6 +184,27 @@ class GenerationJob(Job):
                 self.finish(then)
             self._grew.notify_all()
 
+    def finish(self, reason: StopReason, error: BaseException | None = None) -> None:
+        """A failure after the text has ended costs only the shares that are still open."""
+        with self._lock:
+            if self.ending and not self.done and reason != StopReason.USER:
+                self.notes += [f"Some fields' options could not be scored. {error}"] if error else []
+                super().finish(self.ending)
+            elif self.holds_end and not self.done and reason not in (StopReason.USER, StopReason.ERROR):
+                self.ending = StopReason.STOP_SEQUENCE if self._detokenizer.close() else reason
+                self._grew.notify_all()
+            else:
+                super().finish(reason, error)
+
+    def end(self) -> None:
+        """Finish a job that has its `ending`."""
+        self.finish(StopReason.EOS)
+
+    def set_shares(self, start: int, shares: Shares) -> None:
+        with self._lock:
+            if not self.done:
+                self.option_shares[start] = shares
+
     def keep(self, step: Step) -> None:
         """Take a token that an earlier answer made. It has no time, and is not counted as generated."""
         self.kept += 1
@@ -190,8 +217,8 @@ class GenerationJob(Job):
             if not self.done:
                 time_s = self._tick()
                 self.finish(reason)
-                if self.stop_reason == reason:
-                    self._end_token = step.token(step.piece.decode(errors="replace"), self._detokenizer.length, time_s)
+                if (self.ending or self.stop_reason) == reason:
+                    self.end_token = step.token(step.piece.decode(errors="replace"), self._detokenizer.length, time_s)
 
     def result(self) -> Generation:
         with self._lock:
@@ -216,9 +243,10 @@ class GenerationJob(Job):
                 model=self.model,
                 images=list(self.images),
                 audio=list(self.audio),
-                end_token=self._end_token,
+                end_token=self.end_token,
                 _format=self.reply_format,
                 _messages=self.messages,
+                _shares=dict(self.option_shares) or None,
                 choice_probs=self.choice_probs,
                 notes=(*self.notes, *([f"Drafting spared {self.drafted:,} steps."] if self.drafted > 1 else [])),
             )

@@ -110,7 +110,7 @@ class GenerationSequence(TokenSequence):
         job, config, thought = self.job, self.job.config, self._thought
         constraint, banned = None if thought else self._rules.constraint, self._banned()
         given = self._forced.popleft() if self._forced else thought and thought.forced_token()
-        bias = self._bias() if given is None else None
+        bias = self._bias()
         if given is None:
             choice, top = self._sampler.draw(logits, banned, bias)
             if thought and (others := thought.instead_of(self._vocabulary.piece(int(choice)))):
@@ -130,9 +130,10 @@ class GenerationSequence(TokenSequence):
             raise InputError(NO_TOKEN_LEFT)
         if given is not None:
             step = replace(step, forced=True)
-        elif constraint:
+        if constraint and bias is not None and bias[token] == 0 and token not in banned:
             among = logprob_among(self._ops, self._sampler.masked(logits, banned, bias), token)
-            step = replace(step, forced=constraint.forces(token), constrained_logprob=among)
+            step = replace(step, forced=step.forced or constraint.forces(token), constrained_logprob=among)
+        self._observe(logits, step, bias)
         self._record(token, given=given is not None)
         if token in (self._vocabulary.end_ids if thought else self._rules.end_ids):
             job.end_with(step, StopReason.EOS)
@@ -142,6 +143,9 @@ class GenerationSequence(TokenSequence):
             self.ids.append(token)
             last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
             job.add(step, StopReason.EOS if last and constraint and constraint.finished() else last)
+
+    def _observe(self, logits: Array, step: Step, bias: Array | None) -> None:
+        """A subclass's look at each row, before its token is added."""
 
     def _banned(self) -> Collection[int]:
         job = self.job

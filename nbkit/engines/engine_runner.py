@@ -16,6 +16,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt, media_in
 from nbkit.core.options import derive
+from nbkit.core.schemas.enums import has_enums
 from nbkit.core.templates.chat_template import template_text
 from nbkit.core.thinking import detect_format
 from nbkit.core.tokens import StopReason
@@ -25,6 +26,7 @@ from nbkit.decoding.context import Context
 from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
 from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import AppliesContexts, Engine, Inspects
+from nbkit.decoding.fields import FieldSequence
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.multimodal import Attachments, MediaCache, tile_at
 from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, require_room
@@ -43,7 +45,7 @@ from nbkit.decoding.thoughts import OpenThought
 from nbkit.engines.backend import OPTIONS, Capabilities
 from nbkit.engines.runner import Runner
 from nbkit.processes.owner import Owner
-from nbkit.results.generation import Generation, reply_format
+from nbkit.results.generation import Generation, fields_of, reply_format
 from nbkit.sources.generation_config import recommended
 
 if TYPE_CHECKING:
@@ -169,6 +171,10 @@ class EngineRunner(Runner):
         if config.constraint:
             free = reply_format(parent).begins == "thought" or not parent.config.constraint  # of the constraint
             job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
+        if config.schema != parent.config.schema:  # other tokens were allowed
+            kept = [replace(step, constrained_logprob=None) for step in kept]
+        elif fields := fields_of(parent):
+            job.option_shares = fields.shares_within(at)
         unended = bool(parent.choice_probs) and parent.stop_reason == StopReason.EOS and parent.end_token is None
         continuations = unended or config.raw or not self.encoder.has_template
         sequence = self._sequence(job, ids, kept, forced or None, continuations=continuations)
@@ -195,13 +201,6 @@ class EngineRunner(Runner):
         self, text: str, prompt: Prompt | None, config: GenerationConfig, echo: bool = False
     ) -> ScoringPlan:
         return self.encoder.plan_scoring(text, prompt, self._with_detail(prompt, config), echo)
-
-    def start_rescoring(self, answer: Generation, images: Sequence[Any]) -> ScoringJob:
-        """Score an answer's own tokens, with these images in place of its own."""
-        kept, prompt = self._kept(answer, len(answer.tokens)), self.prompt_of(answer, images)
-        plan = ScoringPlan([*prompt, *(step.id or 0 for step in kept)], len(prompt), [step.piece for step in kept])
-        require_room(len(plan.ids) - 1, self._n_ctx)
-        return self._score(ScoringJob(self.info, top_logprobs=0), plan)
 
     def max_scored_tokens(self) -> int:
         return min(self._n_ctx, self._max_prompt)
@@ -298,6 +297,8 @@ class EngineRunner(Runner):
         shared = job, ids, self.model, rules
         if forced is None:
             return NextLogitsSequence(*shared, kept, [])
+        if config.schema and has_enums(config.schema):
+            return FieldSequence(*shared, kept, forced, encoder=self.encoder)
         if not config.choices:
             return GenerationSequence(*shared, kept, forced)
         # A branch keeps what it has of the thought, and picks among the choices that begin as the rest does.
