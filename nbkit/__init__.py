@@ -11,6 +11,7 @@ from nbkit.analysis.compare import compare
 from nbkit.analysis.evaluate.api import evaluate
 from nbkit.analysis.perplexity import perplexity
 from nbkit.core.audio import Audio
+from nbkit.core.calls.tool_call import ToolCall
 from nbkit.core.config import GenerationConfig, ModelConfig, SamplerConfig
 from nbkit.core.embedding import EmbeddingConfig
 from nbkit.core.errors import NbkitError
@@ -87,6 +88,7 @@ __all__ = [
     "Stats",
     "StopReason",
     "Token",
+    "ToolCall",
     "Transcriber",
     "bench",
     "compare",

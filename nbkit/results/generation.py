@@ -8,11 +8,13 @@ import math
 import os
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core.audio import Audio
+from nbkit.core.calls.reading import Reply, read_reply
+from nbkit.core.calls.tool_call import ToolCall
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import Schema
 from nbkit.core.filled import spans_of, with_spans
@@ -106,18 +108,29 @@ class Generation(ScoredText):
 
     @property
     def answer(self) -> str:
-        """The text after any thought, without its markers. It is empty if the reply ended while thinking.
+        """The text after any thought, without its markers or tool calls. It is empty if the reply ended while thinking.
 
         Examples:
             >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
             >>> gen.answer
             ' four, five'
         """
-        return self.text[answer] if (answer := self._split.answer) else ""
+        pieces = [self.text[each] for each in self._reply.prose]
+        return "\n".join(map(str.strip, pieces)) if self.tool_calls else "".join(pieces)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that the model wrote to the `tools` that it was given. A broken one has a `problem`.
+
+        Examples:
+            >>> llm.generate("Hello", max_tokens=2).tool_calls
+            []
+        """
+        return list(self._reply.calls)
 
     @property
     def answered(self) -> bool:
-        """Whether the reply got past its thought. An answer that was then cut off counts.
+        """Whether the reply got past its thought. A tool call counts, and so does an answer that was cut off.
 
         Examples:
             >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
@@ -125,7 +138,7 @@ class Generation(ScoredText):
             True
         """
         thought, answer, _ = self._split
-        return answer is not None and (thought is None or bool(self.answer) or self.stop_reason in _NATURAL_ENDS)
+        return answer is not None and (thought is None or bool(self.text[answer]) or self.stop_reason in _NATURAL_ENDS)
 
     @property
     def incomplete(self) -> bool:
@@ -200,6 +213,11 @@ class Generation(ScoredText):
     def _split(self) -> Split:
         return self._format.split(self.text)
 
+    @cached_property
+    def _reply(self) -> Reply:
+        tools, held = self.config.tools or (), self.config.constraint == "tool_choice"
+        return read_reply(self.text, self._format, tools, self.stop_reason, held=held, salt=self.prompt)
+
     def _counted(self) -> list[Token]:
         answer, tokens = self._split.answer, self.tokens[thought_length(self) :]
         if answer and answer.stop < len(self.text):
@@ -255,7 +273,7 @@ def generation_to_json(gen: Generation) -> dict[str, Any]:
         "prompt_data": spans_of(gen.prompt),
         "prompt_ids": gen.prompt_ids,
         "messages": messages_to_json(messages_of(gen)),
-        "reply_format": vars(reply_format(gen)),
+        "reply_format": asdict(reply_format(gen)),
         "images": [encoded(image) for image in gen.images],
         "audio": [base64.b64encode(sound.wav()).decode() for sound in gen.audio],
         "notes": gen.notes,

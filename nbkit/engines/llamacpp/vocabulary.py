@@ -38,6 +38,8 @@ class LlamaVocabulary:
         self.end_ids = frozenset(token for token in ends if 0 <= token < self.size)
         template = lib.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
+        for_tools = lib.llama_model_chat_template(model, b"tool_use")
+        self.tool_template = for_tools.decode(errors="replace") if for_tools else None
         self.declared = _declared(model, vocab)
         special = {"bos_token": lib.llama_vocab_bos(vocab), "eos_token": lib.llama_vocab_eos(vocab)}
         self.special_tokens = {

@@ -54,6 +54,7 @@ class TokenizerVocabulary:
         )
         template = tokenizer.chat_template
         self.chat_template: str | None = template.get("default") if isinstance(template, dict) else template
+        self.tool_template: str | None = template.get("tool_use") if isinstance(template, dict) else None
         self.special_tokens = {
             name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)
         }
