@@ -12,6 +12,7 @@ from nbkit.core.config import SCORE_OPTIONS, GenerationConfig, SamplerConfig, ch
 from nbkit.core.errors import EngineError, InputError, NbkitError, detached
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt, media_in, text_of
+from nbkit.core.schemas.enums import has_enums
 from nbkit.core.thinking import format_after
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.detokenizer import Step
@@ -19,6 +20,7 @@ from nbkit.decoding.jobs import GenerationJob, ScoringJob
 from nbkit.decoding.prompts import PromptEncoder
 from nbkit.decoding.scoring import ScoringPlan, plan_ids
 from nbkit.engines.backend import Backend, Capabilities, Report, Request
+from nbkit.engines.server_fields import score_options
 from nbkit.processes.owner import CLOSED
 
 _FACTS = [field.name for field in fields(Report) if field.name not in ("note", "stop_reason", "end_token")]
@@ -112,6 +114,7 @@ class BackendRunner(Runner):
             job.reply_format = format_after(job.reply_format, job.prompt)
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         self._check_detail(prompt, config)
+        job.holds_end = bool(self.encoder and config.schema and has_enums(config.schema))
         self._start(job, lambda: self.backend.stream(request))
         return job
 
@@ -181,6 +184,8 @@ class BackendRunner(Runner):
                     if not job.done:
                         job.admitted = True
                         _read(events(), job)
+                        if isinstance(job, GenerationJob) and job.holds_end:
+                            score_options(job, (server := cast(ScoresIds, self.backend)).encoder, server.score_ids)
                 job.finish(StopReason.COMPLETED if isinstance(job, ScoringJob) else StopReason.EOS)
             except BaseException as error:
                 doing = f"The {self.info.backend} backend failed"
@@ -213,7 +218,7 @@ def _read(events: Iterator[Step | Report], job: GenerationJob | ScoringJob) -> N
                 job.end_with(event, StopReason.STOP_SEQUENCE)
             else:
                 job.add(event)
-            if job.done:
+            if job.done or job.ending:
                 return
     finally:
         getattr(events, "close", lambda: None)()

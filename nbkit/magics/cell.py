@@ -159,7 +159,8 @@ class Cell:
             view = StreamingView(job.model, scale, self.hints, pictures)
             while not job.wait(_CPU_FRAME_S if job.model.device == "cpu" else FRAME_S):
                 streaming = isinstance(job, GenerationJob) and job.tokens
-                frame = view.of(job.tokens) if streaming else progress_view(job.progress(), self.hints, pictures)
+                doing = "scoring the fields’ options" if job.ending else "generating"
+                frame = view.of(job.tokens, doing) if streaming else progress_view(job.progress(), self.hints, pictures)
                 self.output.update(frame)
         finally:
             with interrupts.held():

@@ -40,13 +40,13 @@ class StreamingView:
         self._model, self._scale, self._hints, self._pictures = model, scale, markup.notes(hints), pictures
         self._spans: dict[int, str] = {}
 
-    def of(self, tokens: Sequence[Token]) -> View:
+    def of(self, tokens: Sequence[Token], doing: str = "generating") -> View:
         end = len(tokens)
         start = max(0, end - _TAIL + _TAIL_STEP - 1) // _TAIL_STEP * _TAIL_STEP
         self._spans = {index: self._spans.get(index) or self._span(tokens[index]) for index in range(start, end)}
         times = [token.time_s for token in tokens[start:end] if token.time_s is not None]
         elapsed = times[-1] - times[0] if times else 0
-        facts = [counted(end, "token"), elapsed > 0 and markup.speed((len(times) - 1) / elapsed), "generating…"]
+        facts = [counted(end, "token"), elapsed > 0 and markup.speed((len(times) - 1) / elapsed), f"{doing}…"]
         line = footer_line(self._model, facts)
         earlier = markup.notes([f"{start:,} earlier tokens will be shown when the answer ends"] if start else [])
         body = block("".join(self._spans.values()) + _CURSOR, heatmap.TEXT)
