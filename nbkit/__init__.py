@@ -44,6 +44,7 @@ from nbkit.results.occlusion import Occlusion
 from nbkit.results.patching import Patching
 from nbkit.results.perplexity import Perplexity
 from nbkit.results.profile import ProfilingData
+from nbkit.results.samples import Samples
 from nbkit.results.scores import Scores
 from nbkit.results.vision import BoundingBox, CVResult, CVResults
 from nbkit.widgets.entry import explore, playground
@@ -84,6 +85,7 @@ __all__ = [
     "ProfilingData",
     "Run",
     "SamplerConfig",
+    "Samples",
     "Scores",
     "Stats",
     "StopReason",

@@ -27,6 +27,7 @@ from nbkit.magics.flags import (
 from nbkit.magics.imagine import imagine
 from nbkit.magics.inside import answer_lens
 from nbkit.magics.map import over
+from nbkit.magics.samples import SAMPLES, answer_samples, sampling_config
 from nbkit.magics.why import WHY, answer_attribution
 from nbkit.media.prompts import checked_prompt
 from nbkit.models.base import client_of
@@ -47,6 +48,7 @@ _VARIABLES = {
     "imagine_with": "_simit",
     "occlusion": "_occlusion",
     "why": "_attribution",
+    "samples": "_samples",
     "lens": "_lens",
     "explore": "_explorer",
 }
@@ -74,6 +76,7 @@ GENERATE = Command(
             value=GRID,
             optional=r"[-+]?\d[\d.,x*\N{MULTIPLICATION SIGN}]*",
         ),
+        SAMPLES,
         WHY,
         Flag("--lens", "Add the logit lens of the answer: how each of its tokens formed, layer by layer."),
         *LENS_FLAGS,
@@ -105,7 +108,7 @@ def generate(cell: Cell) -> None:
     if "lens" not in options and (stray := options.keys() & {"track", "layers"}):
         raise InputError(f"--{min(stray)} is for the lens of the answer. Add --lens.")
     for flag in options.keys() & {"over", "imagine", "imagine_with"}:
-        cell.refuse_with(flag.replace("_", "-"), ["why"])
+        cell.refuse_with(flag.replace("_", "-"), ["why"] if flag == "over" else ["why", "samples"])
     with cell.replacing("_gen", *map(_VARIABLES.get, options)) as begin:
         if "imagine" in options or "imagine_with" in options:
             imagine(cell)
@@ -118,10 +121,12 @@ def generate(cell: Cell) -> None:
 def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     prompt, images = cell.prompt(), cell.images()
     plain = cell.options.keys().isdisjoint({"format", "by"})
+    if n := cell.take("samples"):
+        cell.refuse_with("samples", ("format", "by", "profile"))
     form, by, profile = map(cell.setting, ("format", "by", "profile"))
     grid, exploring, chat_name = map(cell.take, ("occlusion", "explore", "chat"))
     lens, track, layers, parts = map(cell.take, ("lens", "track", "layers", "why"))
-    chat, config = _chat(cell, chat_name), cell.config()
+    chat, config = _chat(cell, chat_name), sampling_config(cell) if n else cell.config()
     sees = bool(images) or not isinstance(prompt, str) or has_images(chat or [])
     if grid and not sees:
         raise InputError("--occlusion maps an image, and this cell has none. Add --image.")
@@ -146,12 +151,14 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
         if turn.asked[0]["role"] == "system":
             config = derive(config, system=None)
     show_why = None if parts is None else answer_attribution(cell, client, parts, checked, config)
-    job = client.submit(checked, client.settle(cell.fitted(config, model), cell.options))
+    config = client.settle(cell.fitted(config, model), cell.options)
 
-    def keep() -> None:
-        generation = job.result()
+    def take_turn(generation: Generation) -> None:
         if turn:
             cell.hints += _finish_turn(turn, chat_name, generation)
+
+    def keep(generation: Generation) -> None:
+        take_turn(generation)
         cell.keep("_gen", generation)
         looks = {} if plain and (form, by) == ("heatmap", "probability") else {"by": by, "form": form}
         cell.show(generation_view(generation, hints=cell.hints, **looks), profile and generation.profile)
@@ -159,19 +166,24 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
         if form == "code" and whole and (code := code_in(generation.answer)):
             cell.notebook.shell.set_next_input(visible(code), replace=False)
 
-    begin()
-    cell.watch(job, keep, SCALES[by] if form == "heatmap" else None)
+    if n:
+        answer = answer_samples(cell, client, checked, config, n, begin, take_turn)
+    else:
+        job = client.submit(checked, config)
+        begin()
+        cell.watch(job, lambda: keep(job.result()), SCALES[by] if form == "heatmap" else None)
+        answer = job.result()
     if show_why:
-        show_why(job.result())
+        show_why(answer)
     if show_lens:
-        show_lens(job.result())
+        show_lens(answer)
     if grid:
         output = LiveOutput()
-        occlusion = occlude(client, job.result(), grid, mapped % len(job.images), output)
+        occlusion = occlude(client, answer, grid, mapped % len(answer.images), output)
         cell.variables["_occlusion"] = occlusion
         output.finish(occlusion_view(occlusion))
     if exploring:
-        cell.variables["_explorer"] = explorer = explore(model, job.result())
+        cell.variables["_explorer"] = explorer = explore(model, answer)
         explorer.show()
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from nbkit.core import checks
+from nbkit.core import checks, interrupts
 from nbkit.core.config import PROMPT_OPTIONS, GenerationConfig, SamplerConfig, changed_options, with_temperature
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Prompt, as_messages, is_continued
@@ -25,6 +25,7 @@ from nbkit.models.stats import Stats, StatsRecorder
 from nbkit.models.stream import wait_for
 from nbkit.results.attribution import Attribution
 from nbkit.results.generation import Generation, messages_of
+from nbkit.results.samples import Samples
 
 _THINKING_PROBE = "Is 391 a prime number?"
 
@@ -35,6 +36,7 @@ class LLMClient(Client[Runner]):
         self.context: Context = runner.context if isinstance(runner, EngineRunner) else ()
         self.last: GenerationJob | None = None
         self.last_map: Any = None
+        self.last_samples: Samples | None = None
         self.last_attribution: Attribution | None = None
         self._capabilities = runner.capabilities
         self._recorder = StatsRecorder()
@@ -78,10 +80,26 @@ class LLMClient(Client[Runner]):
         runner = self.runner()
         if config.seed is None and "seed" in runner.capabilities.options:
             config = derive(config, seed=secrets.randbelow(2**31))
-        if config.schema and not config.raw and (runner.encoder is None or runner.encoder.has_template):
+        prompt = self._as_sent(prompt, config)
+        return self._started(runner.start_generating(prompt, config), prompt)
+
+    def submit_samples(self, prompt: Prompt, config: GenerationConfig, seeds: Sequence[int]) -> list[GenerationJob]:
+        """Like `submit`, for each seed. An engine reads the prompt once for them all."""
+        runner, prompt = self.runner(), self._as_sent(prompt, config)
+        if isinstance(runner, EngineRunner):
+            return [self._started(job, prompt) for job in runner.start_samples(prompt, config, seeds)]
+        configs = [derive(config, seed=seed if "seed" in runner.capabilities.options else None) for seed in seeds]
+        with interrupts.held():
+            return [self._started(runner.start_generating(prompt, each), prompt) for each in configs]
+
+    def _as_sent(self, prompt: Prompt, config: GenerationConfig) -> Prompt:
+        encoder = self.runner().encoder
+        if config.schema and not config.raw and (encoder is None or encoder.has_template):
             prompt = with_descriptions(prompt, config.schema)
         self.prepare_template(prompt, config)
-        job = runner.start_generating(prompt, config)
+        return prompt
+
+    def _started(self, job: GenerationJob, prompt: Prompt) -> GenerationJob:
         job.messages = None if isinstance(prompt, tuple) else as_messages(prompt, None)
         self.last = self._recorder.watch(job)
         return job

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core import checks, interrupts, progress
@@ -22,12 +22,14 @@ from nbkit.models.inside.methods import Inspectable
 from nbkit.models.mapping.cluster import RayExecutor
 from nbkit.models.mapping.run import MapRun, progress_reporter, unanswered_frame
 from nbkit.models.run import Run
+from nbkit.models.sampling import sample
 from nbkit.models.signatures import takes_fields_of
 from nbkit.models.stats import Stats
 from nbkit.models.stream import Stream, wait_for
 from nbkit.models.window import job_window
 from nbkit.results.attribution import Attribution
 from nbkit.results.generation import Generation
+from nbkit.results.samples import Samples
 from nbkit.results.scores import Scores
 from nbkit.views.live import LiveOutput, in_kernel, passing_progress
 
@@ -86,6 +88,17 @@ class LLM(Inspectable):
             ['One,', 'Two,']
         """
         return [job.result() for job in self._last_batch if job.done]
+
+    @property
+    def last_samples(self) -> Samples | None:
+        """The latest result of `sample`. After an interrupt, it holds the answers so far, finished or not.
+
+        Examples:
+            >>> _ = llm.sample("Name a colour.", n=3, max_tokens=2)
+            >>> len(llm.last_samples)
+            3
+        """
+        return self._client.last_samples
 
     @property
     def last_map(self) -> Any:
@@ -231,6 +244,41 @@ class LLM(Inspectable):
         for job in jobs:
             job.notes += [str(job.error)] if job.error else []
         return [job.result() for job in jobs]
+
+    @takes_fields_of(GenerationConfig)
+    @interrupts.watched()
+    def sample(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int = 20,
+        key: Callable[[Generation], object] | None = None,
+        images: Any = None,
+        config: SamplerConfig | None = None,
+        **options: Any,
+    ) -> Samples:
+        """Answer one prompt many times, to see whether another seed would say the same. The prompt is read once.
+
+        Every sample has its own seed, which derives from `seed`. Under `choices`, each is drawn by its probability,
+        unless you pass a temperature. After an interrupt, `last_samples` holds the answers so far.
+
+        Args:
+            prompt: Text, a list of chat messages, a list of token ids, or a list of texts, images and sounds.
+            n: How many answers, up to 1,000.
+            key: A function from a `Generation` to what is compared, such as its last number. Where it gives `None`,
+                the sample is left out. By default, answers are compared as by `exact_match`, and JSON by its value.
+            images: One image or several, to go before the text of the last user message.
+            config: A `SamplerConfig` or `GenerationConfig`. Keywords override it.
+
+        Returns:
+            The answers, with their `groups`, `majority` and `agreement`.
+
+        Examples:
+            >>> samples = llm.sample("What is the capital of France?", n=5, choices=["Paris", "Rome"], seed=0)
+            >>> len(samples), samples.majority
+            (5, 'Paris')
+        """
+        return sample(self._client, prompt, images, n, key, config, options)
 
     @takes_fields_of(GenerationConfig)
     @interrupts.watched()

@@ -21,9 +21,11 @@ def checked_count(name: str, value: object) -> int:
 
 def for_sampling(config: GenerationConfig, asked: Collection[str] = ()) -> GenerationConfig:
     """Call it before the config is settled. Choices are drawn by their probabilities, where one answer is greedy."""
-    if not config.choices:
-        return config
     given, declared = changed_options(config).union(asked), options_of(GenerationConfig)
+    if not config.choices or "temperature" in given:
+        return config
+    if config.think:  # a thought is prose, which needs the usual filters
+        return derive(config, temperature=float(declared["temperature"].default))
     return derive(config, **{name: declared[name].off for name in {"temperature", "top_k", "top_p"} - given})
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.core import checks
+from nbkit.core.calls.tool_call import ToolCall
 from nbkit.core.config import GenerationConfig
 from nbkit.core.matching import numbers, words
 from nbkit.core.tokens import StopReason
@@ -75,6 +76,16 @@ def answer_keys(texts: Sequence[str | None], config: GenerationConfig) -> list[o
         (amount.value, amount.unit or currency.get(amount.value)) if amount else text
         for text, amount in zip(plain, amounts, strict=True)
     ]
+
+
+def said(answer: Generation) -> str:
+    """Its answer; or its tool calls, as in `weather(city="Oslo")`, if it made any."""
+    return "\n".join(call.text if call.problem else str(call) for call in answer.tool_calls) or answer.answer
+
+
+def calls_key(calls: Sequence[ToolCall]) -> object:
+    """Equal for the same calls in the same order. A broken call is known by its text."""
+    return "calls", [call.text if call.problem else (call.name, call.arguments) for call in calls]
 
 
 def json_key(text: str) -> object:

@@ -21,6 +21,7 @@ from nbkit.views import (  # noqa: F401
     patching,
     perplexity,
     profile,
+    samples,
     scores,
     vision,
 )
