@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 from urllib.parse import quote
 
+from nbkit.core.calls.usual_formats import CALL_TAGS
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, LoadError, did_you_mean
 from nbkit.core.identity import ModelInfo
@@ -19,7 +20,7 @@ from nbkit.decoding.control_tokens import refuse_forged, usual_spellings
 from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.prompts import raw_text
 from nbkit.engines.backend import Backend, Capabilities, Report, Request
-from nbkit.engines.servers import raw_logprobs
+from nbkit.engines.servers import parsed_calls, raw_logprobs
 from nbkit.engines.servers.connection import DONE, Connection, MissingRouteError, RefusedError
 from nbkit.engines.servers.fields import OPENAI, Fields, body_of
 from nbkit.engines.servers.messages import openai_messages
@@ -27,7 +28,7 @@ from nbkit.engines.servers.replies import LOGPROBS, TIMINGS, Reply, steps_in, ti
 from nbkit.engines.servers.shapes import unexpected
 
 _PER_REQUEST = ("max_tokens", "n_predict", "num_predict", "logprobs", "top_logprobs", "messages", "prompt", "stream")
-_DELTA = {"content?": str, "reasoning_content?": str, "reasoning?": str}
+_DELTA = {"content?": str, "reasoning_content?": str, "reasoning?": str, "tool_calls?": parsed_calls.DELTAS}
 _EVENT = {
     "choices?": [{"delta?": _DELTA, "message?": _DELTA, "text?": str, "finish_reason?": str, "logprobs?": LOGPROBS}],
     "usage?": {"prompt_tokens?": int, "completion_tokens?": int, "prompt_tokens_details?": {"cached_tokens?": int}},
@@ -37,6 +38,7 @@ NOT_CONTINUED = (
     "The messages end with the assistant's, and this server cannot be relied on to carry that turn on. "
     "End them with the user's, or write the prompt yourself and pass raw=True."
 )
+WITH_TOOLS = "Serve a model that was trained for tools, with a chat template that takes them."
 _PROBE_PROMPT = "Say any word."
 _SHORTEST_CONTEXT = 128
 Server = TypeVar("Server")
@@ -91,6 +93,8 @@ class CompatibleServer(Backend):
     logprob_rule = raw_logprobs.UNKNOWN
     note: str | None = None
     """A note for the first answer."""
+    _shows_tools = False
+    """The model is known to see the tools that the server is sent."""
 
     def __init_subclass__(cls) -> None:
         """A kind of server honours exactly the options in its `fields`."""
@@ -114,6 +118,8 @@ class CompatibleServer(Backend):
 
     def settle(self, config: GenerationConfig, asked: Collection[str]) -> GenerationConfig:
         config = super().settle(config, asked)
+        if config.tools and (both := self.extra.keys() & {"tools", "tool_choice"}):
+            raise InputError(f"engine_args has {min(both)}, which would take the place of these. Load without it.")
         if not (reason := self.logprob_check.ruled_out(self._stages(config))):
             return config
         if "top_logprobs" in asked and config.top_logprobs:
@@ -150,6 +156,7 @@ class CompatibleServer(Backend):
     def _require_plain_text(self, request: Request) -> None:
         raw = request.config.raw
         refuse_forged(request.prompt if raw else request.messages, raw, self._control_spellings, "this server")
+        refuse_forged(list(request.config.tools or ()), False, self._control_spellings, "this server")
 
     def _control_spellings(self, text: str) -> list[str]:
         return usual_spellings(text)
@@ -157,7 +164,7 @@ class CompatibleServer(Backend):
     def _chat_fields(self, request: Request, reply: Reply) -> dict[str, Any]:
         if is_continued(request.prompt):
             raise InputError(NOT_CONTINUED)
-        return {}
+        return parsed_calls.tool_fields(request.config)
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
@@ -169,13 +176,14 @@ class CompatibleServer(Backend):
         else:
             body = {"messages": openai_messages(request.messages, config.detail), **self._chat_fields(request, reply)}
             body |= {"logprobs": True, "top_logprobs": n_top} if wanted else {}
-            yield Report(reply_format=reply.format)
+            calling = "tools" in body and config.tool_choice != "none"
+            yield reply.with_calls(CALL_TAGS) if calling else Report(reply_format=reply.format)
         yield from self._read("completions" if config.raw else "chat/completions", body, request, reply)
 
     def _read(self, route: str, body: dict[str, Any], request: Request, reply: Reply) -> Iterator[Step | Report]:
         config = request.config
         body = {"max_tokens": config.max_tokens, **self._body(config), **body, **self.extra}
-        finish = None
+        finish, calls = None, parsed_calls.CallWriter()
         usage: dict[str, Any] = {}
         timings: dict[str, Any] = {}
         for event in self._verified_events(route, body, request, reply):
@@ -188,12 +196,35 @@ class CompatibleServer(Backend):
                 text = delta.get("content") or choice.get("text") or ""
                 thinking = delta.get("reasoning_content") or delta.get("reasoning") or ""
                 steps = self._steps(choice, config.top_logprobs)
-                yield from self._add_chunk(reply, text, steps, thinking, ended=finish == "stop")
+                if deltas := config.tools and delta.get("tool_calls"):
+                    yield from self._add_chunk(reply, text, [], thinking)
+                    yield from reply.add_calls(calls.add(deltas), steps)
+                else:
+                    yield from self._add_chunk(reply, text, steps, thinking, ended=finish in ("stop", "tool_calls"))
+        if "tools" in body and finish is not None:
+            finished = finish in ("stop", "tool_calls")
+            yield from reply.add_calls(calls.end(finished), [])
+            self._shows_tools |= bool(calls.names)
+            self._require_tools_shown(request)
+            parsed_calls.require_choice_kept(config, calls.names, finished)
         facts = timings_report(timings, usage.get("prompt_tokens"))
         if facts.cached_tokens is None:
             facts = replace(facts, cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
         _require_whole_prompt(request, (facts.prompt_tokens or 0) + (facts.cached_tokens or 0))
         yield from reply.end(finish, usage.get("completion_tokens"), facts)
+
+    def _require_tools_shown(self, request: Request) -> None:
+        """A server may drop the tools, or its template ignore them. Then a long one adds nothing to a prompt."""
+        if self._shows_tools or request.config.tool_choice == "none":
+            return
+        body = {**self.extra, "messages": [{"role": "user", "content": _PROBE_PROMPT}], "max_tokens": 1}
+        read = 0
+        with suppress(RefusedError):
+            for event in self._events("chat/completions", {**body, "tools": [parsed_calls.PROBE_TOOL]}, request):
+                read = (event.get("usage") or {}).get("prompt_tokens") or read
+        if 0 < read < parsed_calls.PROBE_WORDS:
+            raise InputError(f"This server leaves tools out of the prompt, so the model never saw them. {WITH_TOOLS}")
+        self._shows_tools = True
 
     def _events(self, route: str, body: Mapping[str, Any], request: Request) -> Generator[dict[str, Any]]:
         url = f"{self.connection.api}/{route}"

@@ -41,7 +41,7 @@ OPENAI: Fields = {
     "frequency_penalty": Field("frequency_penalty"),
     "seed": Field("seed"),
     "schema": Field("response_format", json_schema_format),
-    **dict.fromkeys(("system", "raw", "top_logprobs")),
+    **dict.fromkeys(("system", "raw", "top_logprobs", "tools", "tool_choice")),
 }
 LLAMA_CPP: Fields = {
     **OPENAI,

@@ -26,9 +26,9 @@ from nbkit.engines.servers.compatible import find_model, is_routed, route_url
 from nbkit.engines.servers.connection import Connection, RefusedError
 from nbkit.engines.servers.fields import LLAMA_CPP, Field, Fields
 from nbkit.engines.servers.messages import base64_file
-from nbkit.engines.servers.replies import LISTED, TIMINGS, Reply, listed_step, ranked, timings_report
+from nbkit.engines.servers.replies import LISTED, TIMINGS, Reply, listed_step, ranked, text_in, timings_report
 from nbkit.engines.servers.shapes import checked, unexpected
-from nbkit.engines.servers.tokenizing import WITH_MEDIA, RemoteVocabulary, TokenizingServer, text_in
+from nbkit.engines.servers.tokenizing import WITH_MEDIA, RemoteVocabulary, TokenizingServer
 
 _step = partial(listed_step, id_key="id")
 _FORCING_BIAS = 1000.0
@@ -205,9 +205,13 @@ class LlamaServer(TokenizingServer):
         self, ids: Sequence[int] | Mapping[str, Any], count: int, request: Request, reply: Reply
     ) -> Generator[Step | Report]:
         config, known = request.config, reply.format if reply.format and reply.format.closing else THINK_TAGS
+        calls, banned = self.encoder.call_format(config), self.encoder.banned_ids(config)
+        markers = known.opening + known.closing + known.gap + known.lead + "".join(calls.markers if calls else ())
         body = {
             # It gives a special token no text, unless it is listed.
-            "preserved_tokens": TAG.findall(known.opening + known.closing + known.gap + known.lead),
+            "preserved_tokens": TAG.findall(markers),
+            **({"stop": calls.stops} if calls and calls.stops else {}),
+            **({"logit_bias": [[token, False] for token in sorted(banned)]} if banned else {}),
             **self._body(config),
             "repeat_last_n": self.info.n_ctx,
             **self.extra,

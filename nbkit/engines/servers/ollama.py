@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from nbkit.core.calls.usual_formats import CALL_TAGS
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import is_continued, text_of
@@ -17,10 +18,12 @@ from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.prompts import raw_text
 from nbkit.engines.backend import Capabilities, Report, Request
 from nbkit.engines.servers import raw_logprobs
-from nbkit.engines.servers.compatible import NOT_CONTINUED, CompatibleServer
+from nbkit.engines.servers.compatible import NOT_CONTINUED, WITH_TOOLS, CompatibleServer
 from nbkit.engines.servers.connection import Connection, RefusedError
 from nbkit.engines.servers.fields import LLAMA_CPP, Field, Fields
 from nbkit.engines.servers.messages import ollama_messages
+from nbkit.engines.servers.ollama_calls import OllamaCalls
+from nbkit.engines.servers.parsed_calls import sent_tools
 from nbkit.engines.servers.replies import LISTED, Reply, listed_step, speed
 
 # From 0.30 on, Ollama loads a model anew for a request whose `shift` differs from the last one's.
@@ -33,6 +36,8 @@ _EVENT = {
     "eval_count?": int,
     "eval_duration?": float,
 }
+_MESSAGE = {"content": str, "thinking?": str, "tool_calls?": [{"function": {"name": str, "arguments?": dict}}]}
+_IGNORES_TOOLS = f"Ollama's template for this model ignores tools, so the model would never see them. {WITH_TOOLS}"
 _RENDERED = {"_debug_info?": {"rendered_template?": str}}
 _IMAGE_PLACE = re.compile(r"\[img(?:-\d+)?\]")
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # GGUF's types of token
@@ -65,7 +70,11 @@ def loaded_context(connection: Connection, model: str) -> int | None:
 
 
 class Ollama(CompatibleServer):
-    fields: ClassVar[Fields] = {**LLAMA_CPP, "schema": Field("format"), "think": None}
+    fields: ClassVar[Fields] = {
+        **{name: field for name, field in LLAMA_CPP.items() if name != "tool_choice"},
+        "schema": Field("format"),
+        "think": None,
+    }
     capabilities = Capabilities(logprobs=None, images=None)
     logprob_rule = raw_logprobs.ALWAYS_RAW
 
@@ -90,6 +99,8 @@ class Ollama(CompatibleServer):
         try:
             yield from self._answer(request, reply)
         except RefusedError as error:
+            if "does not support tools" in str(error):
+                raise InputError(_IGNORES_TOOLS) from None
             if not is_too_long(error):
                 raise
             raise InputError(
@@ -102,6 +113,10 @@ class Ollama(CompatibleServer):
         last = text_of(request.messages[-1]["content"]).strip()
         if is_continued(request.prompt) and not (last and prompt.rstrip().endswith(last)):
             raise InputError(NOT_CONTINUED)
+        # Some of its templates show the tools only while the user's turn is the last.
+        names = [tool["function"]["name"] for tool in request.config.tools or ()]
+        if prompt and request.messages[-1]["role"] == "user" and not all(name in prompt for name in names):
+            raise InputError(_IGNORES_TOOLS)
         known = format_after(ReplyFormat(), prompt)
         if known.begins and request.config.constraint and not (self._splits_thinking and request.config.think):
             raise InputError(
@@ -123,18 +138,24 @@ class Ollama(CompatibleServer):
             url = f"{self.connection.root}/api/chat"
             think = False if config.think is None and config.constraint and self._splits_thinking else config.think
             body |= {"messages": ollama_messages(request.messages)} | ({} if think is None else {"think": think})
+            body |= {"tools": sent_tools(config.tools)} if config.tools else {}
             rendering = {**body, "_debug_render_only": True, "stream": False, "options": {**options, "num_predict": 1}}
             rendered = self.connection.call(url, rendering, request, shape=_RENDERED)
             prompt = (rendered.get("_debug_info") or {}).get("rendered_template")
             reply.format = self._format_after(prompt or "", request)
             yield Report(prompt=prompt, reply_format=reply.format)
+        calls = config.tools and OllamaCalls(reply, config.tools)
+        if calls:
+            yield reply.with_calls(CALL_TAGS)
         last: dict[str, Any] = {}
         body |= {"logprobs": True, "top_logprobs": max(1, config.top_logprobs)}
-        text = {"response": str} if config.raw else {"message": {"content": str, "thinking?": str}}
+        text = {"response": str} if config.raw else {"message": _MESSAGE}
         for last in self.connection.events(url, body, request, {**text, **_EVENT}):
             message = {"content": last["response"], "thinking": last.get("thinking")} if config.raw else last["message"]
             steps = [listed_step(entry, config.top_logprobs) for entry in last.get("logprobs") or []]
-            yield from self._add_chunk(reply, message["content"], steps, message.get("thinking") or "")
+            said = message["content"], steps, message.get("thinking") or ""
+            yield from calls.add(*said, message.get("tool_calls") or ()) if calls else self._add_chunk(reply, *said)
+        yield from calls.end() if calls else ()
         # It does not say how much of the prompt was cached, so its prompt time would give a wrong speed.
         facts = Report(
             prompt_tokens=last.get("prompt_eval_count"),

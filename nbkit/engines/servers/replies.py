@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from nbkit.core.call_format import CallFormat
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import EngineError
 from nbkit.core.machine import size_text
@@ -24,6 +25,8 @@ _SOME_LOGPROBS = (
     "This server sent no logprobs for some tokens, as happens under speculative decoding (a draft model), "
     "so those are not tinted."
 )
+
+_UNSCORED_CALLS = "This server parses tool calls, so their text is nbkit's, with probabilities only where it sent some."
 
 _TOKEN = {"token?": str, "bytes?": [int], "logprob?": float}
 _LOGPROB = (float, type(None))
@@ -71,6 +74,10 @@ def ranked(step: Step, top: list[Alternative], n_top: int) -> Step:
     return replace(step, top=top[:n_top], rank=step.rank or (likelier + 1 if known else None))
 
 
+def text_in(steps: list[Step]) -> str:
+    return b"".join(step.piece for step in steps).decode(errors="replace")
+
+
 def logprob_of(value: float | None) -> float | None:
     return None if value is None else -math.inf if value <= _MINUS_INFINITY else float(value)
 
@@ -81,6 +88,7 @@ class Reply:
     def __init__(self, config: GenerationConfig, n_ctx: int | None, known: ReplyFormat | None = None) -> None:
         self.format = known
         """`None` where the server applies a template that cannot be seen."""
+        self.max_tokens = config.max_tokens
         self.begun = False
         self.has_text = False
         self.has_logprobs = False
@@ -88,8 +96,10 @@ class Reply:
         """Why none are shown, if so."""
         self.why_missing: str | None = None
         """Why the server leaves some out, if that is known."""
+        self._calls: CallFormat | None = None
         self._noted = False
         self._has_steps = False
+        self._chunked = False
         self._has_ranks = False
         self._config = config
         self._texts: list[str] = []
@@ -119,7 +129,7 @@ class Reply:
         if thinking:  # a server that splits the thinking off has dropped its tags
             if self.format is not THINK_TAGS:
                 self.format = THINK_TAGS
-                yield Report(reply_format=THINK_TAGS)
+                yield Report(reply_format=replace(THINK_TAGS, calls=self._calls))
             opening, closing = "" if self._thinking else "<think>", "</think>" if text else ""
             text, self._thinking = opening + thinking + closing + text, not text
         elif text and self._thinking:
@@ -137,18 +147,36 @@ class Reply:
             if step.piece:
                 yield from self._flush()
 
+    def with_calls(self, known: CallFormat) -> Report:
+        """Say how the text has its calls, where the server's template does not."""
+        self._calls = known
+        return Report(reply_format=replace(self.format or ReplyFormat(), calls=known))
+
+    def add_calls(self, texts: list[str], steps: list[Step]) -> Iterator[Step | Report]:
+        """Text that stands for calls which the server parsed. Only tokens that spell a part of it are its own."""
+        for text in texts:
+            own = steps if text_in(steps) == text else []
+            if not (own or self._chunked):
+                self._noted = self._chunked = True
+                yield Report(note=self.without_logprobs or _UNSCORED_CALLS, chunked=True)
+            yield from self.add(text, own)
+
     def end(self, finish: str | None, generated: int | None, facts: Report) -> Iterator[Step | Report]:
         """`generated` is the server's count of tokens, with the end token."""
         if finish in (None, "abort", "error"):
             raise EngineError("The server stopped before the answer ended. Check that it is running, and its log.")
         thought, closed, _ = "".join(self._texts).partition("\n</think>\n")
         if self.format is None and closed and "<think>" not in thought:  # so the prompt had opened it
-            yield Report(reply_format=replace(THINK_TAGS, begins="thought"))
-        if finish not in ("stop", "length"):
+            yield Report(reply_format=replace(THINK_TAGS, begins="thought", calls=self._calls))
+        if finish not in ("stop", "length") and not (finish == "tool_calls" and self._config.tools):
             yield Report(note=f"The server ended the answer for a reason of its own: {finish[:100]}.")
         if finish != "length":
             self._check_constraint()
-            count = max(self._count, generated - 1) if generated and not self._has_steps else None
+            count = (
+                max(0 if self._chunked else self._count, generated - 1)
+                if generated and (self._chunked or not self._has_steps)
+                else None
+            )
             yield replace(facts, stop_reason=StopReason.EOS, end_token=self._pending, generated_tokens=count)
             return
         yield from self._flush()

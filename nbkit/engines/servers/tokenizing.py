@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nbkit.core.config import CONSTRAINTS
@@ -21,7 +23,8 @@ from nbkit.decoding.thoughts import OpenThought
 from nbkit.engines.backend import Capabilities, Report, Request
 from nbkit.engines.servers.compatible import CompatibleServer, route_url
 from nbkit.engines.servers.connection import Connection
-from nbkit.engines.servers.replies import Reply
+from nbkit.engines.servers.held_calls import held_calls
+from nbkit.engines.servers.replies import Reply, text_in
 from nbkit.engines.servers.shapes import Shape, unexpected
 
 _METRIC = re.compile(
@@ -29,10 +32,6 @@ _METRIC = re.compile(
 )
 _PLACEHOLDER = "nbkit-answer"
 WITH_MEDIA = "this server, in a prompt with images or sound,"
-
-
-def text_in(steps: list[Step]) -> str:
-    return b"".join(step.piece for step in steps).decode(errors="replace")
 
 
 class RemoteVocabulary:
@@ -95,13 +94,8 @@ class TokenizingServer(CompatibleServer):
             return
         encoded = self.encoder.encode(request.prompt or "", request.config)
         yield Report(prompt=encoded.text, prompt_ids=encoded.ids, prompt_tokens=len(encoded.ids), note=encoded.note)
-
-        def followed_by(steps: list[Step]) -> list[int]:
-            ids = [step.id for step in steps if step.id is not None]
-            return encoded.ids + (ids if len(ids) == len(steps) else self.encoder.continuation(text_in(steps)))
-
         room = min((self.info.n_ctx or 0) - len(encoded.ids), request.config.max_tokens)
-        yield from self._reply(followed_by, encoded.format, room, request, reply)
+        yield from self._reply(partial(self._followed, encoded.ids), encoded.format, room, request, reply)
 
     def _reply(
         self, prompt: Callable[[list[Step]], Any], known: ReplyFormat, room: int, request: Request, reply: Reply
@@ -128,15 +122,66 @@ class TokenizingServer(CompatibleServer):
     def _answer(self, prompt: Any, count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
         if request.config.choices and isinstance(prompt, list):
             return self._choose(prompt, reply.format or ReplyFormat(), request)
+        if request.config.constraint == "tool_choice":
+            if not isinstance(prompt, list):
+                raise self.cannot("honour tool_choice after an image or a sound")
+            return self._call(prompt, count, request, reply)
         return self._complete(prompt, count, request, reply)
+
+    def _call(self, ids: list[int], count: int, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        """One valid call. Its markers are scored, and where they hold the name, they are picked as choices are."""
+        config = request.config
+        calls = held_calls(self.encoder.call_format(config), config, ids)
+        heads = [self.encoder.continuation(call.head) if call.head else [] for call in calls]
+        shared = list(os.path.commonprefix(heads))  # noqa: RUF071
+        steps, call = [replace(step, forced=True) for step in self._scored(ids, shared, request)], calls[0]
+        if len(calls) > 1:
+            rests = []
+            for head in heads:
+                rests.append(self._scored(ids + shared, head[len(shared) :], request))
+                yield Report()  # a cancelled request stops here
+            picked, _ = ChoiceScores(
+                derive(config, choices=[each.head for each in calls]), rests, [[] for _ in rests]
+            ).pick()
+            steps += picked
+            call = next(each for each, head in zip(calls, heads, strict=True) if head == [step.id for step in steps])
+        yield from steps
+        limit = StopReason.LENGTH if count == reply.max_tokens else StopReason.CONTEXT
+        if len(steps) >= count:
+            yield Report(stop_reason=limit)
+            return
+        room = count - len(steps)
+        held = derive(config, tools=None, tool_choice="auto", schema=call.schema, max_tokens=room, min_tokens=0)
+        arguments = Reply(held, self.info.n_ctx, reply.format)
+        arguments.without_logprobs = reply.without_logprobs
+        for event in self._complete(self._followed(ids, steps), room, replace(request, config=held), arguments):
+            if isinstance(event, Step):
+                steps.append(event)
+            elif event.stop_reason == StopReason.EOS:
+                break
+            ended = isinstance(event, Report) and event.stop_reason  # its figures are those of this request alone
+            yield Report(stop_reason=limit) if ended else event
+        tail = self.encoder.continuation(call.tail) if call.tail else []
+        if len(ids) + len(steps) + len(tail) >= (self.info.n_ctx or 0):
+            yield Report(stop_reason=StopReason.CONTEXT)
+        yield from (replace(step, forced=True) for step in self._scored(self._followed(ids, steps), tail, request))
+
+    def _scored(self, ids: list[int], more: list[int], request: Request) -> list[Step]:
+        plan = ScoringPlan(ids + more, len(ids), list(map(self.encoder.vocabulary.piece, more)))
+        return (
+            [plan.place(step, at) for at, step in enumerate(self.score_ids(plan, request), plan.first)] if more else []
+        )
+
+    def _followed(self, ids: list[int], steps: list[Step]) -> list[int]:
+        known = [step.id for step in steps if step.id is not None]
+        return ids + (known if len(known) == len(steps) else self.encoder.continuation(text_in(steps)))
 
     def _choose(self, ids: list[int], known: ReplyFormat, request: Request) -> Iterator[Step | Report]:
         """Score each choice. The server's own grammar would pick token by token, and give no probabilities."""
         config, encoder, steps, endings = request.config, self.encoder, [], []
         end = [] if are_continuations(request.prompt or "", config, encoder, known) else self._end_token()
         for choice in encoded_choices(config, encoder, len(ids), self.info.n_ctx or 0):
-            plan = ScoringPlan(ids + choice + end, len(ids), list(map(encoder.vocabulary.piece, choice + end)))
-            scored = [plan.place(step, at) for at, step in enumerate(self.score_ids(plan, request), plan.first)]
+            scored = self._scored(ids, choice + end, request)
             steps.append(scored[: len(choice)])
             endings.append(scored[len(choice) :])
             yield Report()  # a cancelled request stops here
@@ -155,7 +200,7 @@ class TokenizingServer(CompatibleServer):
 
     def _thought(self, prompt: Any, known: ReplyFormat, room: int, request: Request) -> Iterator[Step | Report]:
         """A reply with no constraint, as far as where its answer would begin."""
-        free = derive(request.config, **dict.fromkeys(CONSTRAINTS))
+        free = derive(request.config, **dict.fromkeys(CONSTRAINTS), tool_choice="auto")
         reply, thought = Reply(free, self.info.n_ctx, known), OpenThought(known, self.encoder.continuation)
         reply.without_logprobs = self.logprob_check.ruled_out(self._stages(free))
         with closing(self._complete(prompt, room, replace(request, config=free), reply)) as events:

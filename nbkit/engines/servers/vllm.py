@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from nbkit.engines.servers.compatible import connect
 from nbkit.engines.servers.connection import Connection, RefusedError
 from nbkit.engines.servers.fields import OPENAI, Field, Fields
 from nbkit.engines.servers.messages import openai_messages
+from nbkit.engines.servers.parsed_calls import sent_tools
 from nbkit.engines.servers.replies import Reply, logprob_of, ranked, steps_in
 from nbkit.engines.servers.shapes import checked, unexpected
 from nbkit.engines.servers.tokenizing import WITH_MEDIA, RemoteVocabulary, TokenizingServer
@@ -106,7 +107,9 @@ class _Template(ChatFormat):
         self._vocabulary = vocabulary
 
     def render(self, messages: list[Message], generation_prompt: bool, variables: Variables) -> str:
-        body = {"add_generation_prompt": generation_prompt, "chat_template_kwargs": variables}
+        body: dict[str, Any] = {"add_generation_prompt": generation_prompt, "chat_template_kwargs": variables}
+        if _are_tools(tools := variables.get("tools")):  # this field also picks a model's template for tools
+            body["tools"] = sent_tools(tools)
         try:
             ids = self._vocabulary.tokenize(messages=openai_messages(messages, "auto"), **body)
         except RefusedError as error:
@@ -116,6 +119,15 @@ class _Template(ChatFormat):
         text = _Rendered(self._vocabulary.decode(ids))
         text.ids = ids
         return text
+
+
+def _are_tools(value: object) -> TypeGuard[list[Any]]:
+    """`template_args` may hold anything under that name."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(each, dict) and isinstance(each.get("function"), dict) for each in value)
+    )
 
 
 class _Encoder(PromptEncoder):
@@ -199,7 +211,7 @@ class Vllm(TokenizingServer):
 
     def _complete(self, ids: Sequence[int], count: int, request: Request, reply: Reply) -> Generator[Step | Report]:
         config = request.config
-        body = {**_by_id(config, reply), "prompt": ids, "logprobs": max(1, config.top_logprobs)}
+        body = {**self._by_id(config, reply), "prompt": ids, "logprobs": max(1, config.top_logprobs)}
         body |= {"max_tokens": count, "min_tokens": min(count, config.min_tokens)}
         yield from self._read("completions", body, request, reply)
 
@@ -211,13 +223,24 @@ class Vllm(TokenizingServer):
         framed = self.encoder.template.frame(texts, config)
         if framed.completed or (config.constraint and framed.format.begins == "thought"):
             raise self.cannot("close or wait for a thought after an image or a sound")
+        if config.constraint == "tool_choice":
+            raise self.cannot("honour tool_choice after an image or a sound")
         reply.format, continued = framed.format, is_continued(request.prompt)
         return {
-            **_by_id(config, reply),
+            **self._by_id(config, reply),
             "chat_template_kwargs": framed.variables,
             "add_generation_prompt": not continued,
             "continue_final_message": continued,
         }
+
+    def _by_id(self, config: GenerationConfig, reply: Reply) -> dict[str, Any]:
+        """Tokens are asked for by id, since alternatives that are keyed by their text overwrite each other."""
+        stops = () if reply.format and reply.format.closing else config.stop_ids  # it would stop in a thought
+        if self.encoder.call_format(config):
+            stops = (*stops, *sorted(self.encoder.end_ids(config)))
+        body = {"return_tokens_as_token_ids": True, "skip_special_tokens": False, "stop_token_ids": stops}
+        banned = self.encoder.banned_ids(config)
+        return body | ({"logit_bias": {str(token): -100 for token in sorted(banned)}} if banned else {})
 
     def _steps(self, choice: Mapping[str, Any], n_top: int) -> list[Step]:
         logprobs = choice.get("logprobs") or {}
@@ -275,9 +298,3 @@ def open_vllm(source: Source, config: ModelConfig) -> Vllm:
         server.info = replace(server.info, source=source.name, revision=source.revision, device=None, precision=quant)
         server.resources = resources.pop_all()
     return server
-
-
-def _by_id(config: GenerationConfig, reply: Reply) -> dict[str, Any]:
-    """Tokens are asked for by id, since alternatives that are keyed by their text overwrite each other."""
-    stops = () if reply.format and reply.format.closing else config.stop_ids  # it would stop in a thought
-    return {"return_tokens_as_token_ids": True, "skip_special_tokens": False, "stop_token_ids": stops}
