@@ -25,7 +25,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.schemas.narrowing import portable
 from nbkit.core.schemas.reading import Node, nodes, referred
 
-_TYPES = {
+_TYPES: dict[Any, str] = {
     str: "string",
     bool: "boolean",
     int: "integer",

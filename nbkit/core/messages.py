@@ -81,7 +81,7 @@ def _plain(value: Any) -> object:
     for method in ("model_dump", "tolist", "isoformat"):
         if hasattr(value, method) and not isinstance(value, type):
             return getattr(value, method)()
-    raise TypeError(f"it holds a {type(value).__name__}")
+    raise TypeError(f"it holds the type {type(value).__name__}")
 
 
 def open_calls(messages: Sequence[Message]) -> list[Message]:
@@ -142,4 +142,6 @@ def is_image(value: object) -> bool:
 
 def is_from(value: object, library: str, *classes: str) -> bool:
     """An `isinstance` that imports nothing."""
-    return any(kind.__name__ in classes and kind.__module__.startswith(f"{library}.") for kind in type(value).__mro__)
+    return any(
+        kind.__name__ in classes and kind.__module__.partition(".")[0] == library for kind in type(value).__mro__
+    )
