@@ -36,6 +36,12 @@ class Placeholder(NamedTuple):
     steps: str
 
     def value(self, variables: Mapping[str, Any]) -> object:
+        if callable(value := self.reach(variables)):
+            raise InputError(f"{self.text} is a function, and nothing is called. Put its result in a variable first.")
+        return value
+
+    def reach(self, variables: Mapping[str, Any]) -> object:
+        """What it names, even if that is a function."""
         if self.name not in variables:
             raise InputError(
                 f"{self.text} names no variable.{did_you_mean(self.name, variables)} "
@@ -44,8 +50,6 @@ class Placeholder(NamedTuple):
         value = variables[self.name]
         for step in _STEP.finditer(self.steps):
             value = self._follow(step, value)
-        if callable(value):
-            raise InputError(f"{self.text} is a function, and nothing is called. Put its result in a variable first.")
         return value
 
     def _follow(self, step: re.Match[str], value: Any) -> object:

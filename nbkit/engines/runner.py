@@ -8,12 +8,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import fields
 from typing import Protocol, cast, runtime_checkable
 
+from nbkit.core.calls.usual_formats import CALL_TAGS
 from nbkit.core.config import SCORE_OPTIONS, GenerationConfig, SamplerConfig, changed_options
 from nbkit.core.errors import EngineError, InputError, NbkitError, detached
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt, media_in, text_of
 from nbkit.core.schemas.enums import has_enums
-from nbkit.core.thinking import format_after
+from nbkit.core.thinking import ReplyFormat, format_after
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.jobs import GenerationJob, ScoringJob
@@ -112,6 +113,8 @@ class BackendRunner(Runner):
             job.prompt = "\n\n".join(text_of(message["content"]) for message in request.messages)
         if config.raw and not config.constraint:
             job.reply_format = format_after(job.reply_format, job.prompt)
+        if config.tools and config.tool_choice != "none":  # until the backend reports a format
+            job.reply_format = ReplyFormat(calls=CALL_TAGS)
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         self._check_detail(prompt, config)
         job.holds_end = bool(self.encoder and config.schema and has_enums(config.schema))

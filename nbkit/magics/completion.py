@@ -7,11 +7,12 @@ from typing import Any
 
 from IPython.core import completer
 
+from nbkit.core.tools import MODES
 from nbkit.engines.llamacpp.convert import QUANTS
 from nbkit.engines.registry import backend_names
 from nbkit.magics.arguments import Command
 from nbkit.magics.registry import ModelRegistry
-from nbkit.magics.variables import directions_in
+from nbkit.magics.variables import directions_in, tools_in
 from nbkit.models.base import open_models
 from nbkit.models.loading import default_model
 from nbkit.sources.hub import cached_repos
@@ -52,6 +53,11 @@ def _candidates(line: str, registry: ModelRegistry, commands: list[Command], var
     option = command.flags.get(before[-1])
     if option and option.name == "steer":
         return directions_in(variables)
+    last_flag = next((each for each in reversed(before) if each.startswith("-")), None)
+    if last_flag == "--tools" and last_flag in command.flags and not word.startswith("-"):
+        return tools_in(variables)
+    if option and option.name == "tool_choice":
+        return [*MODES, *(name for name in before if callable(variables.get(name)) and name in tools_in(variables))]
     if option and option.metavar:
         return list(backend_names() if option.name == "backend" else option.choices or _VALUES.get(option.name, ()))
     if word.startswith("-") or len(before) > command.most_positionals:

@@ -31,7 +31,7 @@ from nbkit.magics.samples import SAMPLES, answer_samples, sampling_config
 from nbkit.magics.why import WHY, answer_attribution
 from nbkit.media.prompts import checked_prompt
 from nbkit.models.base import client_of
-from nbkit.models.chat import Chat, Turn, begin_turn
+from nbkit.models.chat import Chat, Turn, begin_turn, result_hints
 from nbkit.models.occlusion import GRID, MAX_CELLS_A_SIDE, occlude
 from nbkit.results.generation import Generation
 from nbkit.views.formats import FORMATS, code_in
@@ -82,6 +82,7 @@ GENERATE = Command(
         *LENS_FLAGS,
         *STEER_FLAGS,
         Flag("--chat NAME", "Carry on the conversation in this variable.", variable_name),
+        Flag("--tool-result", "With `--chat`: the body is the result of the tool call that the model last made."),
         Flag("--explore", "Add the explorer, to branch on any token."),
         Flag("--over FRAME", "Run the body on every row of this DataFrame, filling in `{{column}}`."),
         Flag("--checkpoint FILE", "With `--over`: keep finished rows in this file, and resume from it."),
@@ -105,6 +106,8 @@ def generate(cell: Cell) -> None:
     options = cell.options
     if "checkpoint" in options and "over" not in options:
         raise InputError("--checkpoint keeps the rows of a table. Add --over FRAME.")
+    if "tool_result" in options and "chat" not in options:
+        raise InputError("--tool-result answers a call in a conversation. Add --chat NAME.")
     if "lens" not in options and (stray := options.keys() & {"track", "layers"}):
         raise InputError(f"--{min(stray)} is for the lens of the answer. Add --lens.")
     for flag in options.keys() & {"over", "imagine", "imagine_with"}:
@@ -126,6 +129,7 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     form, by, profile = map(cell.setting, ("format", "by", "profile"))
     grid, exploring, chat_name = map(cell.take, ("occlusion", "explore", "chat"))
     lens, track, layers, parts = map(cell.take, ("lens", "track", "layers", "why"))
+    is_result = cell.take("tool_result", False)
     chat, config = _chat(cell, chat_name), sampling_config(cell) if n else cell.config()
     sees = bool(images) or not isinstance(prompt, str) or has_images(chat or [])
     if grid and not sees:
@@ -143,7 +147,7 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
         reader = client.reader()
         content = reader.content("The prompt", with_images(images, prompt, client.reader()))
         identity = cell.notebook.raw_cells.identity(prompt if isinstance(prompt, str) else cell.body)
-        turn = begin_turn(chat, identity, content, cell.take("system"))
+        turn = begin_turn(chat, identity, content, cell.take("system"), is_result=is_result)
         *earlier, question = turn.asked
         history: Any = earlier and checked_prompt(earlier, None, reader)  # one reader, since it counts the images
         checked = [*history, question]
@@ -156,6 +160,8 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
     def take_turn(generation: Generation) -> None:
         if turn:
             cell.hints += _finish_turn(turn, chat_name, generation)
+        if chat and generation.tool_calls:
+            cell.hints += result_hints(chat, chat_name)
 
     def keep(generation: Generation) -> None:
         take_turn(generation)

@@ -6,6 +6,7 @@ import enum
 import numbers
 import os
 import re
+import types
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -101,7 +102,7 @@ class _Reader:
     def tools(self, word: str) -> list[Any]:
         """What a variable, or a part of one, holds; or else the path or the JSON that was typed."""
         named = placeholders.whole(word) or (None if os.path.isfile(word) else self._named(word))  # noqa: PTH113
-        value = self._held(named) if named else self.constraint("tools", word)
+        value = named.reach(self._variables) if named else self.constraint("tools", word)
         return list(value) if isinstance(value, (list, tuple)) else [value]
 
     def direction(self, words: list[str]) -> Direction:
@@ -133,6 +134,18 @@ class _Reader:
 
 def directions_in(variables: Mapping[str, Any]) -> list[str]:
     return [name for name, value in variables.items() if isinstance(value, Direction) and not name.startswith("_")]
+
+
+def tools_in(variables: Mapping[str, Any]) -> list[str]:
+    """The notebook's own functions and classes, the dicts that look like tools, and lists of these."""
+
+    def is_tool(value: object) -> bool:
+        if isinstance(value, dict):
+            return "name" in value or "function" in value
+        return isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__"
+
+    firsts = {name: value[0] if type(value) in (list, tuple) and value else value for name, value in variables.items()}
+    return [name for name, first in firsts.items() if is_tool(first) and not name.startswith("_")]
 
 
 def _is_text(value: object) -> bool:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from nbkit.core.audio import Audio
 from nbkit.core.calls.reading import Reply, read_reply
 from nbkit.core.calls.tool_call import ToolCall
+from nbkit.core.calls.turns import assistant_message
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import Schema
 from nbkit.core.filled import spans_of, with_spans
@@ -127,6 +128,16 @@ class Generation(ScoredText):
             []
         """
         return list(self._reply.calls)
+
+    @property
+    def message(self) -> Message:
+        """The reply as the assistant's message, with its tool calls, to carry a conversation on.
+
+        Examples:
+            >>> llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0).message
+            {'role': 'assistant', 'content': ' four, five'}
+        """
+        return assistant_message(self.answer, self.thinking, self.tool_calls)
 
     @property
     def answered(self) -> bool:

@@ -15,6 +15,7 @@ from nbkit.views.markup import BLUE, GREY, RULE, View, counted, visible
 from nbkit.views.pictures import beside, gallery
 from nbkit.views.report_parts import bar_table, footer, footer_line
 from nbkit.views.scales import Scale, scale_named
+from nbkit.views.tool_calls import calls_view
 
 _MOST_CHOICES = 12
 ENDINGS = {
@@ -56,11 +57,15 @@ def generation_view(
         body += values.html
     elif form == "heatmap":
         body += heatmap.tinted(tokens[split:], scale)
-    else:
+    elif generation.answer or not generation.tool_calls:
         body += _formatted(generation.answer, form, remarks)
     if generation.incomplete and generation.answered:
         remarks.append(f"This answer is incomplete: it ended before its {generation.config.constraint} allowed.")
     plain = values.text if values else generation.text
+    if generation.tool_calls:
+        calls = calls_view(generation, with_legend=form != "heatmap" or scale.name != "probability")
+        body += ("" if form == "heatmap" else heatmap.stylesheet()) + calls.html
+        plain += f"\n\n{calls.text}"
     if probs := generation.choice_probs:
         ranked = sorted(probs.items(), key=lambda item: -item[1])
         rows = [(choice, p, BLUE if choice == generation.answer else GREY, f"{p:.1%}") for choice, p in ranked]
