@@ -9,11 +9,13 @@ from nbkit.core import interrupts, placeholders
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.tokens import StopReason
 from nbkit.magics.cell import Cell
+from nbkit.magics.samples import sampling_config
 from nbkit.magics.settings import CONFIGURABLE
 from nbkit.magics.variables import images_named
 from nbkit.models.base import client_of
 from nbkit.models.mapping.prompts import as_frame, shows_pictures
 from nbkit.models.mapping.run import MapRun, unanswered_frame
+from nbkit.models.mapping.voting import Voting
 
 
 def over(cell: Cell) -> None:
@@ -31,8 +33,11 @@ def over(cell: Cell) -> None:
     if not cell.literal:
         _refuse_columns_in_system(cell.options.get("system", ""), columns)
     cell.fill_options()
-    # A temperature that was set for prose would fill a schema's fields at random.
-    config = cell.config(CONFIGURABLE.keys() - {"temperature"} if "schema" in cell.options else CONFIGURABLE)
+    if samples := cell.take("samples"):
+        config = sampling_config(cell)
+    else:  # a temperature that was set for prose would fill a schema's fields at random
+        config = cell.config(CONFIGURABLE.keys() - {"temperature"} if "schema" in cell.options else CONFIGURABLE)
+    voting = Voting.of(samples, None, config)
     try:
         model = cell.language_model(sees=bool(images) or (not cell.literal and shows_pictures(frame, cell.body)))
         run = MapRun(
@@ -45,9 +50,10 @@ def over(cell: Cell) -> None:
             variables=variables,
             literal=cell.literal,
             checkpoint=checkpoint and placeholders.fill(checkpoint, variables),
+            voting=voting,
         )
     except KeyboardInterrupt:
-        cell.keep("_gen", unanswered_frame(frame, config))
+        cell.keep("_gen", unanswered_frame(frame, config, voting))
         raise
     view, kept = run.view(cell.hints), False
     try:

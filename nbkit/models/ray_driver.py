@@ -23,7 +23,7 @@ from nbkit.models.mapping.answering import answer_rows
 from nbkit.models.mapping.cluster import Plan
 from nbkit.models.mapping.keys import model_digest
 from nbkit.processes.parent import Parent
-from nbkit.results.rows import Row
+from nbkit.results.rows import Draws, Row
 
 _BATCH = 16
 _LOCAL_WORKERS = 2
@@ -35,7 +35,7 @@ class Worker:
     """Loads the model once, and answers a batch a call. An error is returned, since Ray would wrap a raised one."""
 
     def __init__(self, plan: Plan) -> None:
-        self._config = plan.generation
+        self._config, self._samples = plan.generation, plan.samples
         self._error: NbkitError | None = None
         try:
             self._llm = load_in_context(plan.source, plan.config, plan.context)
@@ -50,10 +50,10 @@ class Worker:
     def __call__(self, batch: pa.Table) -> pa.Table:
         if self._error:
             return _table(self._error)
-        rows: dict[int, Row] = {}
+        rows: dict[int, Row | Draws] = {}
         try:
             for tasks in _contents(batch):
-                answer_rows(client_of(self._llm), self._config, tasks, rows.__setitem__)
+                answer_rows(client_of(self._llm), self._config, self._samples, tasks, rows.__setitem__)
         except NbkitError as error:
             return _table(error)
         return _table(list(rows.items()))
@@ -92,7 +92,7 @@ def _join(plan: Plan, folder: Path) -> None:
 def _answers(plan: Plan, folder: Path, count: int) -> Iterator[object]:
     workers, cpus, gpus = _resources(plan)
     workers = min(workers, count)
-    size = min(max(_BATCH, plan.config.n_seq_max or 0), math.ceil(count / workers))
+    size = math.ceil(min(max(_BATCH, plan.config.n_seq_max or 0) / (plan.samples or 1), count / workers))
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     rows = ray.data.from_blocks(_blocks(folder, count, size))

@@ -66,6 +66,7 @@ class Evaluation(Displayed):
         unparsed: The number of multiple-choice answers that name no option. `None` under any other metric.
         reading: How the column of answers was read, as a sentence.
         notes: Remarks that are shown with the result.
+        samples: How many answers voted in each row, or `None` without a vote.
 
     Examples:
         >>> frame = pd.DataFrame({"country": ["France", "Italy"], "answer": ["Paris", "Milan"]})
@@ -83,6 +84,7 @@ class Evaluation(Displayed):
     unparsed: int | None = None
     reading: str = ""
     notes: tuple[str, ...] = ()
+    samples: int | None = None
     _rows: pd.DataFrame
     _method: str = ""
     _shown: Mapping[int, Glimpse] = field(default_factory=dict)

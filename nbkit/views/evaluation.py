@@ -31,6 +31,8 @@ def evaluation_view(result: Evaluation) -> View:
     figures = {result.metric: markup.number(result.score, ".1%")}
     if result.interval:
         figures[f"95% interval ({interval_method})"] = "{:.1%} to {:.1%}".format(*result.interval)
+    if result.samples and (shares := frame["agreement"].dropna()).size:
+        figures["mean agreement"] = f"{shares.mean():.1%}"
     if result.truncated:
         figures["answers cut off"] = f"{result.truncated:,} of {result.scored_rows:,}"
     if left_out := int((failed(frame) & frame["score"].isna().to_numpy()).sum()):
@@ -46,6 +48,7 @@ def evaluation_view(result: Evaluation) -> View:
     ]
     shown = frame.iloc[list(inputs)]
     shown = shown.assign(label=list(map(str, shown.index)), cut=cut_off(shown))
+    shown = shown.assign(votes=list(map(_votes, shown["agreement"], shown["voters"])) if result.samples else "")
     rows = [row | given._asdict() for row, given in zip(shown.to_dict("records"), inputs.values(), strict=True)]
     parts = [headline(figures), f"<div style='margin-top:6px'>{markup.notes(remarks)}</div>"]
     if plot := _calibration_columns(result.calibration()):
@@ -83,7 +86,7 @@ def _cells(row: Any) -> list[str]:
         pictures + "".join(f"<div>{line}</div>" for line in _short(row["text"], _PROMPT_CHARS).split("\n")),
         f"<b style='color:{colour}'>{_mark(row)}</b> {answer}" + f" {quiet('(cut off)')}" * row["cut"],
         _short(_expected(row), _ANSWER_CHARS),
-        confidence,
+        confidence + (row["votes"] and f"<div>{quiet(row['votes'])}</div>"),
     ]
 
 
@@ -94,7 +97,8 @@ def _plain(rows: list[Any]) -> str:
     lines = []
     for row in rows:
         label, given, answer = flat(row["label"], 12), flat(row["text"], 40), flat(_answer(row), 30)
-        lines.append([label, given, f"{_mark(row)} {answer}", flat(_expected(row), 20), _confidence(row)])
+        confidence = ", ".join(filter(None, [_confidence(row), row["votes"]]))
+        lines.append([label, given, f"{_mark(row)} {answer}", flat(_expected(row), 20), confidence])
     return markup.aligned([["row", "input", "answer", "expected", "confidence"], *lines]) if lines else ""
 
 
@@ -121,6 +125,10 @@ def _with_option(text: str, row: Any) -> str:
 def _confidence(row: Any) -> str:
     confidence = row["confidence"]
     return "–" if math.isnan(confidence) else percent(math.log(confidence) if confidence else -math.inf)
+
+
+def _votes(agreement: float, voters: int) -> str:
+    return "" if math.isnan(agreement) else f"{round(agreement * voters)} of {counted(voters, 'vote')}"
 
 
 def _text(value: object) -> str:

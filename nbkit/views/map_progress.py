@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
-from nbkit.results.rows import Row, rows_frame
+from nbkit.results.row_frames import FrameLayout
+from nbkit.results.rows import Row
 from nbkit.views import markup
 from nbkit.views.generation import seed_fact
 from nbkit.views.live import LiveOutput
@@ -29,6 +29,7 @@ _LATEST, _ROWS, _ERRORS, _CHOICES = 5, 8, 3, 8
 _ORANGE = "#e08a2e"
 _ENDINGS: dict[object, str] = {StopReason.USER: "interrupted", StopReason.ERROR: "stopped by an error"}
 _BESIDE_TEXT = "display:inline-block;vertical-align:middle;margin-right:8px"
+_MEANS = "Mean probability of each field"
 _CUT_OFF = {"length": "max_tokens", "context": "the end of the context"}
 
 
@@ -36,9 +37,9 @@ class MapProgress:
     """How far a run is. `rows` has a place for each row of the frame, which is `None` until that row ends."""
 
     def __init__(
-        self, model: ModelInfo, config: GenerationConfig, index: pd.Index[Any], notes: Sequence[str], resumable: bool
+        self, model: ModelInfo, layout: FrameLayout, index: pd.Index[Any], notes: Sequence[str], resumable: bool
     ) -> None:
-        self.model, self.config, self.index, self.notes, self.resumable = model, config, index, list(notes), resumable
+        self.model, self.layout, self.index, self.notes, self.resumable = model, layout, index, list(notes), resumable
         self.rows: list[Row | None] = [None] * len(index)
         self.done = self.failed = self.resumed = self.tokens = self._answered = 0
         self.latest: deque[int] = deque(maxlen=_LATEST)
@@ -74,8 +75,26 @@ class MapProgress:
     def end(self, reason: StopReason) -> pd.DataFrame:
         """Stop the clock, and make `result`."""
         self.ending, self._ended = reason, time.monotonic()
-        self.result = rows_frame(self.rows, self.index, self.config, reason)
+        self.result = self.layout.frame(self.rows, self.index, reason)
         return self.result
+
+    def caveats(self) -> list[str]:
+        """What a reader must know about the votes and the fields' columns."""
+        layout, notes = self.layout, []
+        tallies = [(row.tally, row.stop_reason) for row in self.rows if row and row.tally]
+        if cut := sum(tally.cut_off for tally, reason in tallies if reason not in _CUT_OFF):
+            notes.append(f"{counted(cut, 'sample')} ran out of tokens, and did not vote. Raise max_tokens.")
+        if split := sum(tally.agreeing == 1 and tally.voters > 2 for tally, _ in tallies):
+            cure = "" if layout.config.choices else " Ask for shorter answers, or use vote_on in Python."
+            notes.append(f"In {counted(split, 'row')} no two samples agree, so the first one stands.{cure}")
+        if renamed := [f"{each.field} is in {each.name}" for each in layout.fields if each.name != each.field]:
+            notes.append(f"A field makes way for a column of the same name: {_excerpt(', '.join(renamed), 300)}.")
+        if layout.fields and (old := sum(bool(row and not row.error and row.field_probs is None) for row in self.rows)):
+            notes.append(
+                f"An earlier release saved {counted(old, 'row')} without the fields' probabilities. "
+                "To get them, name a new checkpoint."
+            )
+        return notes
 
     def elapsed_s(self) -> float:
         return (self._ended or time.monotonic()) - self._began
@@ -122,7 +141,7 @@ class MapView:
         run, result = self._run, self._run.result
         shown = list(islice((position for position, row in enumerate(run.rows) if row), _ROWS))
         errors = [(at, error) for at, error in enumerate(result["error"]) if error and run.rows[at]]
-        remarks = self._errors(errors)
+        remarks = [*self._errors(errors), *run.caveats()]
         for reason, limit in _CUT_OFF.items():
             if count := int(((result["stop_reason"] == reason) & result["error"].isna()).sum()):
                 remarks.append(f"{counted(count, 'answer')} cut off at {limit}.")
@@ -149,32 +168,55 @@ class MapView:
         self._inputs = {at: self._inputs.get(at) or self._input(at) for at in positions}
         rows = [self._row(at, row, (errors or {}).get(at)) for at in positions if (row := run.rows[at])]
         hints, line = [*self._hints, *run.notes], self._footer()
-        choices = [] if errors is None else self._choice_counts()
+        choices, fields = ([], []) if errors is None else (self._choice_counts(errors), self._field_means())
+        measure = "agreement" if run.layout.samples else "confidence"
         html = markup.card(
             markup.notes(hints),
             head,
             _progress_bar(shares, total),
             _choice_bars(choices),
-            _grid([cells for cells, _ in rows], wraps=run.ending is not None),
+            _field_bars(fields),
+            _grid([cells for cells, _ in rows], measure, wraps=run.ending is not None),
             markup.notes(remarks),
             footer(line),
         )
         summary = " · ".join([count, *(fact for fact, _ in facts if fact)])
         tally = ", ".join(f"{choice}: {number:,}" for choice, number in choices[:_CHOICES])
-        text = [*hints, summary, tally, markup.aligned([cells for _, cells in rows]), *remarks, line]
+        means = ", ".join(f"{name} {mean:.0%}" for name, mean in fields[:_CHOICES])
+        text = [
+            *hints,
+            summary,
+            tally,
+            means and f"{_MEANS}: {means}",
+            markup.aligned([cells for _, cells in rows]),
+            *remarks,
+            line,
+        ]
         return View(html, visible("\n".join(filter(None, text))))
 
-    def _choice_counts(self) -> list[tuple[str, int]]:
-        counts = Counter(row.output for row in self._run.rows if row and not row.error)
-        return sorted(((choice, counts[choice]) for choice in self._run.config.choices or ()), key=lambda c: -c[1])
+    def _choice_counts(self, errors: dict[int, str]) -> list[tuple[str, int]]:
+        """The rows with each choice, or with a call of each tool."""
+        rows = [row for at, row in enumerate(self._run.rows) if row and at not in errors]
+        if not (choices := self._run.layout.config.choices):
+            called = ([call["name"] for call in row.tool_calls] for row in rows if row.tool_calls is not None)
+            return Counter(" + ".join(dict.fromkeys(names)) or "(no call)" for names in called).most_common()
+        counts = Counter(row.output for row in rows)
+        return sorted(((choice, counts[choice]) for choice in choices), key=lambda c: -c[1])
+
+    def _field_means(self) -> list[tuple[str, float]]:
+        """Each field's mean probability, the lowest first."""
+        known = ((each.field, self._run.result[f"p_{each.name}"].dropna()) for each in self._run.layout.fields)
+        return sorted(((_excerpt(name, 40), probs.mean()) for name, probs in known if probs.size), key=lambda f: f[1])
 
     def _row(self, position: int, row: Row, error: str | None) -> tuple[list[str], list[str]]:
         """Its cells as HTML, and as text."""
         label, (given, picture) = self._label(position), self._inputs[position]
         error = error or row.error
-        output = _excerpt(error or row.output or "", 160)
-        share = row.confidence
+        output = _excerpt(error or " ".join([*map(str, row.calls()), row.output or ""]), 160)
+        share = row.tally.agreement if row.tally else row.confidence
         confidence = "" if error or share is None or math.isnan(share) else f"{share:.0%}"
+        if confidence and row.tally:
+            confidence = f"{row.tally.agreeing}/{row.tally.voters}"
         said = escape(output)
         cells = [
             f"<span style='opacity:.6'>{escape(label)}</span>",
@@ -210,7 +252,8 @@ class MapView:
         run, speed = self._run, self._run.rows_per_s()
         pace = speed and (f"{speed:,.{int(speed < 10)}f} rows/s" if speed >= 1 else f"{seconds(1 / speed)} a row")
         tokens = run.tokens and counted(run.tokens, "token")
-        return footer_line(run.model, [seed_fact(run.config), pace, tokens, duration(run.elapsed_s())])
+        samples = run.layout.samples and f"{counted(run.layout.samples, 'sample')} a row"
+        return footer_line(run.model, [samples, seed_fact(run.layout.config), pace, tokens, duration(run.elapsed_s())])
 
 
 def duration(seconds: float) -> str:
@@ -247,11 +290,18 @@ def _choice_bars(choices: Sequence[tuple[str, int]]) -> str:
     return bar_table(rows, _CHOICES, "margin-bottom:10px")
 
 
-def _grid(rows: Sequence[Sequence[str]], *, wraps: bool) -> str:
+def _field_bars(fields: Sequence[tuple[str, float]]) -> str:
+    if not fields:
+        return ""
+    rows = [(name, mean, BLUE, f"{mean:.0%}") for name, mean in fields]
+    return block(quiet(_MEANS), SMALL) + bar_table(rows, _CHOICES, "margin-bottom:10px")
+
+
+def _grid(rows: Sequence[Sequence[str]], measure: str, *, wraps: bool) -> str:
     """While the rows change, each is one line, so that the page holds still."""
     if not rows:
         return ""
-    head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", "confidence")]
+    head = [f"<span style='opacity:.6'>{name}</span>" for name in ("row", "input", "output", measure)]
     clip = "" if wraps else ";white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
     cell = f"padding:3px 8px 3px 0;border-bottom:1px solid {RULE}{clip}"
     return markup.table([head, *rows], "margin-bottom:8px", cell=cell, widths=("26px", "34%", "36%", "84px"))

@@ -22,6 +22,7 @@ from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.models.mapping.prompts import RowPrompts
 from nbkit.models.partial import keeping
+from nbkit.models.seeding import checked_count
 from nbkit.results.evaluation import SHOWN_ROWS, Evaluation, Glimpse, worst_first
 from nbkit.views.live import passing_progress
 from nbkit.views.markup import counted
@@ -45,6 +46,7 @@ def evaluate(
     options: str | Sequence[str] | None = None,
     examples: pd.DataFrame | None = None,
     shots: int | None = None,
+    samples: int | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Answer a prompt for each row of a frame, and score the answers against a column.
@@ -66,6 +68,9 @@ def evaluate(
             `choices` or `A` to `D`, are found without it.
         examples: Solved rows to put before each multiple-choice question.
         shots: How many of them: 5 with `examples`, and otherwise 0. Without `examples`, they come from `frame`.
+        samples: Draw this many answers for each row, up to 1,000, and score their majority. They vote on the option
+            that each names; on its last number, if the references are numbers and the metric is `contains` or your
+            own; or else on the whole answer. `vote_on` overrides that. It does not go with log-likelihood.
         **settings: Any keyword of `LLM.map`, such as `images`, `choices`, `max_tokens` or `checkpoint`.
 
     Returns:
@@ -81,6 +86,8 @@ def evaluate(
         checks.refuse("llm", "a language model from nbkit.load", llm)
     started, given_rows, reader = time.perf_counter(), frame, client_of(llm).reader()
     frame, settings = tables.tidied(frame, template, "frame"), _with_config(**settings)
+    samples = None if samples is None else checked_count("samples", samples)
+    settings = {"samples": samples, **settings}
     prompts = RowPrompts(frame, template, reader, images=settings.get("images"))
     used = tables.template_columns(template, frame)
     count = (0 if examples is None else _SHOTS) if shots is None else checks.whole("shots", shots, 0, _MOST_SHOTS)
@@ -97,7 +104,7 @@ def evaluate(
             "options=, or write the examples into the template."
         )
     else:
-        method = by_generation(llm, frame, template, settings)
+        method = by_generation(llm, frame, template, settings, truth)
     metric_error: Exception | None = None
 
     @interrupts.watched()  # the caller's metric, or a picture's download, may hang
@@ -120,6 +127,7 @@ def evaluate(
             unparsed=unparsed,
             reading=f'The column "{answers}" was read as {truth.description}.',
             notes=tuple(notes),
+            samples=samples,
             _rows=_with_inputs(rows, frame, used),
             _method=method.name,
             _shown={at: _glimpse(prompts, truth.questions, at) for at in worst_first(rows)[:SHOWN_ROWS]},

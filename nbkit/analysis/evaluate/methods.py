@@ -8,14 +8,17 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nbkit.analysis.evaluate.ground_truth import GroundTruth
 from nbkit.analysis.evaluate.likelihood import score_rows
 from nbkit.analysis.evaluate.mmlu_prompt import FewShotExamples, heading, listing, subjects
 from nbkit.analysis.evaluate.options import Question
+from nbkit.analysis.evaluate.voting import vote_key
 from nbkit.core.config import MAX_TOP_LOGPROBS, PROMPT_OPTIONS, TEMPLATE_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.options import build
 from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
+from nbkit.models.mapping.api import MapCall
 from nbkit.models.mapping.prompts import RowPrompts
 from nbkit.models.mapping.run import MapRun, progress_reporter
 from nbkit.views.markup import counted
@@ -25,12 +28,13 @@ if TYPE_CHECKING:
 
 _RUN_OPTIONS = ("images", "checkpoint")
 _COLUMNS = ["output", "confidence", "stop_reason", "generated_tokens", "error"]
+_GRADES = ("references", "score")
 _SERVER_ALTERNATIVES = 20
 _BEFORE, _AFTER = "nbkit_before_question", "nbkit_after_question"
 
 
 class Method(NamedTuple):
-    """`answers` gives the frame as far as `run` got, or `None` if it did not begin."""
+    """`answers` gives the frame as far as `run` got, or `None` if it did not begin. It may add to `notes`."""
 
     run: Callable[[], object]
     answers: Callable[[], pd.DataFrame | None]
@@ -38,12 +42,24 @@ class Method(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def by_generation(llm: LLM, frame: pd.DataFrame, template: str, settings: dict[str, Any]) -> Method:
-    """Through `LLM.map`, and greedy unless the caller says otherwise."""
-    if "temperature" in llm.capabilities.options:
+def by_generation(llm: LLM, frame: pd.DataFrame, template: str, settings: dict[str, Any], truth: GroundTruth) -> Method:
+    """As `LLM.map` would, and greedy unless the caller says otherwise or takes a vote."""
+    if (samples := settings.get("samples")) is None and "temperature" in llm.capabilities.options:
         settings = {"temperature": 0, **settings}
-    earlier, run = llm.last_map, partial(llm.map, frame, template, **settings)
-    return Method(run, lambda: None if llm.last_map is earlier else llm.last_map)
+    (key, voted_on), earlier, notes = vote_key(truth, settings), llm.last_map, []
+    calls: list[MapCall] = []
+
+    def run() -> None:
+        calls.append(MapCall(client_of(llm), frame, template, key, _GRADES, **settings))
+        calls[0].run()
+
+    def answers() -> pd.DataFrame | None:
+        if samples is not None:
+            notes.append(f"Each answer is the majority of {counted(samples, 'sample')}, which voted on {voted_on}.")
+        notes.extend(note for call in calls for note in call.progress.caveats())
+        return None if llm.last_map is earlier else llm.last_map
+
+    return Method(run, answers, notes=notes)
 
 
 def by_likelihood(

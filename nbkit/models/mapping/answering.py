@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -15,39 +16,62 @@ from nbkit.decoding.jobs import GenerationJob, Job
 from nbkit.media.parts import Opened
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.prompts import Parts, decoded
+from nbkit.models.seeding import sample_seeds
 from nbkit.models.window import job_window
-from nbkit.results.rows import Row
+from nbkit.results.rows import Draws, Row
 
 _IMAGE_WEIGHT = 3  # in rows of text, and one more for each megapixel
 
 Tasks: TypeAlias = Iterable[tuple[int, Parts]]
 """The position and the prompt of each row to answer."""
-Record: TypeAlias = Callable[[int, Row], None]
+Record: TypeAlias = Callable[[int, Row | Draws], None]
 Tick: TypeAlias = Callable[[], None]
 
 
 def answer_rows(
-    client: LLMClient, config: GenerationConfig, tasks: Tasks, record: Record, tick: Tick = lambda: None
+    client: LLMClient,
+    config: GenerationConfig,
+    samples: int | None,
+    tasks: Tasks,
+    record: Record,
+    tick: Tick = lambda: None,
 ) -> None:
-    """Give each row to `record` as it ends, on the caller's thread. `config` is settled. `tick` is called often."""
+    """Give each row to `record` as it ends, on the caller's thread. `config` is settled. `tick` is called often.
 
-    def ended(position: int, job: GenerationJob) -> None:
+    With `samples`, that is its `Draws`, or else the first sample that failed: a vote is never short of one.
+    """
+
+    def start(prompt: Prompt) -> list[GenerationJob]:
+        if samples is None:
+            return [client.submit(prompt, config)]
+        return client.submit_samples(prompt, config, sample_seeds(config.seed, samples))
+
+    def ended(position: int, drawn: dict[int, Row], number: int, job: GenerationJob) -> None:
         require_uncancelled(job)
-        record(position, Row.of(job.result(), job.error))
+        drawn[number] = row = Row.of(job.result(), job.error)
+        if samples is None:
+            record(position, row)
+        elif len(drawn) == samples:
+            rows = [drawn[at] for at in range(samples)]
+            failed = [replace(each, seed=rows[0].seed) for each in rows if each.stop_reason == StopReason.ERROR]
+            record(position, failed[0] if failed else Draws.of(rows))
 
     options_work = False
     with job_window(tick=tick) as window:
         for position, parts in window.paced(tasks):
             try:
-                job = client.submit(row_prompt(client, parts), config)
+                jobs = start(row_prompt(client, parts))
             except NbkitError as error:
                 row = failed_row(client, error)
                 if not options_work:
                     _raise_if_from_options(client, config, error)
                 record(position, row)
             else:
-                weight = 1 + sum(_IMAGE_WEIGHT + image.width * image.height / 1e6 for image in job.images)
-                window.add(job, partial(ended, position), weight)
+                images = sum(_IMAGE_WEIGHT + image.width * image.height / 1e6 for image in jobs[0].images)
+                drawn: dict[int, Row] = {}
+                with interrupts.held():  # a job that is not in the window would not be cancelled
+                    for number, job in enumerate(jobs):
+                        window.add(job, partial(ended, position, drawn, number), 1 + images / len(jobs))
             options_work = True
 
 

@@ -15,7 +15,7 @@ import filelock
 from nbkit.core.errors import InputError
 from nbkit.core.files import user_path
 from nbkit.models.mapping.keys import Setup
-from nbkit.results.rows import Row
+from nbkit.results.rows import Draws, Row
 from nbkit.results.storage import check_version
 
 _FORMAT, _VERSION = "nbkit.map", 1
@@ -28,7 +28,7 @@ class Checkpoint:
     """An open file's rows, by key, and the setups they were made under. `damaged` counts the unreadable lines."""
 
     def __init__(self, file: io.FileIO, name: str) -> None:
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, Row | Draws] = {}
         self.setups: list[Setup] = []
         self.begins_without_setup = False
         """As a file of the first release does."""
@@ -44,7 +44,7 @@ class Checkpoint:
             self._check(header)
             self._read(lines, header)
 
-    def add(self, key: str, row: Row, setup: Setup | None = None) -> None:
+    def add(self, key: str, row: Row | Draws, setup: Setup | None = None) -> None:
         """When this returns, the row outlives the process."""
         data = {"key": key, **row.to_json(), **(setup.to_json() if setup else {})}
         with _file_errors(self._name):
@@ -77,9 +77,9 @@ class Checkpoint:
                 data = json.loads(line)
                 if "setup" in data and (setup := Setup.from_json(data)) not in self.setups:
                     self.setups.append(setup)
-                self.rows[str(data["key"])] = Row.from_json(data)
+                self.rows[str(data["key"])] = (Draws if "samples" in data else Row).from_json(data)
                 self.begins_without_setup |= not self.setups
-            except (ValueError, LookupError, TypeError, RecursionError):
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 if not line.endswith(b"\n"):  # a kill in the middle of a write
                     self._file.truncate(lines.tell() - len(line))
                     return

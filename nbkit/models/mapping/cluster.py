@@ -45,6 +45,7 @@ class Plan:
     context: Context
     digest: str
     generation: GenerationConfig
+    samples: int | None
     on_gpu: bool
     """Whether the model uses a GPU where there is one."""
     workers: int | None
@@ -80,6 +81,7 @@ class RayExecutor:
             context=client.context,
             digest=model_digest(client),
             generation=config,
+            samples=run.samples,
             on_gpu=on_gpu,
             workers=workers,
             address=address,

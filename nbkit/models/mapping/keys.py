@@ -38,11 +38,12 @@ class Setup:
     fingerprint: Fingerprint
 
     @classmethod
-    def of(cls, client: LLMClient, config: GenerationConfig, known: Sequence[Setup]) -> Setup:
+    def of(cls, client: LLMClient, config: GenerationConfig, samples: int | None, known: Sequence[Setup]) -> Setup:
         """The `known` setup that matches the model now, or a new one. `config` is from before any seed is drawn."""
         if config.accept is not None:
             raise InputError("A checkpoint cannot tell whether accept has changed. Leave one of them out.")
         facts, origin, runner = {**_model_facts(client), **dict(settings_of(config))}, client.origin, client.runner()
+        facts["samples"] = samples
         if remote := isinstance(runner, BackendRunner) and not (origin and origin.on_disk):
             from nbkit.engines.servers.identity import served
 

@@ -11,7 +11,7 @@ from nbkit.engines.transformers.fingerprint import global_hooks
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.keys import digest, numbered, settings_of
 from nbkit.models.mapping.prompts import Parts
-from nbkit.results.rows import Row
+from nbkit.results.rows import Draws, Row
 
 _THOUGHTS = "did not always part a thought from its answer"
 _LONGROPE_TOKENS = 4000  # past its original length, which is 4,096 with the template, such a model's numbers were wrong
@@ -20,10 +20,12 @@ _LONGROPE_TOKENS = 4000  # past its original length, which is 4,096 with the tem
 class FirstRelease:
     """Finds a row under its old key. `flaw` is why such rows cannot be reused: "That release <flaw>"."""
 
-    def __init__(self, client: LLMClient, config: GenerationConfig, rows: dict[str, Row]) -> None:
+    def __init__(
+        self, client: LLMClient, config: GenerationConfig, samples: int | None, rows: dict[str, Row | Draws]
+    ) -> None:
         self._client, self._config, self._rows = client, config, rows
         self._seen: Counter[str] = Counter()
-        self.flaw = _flaw(client, config)
+        self.flaw = "took no votes" if samples else _flaw(client, config)
         self._run = None if self.flaw else digest([_model_digest(client), settings_of(config)])
 
     def take(self, parts: Parts) -> Row | None:
@@ -32,7 +34,7 @@ class FirstRelease:
         if not (texts := [part for part in parts if isinstance(part, str)]) or len(texts) < len(parts):
             self.flaw = "read some images wrongly"
             return None
-        if (row := self._rows.pop(numbered(digest([self._run, texts]), self._seen), None)) is None:
+        if not isinstance(row := self._rows.pop(numbered(digest([self._run, texts]), self._seen), None), Row):
             return None
         if flaw := self._flaw_in(f"{self._config.system or ''}\n{texts[0]}", row):
             self.flaw = flaw
@@ -52,6 +54,8 @@ def _flaw(client: LLMClient, config: GenerationConfig) -> str | None:
     runner, origin = client.runner(), client.origin
     if client.context:
         return "had no variants"
+    if config.tools:
+        return "had no tools"
     if config.constraint:
         return f"gave other answers and confidences under {config.constraint}"
     if not isinstance(runner, EngineRunner) or (origin and origin.in_memory) or global_hooks():

@@ -10,7 +10,7 @@ from nbkit.models.mapping.checkpoint import Checkpoint
 from nbkit.models.mapping.keys import RowKeys, Setup
 from nbkit.models.mapping.migration import FirstRelease
 from nbkit.models.mapping.prompts import Parts
-from nbkit.results.rows import Row
+from nbkit.results.rows import Draws, Row
 from nbkit.views.markup import counted, visible
 
 
@@ -18,12 +18,17 @@ class SavedRows:
     """`remark` is called as early as it can be, so that a run that redoes hours of work can be stopped."""
 
     def __init__(
-        self, file: Checkpoint, client: LLMClient, config: GenerationConfig, remark: Callable[[str], None]
+        self,
+        file: Checkpoint,
+        client: LLMClient,
+        config: GenerationConfig,
+        samples: int | None,
+        remark: Callable[[str], None],
     ) -> None:
         self._file, self._remark = file, remark
-        self._setup = Setup.of(client, config, file.setups)
+        self._setup = Setup.of(client, config, samples, file.setups)
         self._keys = RowKeys(client, config, self._setup)
-        self._first_release = FirstRelease(client, config, file.rows) if file.begins_without_setup else None
+        self._first_release = FirstRelease(client, config, samples, file.rows) if file.begins_without_setup else None
         self._pending_keys: dict[int, str] = {}
         self._added = 0
         self._unused = len(file.rows)
@@ -32,7 +37,7 @@ class SavedRows:
         elif self._setup not in file.setups and (self._first_release is None or self._first_release.flaw):
             self.explain()
 
-    def take(self, position: int, parts: Parts) -> Row | None:
+    def take(self, position: int, parts: Parts) -> Row | Draws | None:
         """The saved answer to a row. If there is none, `keep` will save it."""
         key, older = self._keys.next(parts), self._first_release.take(parts) if self._first_release else None
         if row := self._file.rows.pop(key, older):
@@ -41,9 +46,10 @@ class SavedRows:
             self._pending_keys[position] = key
         return row
 
-    def keep(self, position: int, row: Row) -> None:
-        """A row that failed is not saved, so the next run tries it again."""
-        if position in self._pending_keys and row.error is None:
+    def keep(self, position: int, row: Row | Draws) -> None:
+        """A row with no answer is not saved, so the next run tries it again."""
+        answers = row.rows if isinstance(row, Draws) else [row]
+        if position in self._pending_keys and any(each.error is None for each in answers):
             self._added += 1
             # The setup goes with two rows, so that no one damaged line loses it.
             self._file.add(self._pending_keys[position], row, self._setup if self._added <= 2 else None)

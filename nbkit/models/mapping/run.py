@@ -18,8 +18,11 @@ from nbkit.models.mapping.answering import Record, Tasks, Tick, answer_rows
 from nbkit.models.mapping.checkpoint import open_checkpoint
 from nbkit.models.mapping.prompts import Parts, RowPrompts, as_frame
 from nbkit.models.mapping.resuming import SavedRows
+from nbkit.models.mapping.voting import Voting
 from nbkit.models.partial import keeping
-from nbkit.results.rows import Row, rows_frame
+from nbkit.models.seeding import for_sampling, greedy_note
+from nbkit.results.row_frames import FrameLayout
+from nbkit.results.rows import Draws, Row
 from nbkit.views.map_progress import MapProgress, MapView
 
 if TYPE_CHECKING:
@@ -33,6 +36,7 @@ class MapRun:
     """The constructor checks the arguments, and starts nothing.
 
     `config` is checked already. The model must honour the options that were `asked` for, and may leave out the rest.
+    No field's column gets the name of one of the frame's, or one that is `taken`.
     """
 
     def __init__(
@@ -47,18 +51,22 @@ class MapRun:
         variables: Mapping[str, Any] | None = None,
         literal: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
+        voting: Voting | None = None,
+        taken: Collection[str] = (),
     ) -> None:
-        self.client, self.config = client, client.settle(_with_temperature(config), asked)
+        self.client, self.config = client, client.settle(_for_rows(config, voting, asked), asked)
+        self.samples, self._voting = voting.samples if voting else None, voting
         self.prompts = RowPrompts(frame, template, client.reader(), images=images, variables=variables, literal=literal)
         if checkpoint is not None and not isinstance(checkpoint, (str, os.PathLike)):
             checks.refuse("checkpoint", "the path of a file", checkpoint)
-        self.progress = MapProgress(client.info, self.config, self.prompts.index, self.prompts.hints, bool(checkpoint))
+        layout = _layout(frame, self.config, voting, taken)
+        self.progress = MapProgress(client.info, layout, self.prompts.index, self.prompts.hints, bool(checkpoint))
         self._checkpoint = checkpoint
         self._saved: SavedRows | None = None
         self._viewed = False
 
     def view(self, hints: Sequence[str] = ()) -> MapView:
-        """A view of this run. Without one, remarks about the checkpoint are warnings."""
+        """A view of this run. Without one, its remarks are warnings."""
         self._viewed = True
         return MapView(self.progress, self.prompts.texts, self.prompts.images, hints)
 
@@ -78,10 +86,13 @@ class MapRun:
         with ExitStack() as files, keeping(result, lambda frame: setattr(self.client, "last_map", frame)) as kept:
             if self._checkpoint is not None:
                 file = files.enter_context(open_checkpoint(self._checkpoint))
-                self._saved = SavedRows(file, self.client, self.config, self._remark)
+                self._saved = SavedRows(file, self.client, self.config, self.samples, self._remark)
                 files.callback(setattr, self, "_saved", None)  # it holds every saved row
+            if (self.samples or 0) > 1 and (note := greedy_note(self.config)):
+                self._remark(note)
             began = True
-            (executor or partial(answer_rows, self.client, self.config))(self._tasks(step), self._record, step)
+            answer = executor or partial(answer_rows, self.client, self.config, self.samples)
+            answer(self._tasks(step), self._record, step)
         return kept.result
 
     def _remark(self, note: str) -> None:
@@ -99,7 +110,7 @@ class MapRun:
                 self._record(position, Row.failed(error))
                 continue
             if self._saved and (row := self._saved.take(position, parts)):
-                self.progress.add_resumed(position, row)
+                self.progress.add_resumed(position, self._decided(position, row))
             else:
                 self.progress.start_clock()
                 yield position, parts
@@ -107,10 +118,16 @@ class MapRun:
             self._saved.explain()
 
     @interrupts.held()
-    def _record(self, position: int, row: Row) -> None:
-        self.progress.add(position, row)
+    def _record(self, position: int, row: Row | Draws) -> None:
+        self.progress.add(position, self._decided(position, row))
         if self._saved:
             self._saved.keep(position, row)
+
+    def _decided(self, position: int, row: Row | Draws) -> Row:
+        if isinstance(row, Row):
+            return row
+        assert self._voting is not None
+        return self._voting.winner(position, row, self.config)
 
 
 def progress_reporter(state: MapProgress) -> Tick:
@@ -127,12 +144,20 @@ def progress_reporter(state: MapProgress) -> Tick:
     return report
 
 
-def unanswered_frame(frame: pd.DataFrame, config: GenerationConfig) -> pd.DataFrame:
+def unanswered_frame(frame: pd.DataFrame, config: GenerationConfig, voting: Voting | None = None) -> pd.DataFrame:
     """The result of a run that was interrupted before it began."""
     index = as_frame(frame).index
-    return rows_frame([None] * len(index), index, _with_temperature(config), StopReason.USER)
+    return _layout(frame, _for_rows(config, voting), voting).frame([None] * len(index), index, StopReason.USER)
 
 
-def _with_temperature(config: GenerationConfig) -> GenerationConfig:
-    """A column of labels or fields gets the likeliest answers, unless the caller passed a temperature."""
+def _for_rows(config: GenerationConfig, voting: Voting | None, asked: Collection[str] = ()) -> GenerationConfig:
+    """A column of labels or fields gets the likeliest answers, unless the caller passed a temperature or votes."""
+    if voting:
+        return with_temperature(for_sampling(config, asked))
     return with_temperature(config, greedy=config.schema is not None)
+
+
+def _layout(
+    frame: pd.DataFrame, config: GenerationConfig, voting: Voting | None, taken: Collection[str] = ()
+) -> FrameLayout:
+    return FrameLayout(config, voting.samples if voting else None, [*taken, *map(str, as_frame(frame).columns)])
