@@ -1,6 +1,6 @@
 """Draws the manual's pictures, in a real JupyterLab with real models.
 
-Arguments choose among the notebooks, `answers`, `explorer` and `inside`. By default, all are drawn.
+Arguments choose among the notebooks, `answers`, `explorer`, `inside` and `why`. By default, all are drawn.
 """
 
 from __future__ import annotations
@@ -39,6 +39,11 @@ INSIDE = [
     "attention = gpt2.attention(text, layers=range(4, 10))\ndisplay(attention, attention.head(9, 9))",
     'swapped = text.replace("John gave", "Mary gave")\nfor by in ("layer", "head"):\n'
     '    display(gpt2.patch(text, swapped, answer=" Mary", foil=" John", by=by))',
+    "",
+]
+WHY = [
+    ANSWERS[0],
+    "%%generate --why -t 0 -n 12\nMy cat is called Biscuit. My dog is called Pepper. What is my dog called?",
     "",
 ]
 
@@ -94,10 +99,18 @@ def draw_inside(notebook: Notebook) -> None:
         save(notebook.cell(index), name, flat=True)
 
 
+def draw_why(notebook: Notebook) -> None:
+    notebook.run(0, 1)
+    notebook.select(2)
+    expect(notebook.cell(1)).to_contain_text("rests most")
+    save(notebook.cell(1), "attribution.png", flat=True)
+
+
 NOTEBOOKS = {
     "answers": (ANSWERS, draw_answers),
     "explorer": (EXPLORER, draw_explorer),
     "inside": (INSIDE, draw_inside),
+    "why": (WHY, draw_why),
 }
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,12 +19,11 @@ from nbkit.results.attribution import (
     most_changed,
     prompt_of,
     sources_of,
-    text_over,
 )
 from nbkit.results.display import view_of
 from nbkit.views import grids, heatmap, markup
 from nbkit.views.labels import cited
-from nbkit.views.markup import BLUE, MONO, ORANGE, QUIET, SANS, SMALL, View, attribute, block, counted, escape
+from nbkit.views.markup import BLUE, MONO, ORANGE, QUIET, RULE, SANS, SMALL, View, attribute, block, counted, escape
 from nbkit.views.pictures import thumbnail
 from nbkit.views.report_parts import footer_line, heading, quiet, report, time_fact
 from nbkit.views.scales import UNKNOWN, painted, shade
@@ -32,11 +32,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _LEAST_RANGE = 2.0  # nats; so that a prompt of nothing but noise stays pale
-_STRONGEST, _MOST_SENTENCES, _MOST_PICTURES = 6, 40, 12
+_WORD_MATTERS, _FULL_TINT = math.log(5), 10.0
+_STRONGEST, _MOST_SENTENCES, _MOST_MARKED, _MOST_PICTURES = 6, 40, 150, 12
 _PROMPT_CHARS, _CELL_CHARS, _SENTENCE_TOKENS = 30_000, 160, 80
+_IN_WORD = re.compile(r"[^\W\u3040-\u9fff]{2}")
 _ABOUT = (
     "Drop is the logprob, in nats, that the answer loses when a part is deleted. "
-    "Alone is what it gains from only that part, against none."
+    "Alone is what it gains from only that part, against none. "
+    "In the answer, a number names the part that those words need most."
 )
 
 
@@ -45,7 +48,8 @@ def attribution_view(why: Attribution) -> View:
     drops = why.drops
     top = max(_LEAST_RANGE, float(np.abs(drops[np.isfinite(drops)]).max(initial=0)))
     sources, strongest = sources_of(why), _strongest(why)
-    named = {*strongest, *(source.part for source in sources[:_MOST_SENTENCES] if source.part is not None)}
+    by_token = _token_sources(why, sources)
+    named = {*strongest, *by_token, *(source.part for source in sources[:_MOST_SENTENCES])}
     scored = int((~np.isnan(drops)).sum() + (~np.isnan(why.alone)).sum())
     state = _state(why, scored)
     ticks = [(_signed(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
@@ -56,8 +60,8 @@ def attribution_view(why: Attribution) -> View:
     html += [_prompt(why, top, named), legend]
     text = [*why.notes, state]
     if strongest:
-        answer, parts = _answer(why, sources), _ranking(why, strongest, top)
-        html += [heading("The answer, and where each sentence came from"), answer.html]
+        answer, parts = _answer(why, sources, by_token), _ranking(why, strongest, top)
+        html += [heading("Where the answer came from"), answer.html]
         html += [heading("The parts that matter most"), parts.html, block(_ABOUT, f"{QUIET};margin-top:6px")]
         text += [answer.text, parts.text, _ABOUT]
     return report(html, text, footer_line(why.model, [counted(len(drops), "part"), time_fact(why.profile)]))
@@ -93,7 +97,7 @@ def _strongest(why: Attribution) -> list[int]:
     return sorted(chosen, key=lambda part: (-drops[part], part))
 
 
-def _prompt(why: Attribution, top: float, named: set[int]) -> str:
+def _prompt(why: Attribution, top: float, named: set[int | None]) -> str:
     segments, images = prompt_of(why)
     pictures, drops, alone = iter(images[:_MOST_PICTURES]), why.drops, why.alone
     fits = sum(len(each.text) for each in segments) <= _PROMPT_CHARS
@@ -103,15 +107,12 @@ def _prompt(why: Attribution, top: float, named: set[int]) -> str:
         content = _content(segment, pictures, longest)
         if (part := segment.part) is None:
             return content
-        number = f"<span style='{SANS};font-size:10px;vertical-align:super;line-height:0;opacity:.8'>{part + 1}</span>"
-        label = markup.styled(number, inline=True) + markup.unstyled(f"[{part + 1}] ", inline=True)
+        label = _number(part) if part in named else ""
         style = UNKNOWN if math.isnan(drops[part]) else _tint(float(drops[part]) / top)
         style += ";display:inline-block;padding:5px;margin:2px" * (segment.kind == "image")
         details = f"part {part + 1}\ndrop\t{_signed(drops[part])}\nalone\t{_signed(alone[part])}"
         details += f"\nmost for\t{markup.quoted(token)}" if (token := most_changed(why, part)) else ""
-        return (
-            f"<span{painted(style)} title={attribute(details)}>{label * (part in named)}{content}<i title></i></span>"
-        )
+        return f"{label}<span{painted(style)} title={attribute(details)}>{content}<i title></i></span>"
 
     turns = [(role, "".join(map(span, group))) for (_, role), group in groupby(segments, lambda each: each[:2])]
     role_style = f"{QUIET};font-size:11px;margin-top:6px"
@@ -127,30 +128,54 @@ def _content(segment: Segment, pictures: Iterator[Image], longest: int) -> str:
     return escape(text if len(text) <= longest else f"{text[: longest // 2]} … {text[-longest // 2 :]}")
 
 
-def _answer(why: Attribution, sources: list[Source]) -> View:
+def _answer(why: Attribution, sources: list[Source], by_token: list[int | None]) -> View:
     rows, lines = [[quiet(name) for name in ("sentence", "main source", "drop")]], [["sentence", "main source", "drop"]]
     for tokens, part, drop, _ in sources[:_MOST_SENTENCES]:
         source = "no single part" if part is None else f"{part + 1}  {_short(why.parts[part])}"
-        shown = quiet(source) if part is None else _named(why, part)
-        rows.append([_sentence(why, tokens, part), shown, "" if part is None else _signed(drop)])
-        lines.append([_short(text_over(why, tokens), 50), _short(source, 50), rows[-1][2]])
+        shown, sentence = quiet(source) if part is None else _named(why, part), _sentence(why, tokens, by_token)
+        rows.append([sentence.html, shown, "" if part is None else _signed(drop)])
+        lines.append([_short(sentence.text, 72), _short(source, 36), rows[-1][2]])
     left = len(sources) - _MOST_SENTENCES
     rest = [f"and {counted(left, 'more sentence')}, in .sources"] if left > 0 else []
-    table = markup.table(rows, cell="vertical-align:top", widths=("50%", "40%", "10%"))
+    table = markup.table(rows, cell="vertical-align:baseline", widths=("52%", "38%", "10%"))
     return View(table + markup.notes(rest), "\n".join([markup.aligned(lines), *rest]))
 
 
-def _sentence(why: Attribution, tokens: range, part: int | None) -> str:
-    """Each token is tinted by what it loses without the sentence's source."""
-    texts = why.tokens[tokens.start : tokens.stop][:_SENTENCE_TOKENS]
-    drops = np.zeros(len(texts)) if part is None else why.token_drops[part, tokens.start : tokens.start + len(texts)]
-    top = max(_LEAST_RANGE, float(np.abs(drops[np.isfinite(drops)]).max(initial=0)))
-    texts[0] = texts[0].lstrip()
-    spans = (
-        f"<span{painted(_tint(drop / top))}>{escape(shown)}</span>" if abs(drop) >= top / 20 else escape(shown)
-        for shown, drop in zip((text.replace("\n", " ") for text in texts), drops.tolist(), strict=True)
-    )
-    return f"<span style='{MONO}'>{''.join(spans)}{'…' * (len(texts) < len(tokens))}</span>"
+def _token_sources(why: Attribution, sources: list[Source]) -> list[int | None]:
+    """For each token of the sentences that are shown, the part that its word needs most, if it needs one much."""
+    tokens = why.tokens[: sources[:_MOST_SENTENCES][-1].tokens.stop]
+    begins = [True, *(not _IN_WORD.fullmatch(last[-1:] + token[:1]) for last, token in pairwise(tokens))]
+    drops = np.nan_to_num(np.add.reduceat(why.token_drops[:, : len(tokens)], np.flatnonzero(begins), 1), nan=-np.inf)
+    needs, parts = drops.max(axis=0), drops.argmax(axis=0).tolist()
+    marked = {word for word in np.argsort(-needs)[:_MOST_MARKED].tolist() if needs[word] >= _WORD_MATTERS}
+    return [parts[word] if word in marked else None for word in (np.cumsum(begins) - 1).tolist()]
+
+
+def _sentence(why: Attribution, tokens: range, by_token: list[int | None]) -> View:
+    """Tokens that need the same part are tinted together, and followed by its number."""
+    html, text, shown = "", "", tokens[:_SENTENCE_TOKENS]
+    for part, group in groupby(shown, by_token.__getitem__):
+        run = list(group)
+        words = "".join(why.tokens[token] for token in run).replace("\n", " ")
+        words = words if text else words.lstrip()
+        if part is None or not words.strip():
+            html, text = html + escape(words), text + words
+            continue
+        drops = np.nan_to_num(why.token_drops[:, run].sum(axis=1), posinf=np.inf)
+        top = [each for each in np.argsort(-drops)[:3].tolist() if drops[each] >= MATTERS]
+        details = "\n".join(f"{_signed(drops[each])}\t{each + 1}  {_short(why.parts[each], 48)}" for each in top)
+        space, style = words[: len(words) - len(words.lstrip())], painted(_tint(drops[part] / _FULL_TINT))
+        html += f"{space}<span{style} title={attribute(details)}>{escape(words.lstrip())}<i title></i></span>"
+        html, text = html + _number(part), f"{text}{words}[{part + 1}]"
+    cut = "…" * (len(shown) < len(tokens))
+    return View(f"<span style='{MONO};font-size:13px'>{html}{cut}</span>", text + cut)
+
+
+def _number(part: int) -> str:
+    """A badge, since a raised number after a number reads as a power."""
+    looks = f"{SANS};font-size:10px;font-weight:600;padding:0 4px;margin:0 2px;border-radius:7px;vertical-align:1px"
+    badge = f"<span style='{looks};background-color:{RULE}'>{part + 1}</span>"
+    return markup.styled(badge, inline=True) + markup.unstyled(f"[{part + 1}]", inline=True)
 
 
 def _ranking(why: Attribution, parts: list[int], top: float) -> View:
@@ -168,7 +193,7 @@ def _ranking(why: Attribution, parts: list[int], top: float) -> View:
 
 
 def _named(why: Attribution, part: int) -> str:
-    return f"<b>{part + 1}</b>  {escape(_short(why.parts[part]))}"
+    return f"{_number(part)} {escape(_short(why.parts[part]))}"
 
 
 def _short(text: str, most: int = _CELL_CHARS) -> str:

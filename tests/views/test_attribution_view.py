@@ -20,6 +20,8 @@ def test_each_sentence_names_its_source_and_an_opposing_part_is_blue():
     assert why.to_frame()["token"].tolist() == [" purr", " bark", "They"]
     view = draw(why)
     assert "part 1, which makes it 150 times as likely" in view.text
+    assert "They purr[1]." in view.text
+    assert "They bark[2]." in view.text
     assert "Part 3 opposes it: without that, it is 2.5 times as likely" in view.text
     colours = [span.split("background:#")[1][:6] for span in view.html.split("<span") if "title='part" in span]
     assert [int(colour[:2], 16) > int(colour[4:], 16) for colour in colours] == [True, True, False]
