@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core import checks, interrupts, progress
-from nbkit.core.config import PROMPT_OPTIONS, SCORE_OPTIONS, GenerationConfig, SamplerConfig, changed_options
+from nbkit.core.config import PROMPT_OPTIONS, SCORE_OPTIONS, GenerationConfig, SamplerConfig
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.messages import PromptLike, token_ids
 from nbkit.core.options import build, options_of
@@ -19,8 +19,7 @@ from nbkit.media.parts import Opened
 from nbkit.models.attribution.run import attribute
 from nbkit.models.client import LLMClient
 from nbkit.models.inside.methods import Inspectable
-from nbkit.models.mapping.cluster import RayExecutor
-from nbkit.models.mapping.run import MapRun, progress_reporter, unanswered_frame
+from nbkit.models.mapping.api import MapCall
 from nbkit.models.run import Run
 from nbkit.models.sampling import sample
 from nbkit.models.signatures import takes_fields_of
@@ -31,7 +30,7 @@ from nbkit.results.attribution import Attribution
 from nbkit.results.generation import Generation
 from nbkit.results.samples import Samples
 from nbkit.results.scores import Scores
-from nbkit.views.live import LiveOutput, in_kernel, passing_progress
+from nbkit.views.live import LiveOutput, passing_progress
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -288,6 +287,8 @@ class LLM(Inspectable):
         template: str,
         *,
         images: Any = None,
+        samples: int | None = None,
+        vote_on: str | Callable[[str], object] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         executor: str | None = None,
         workers: int | None = None,
@@ -298,13 +299,17 @@ class LLM(Inspectable):
         """Answer a prompt for each row of a DataFrame, as a batch.
 
         A row that fails has its cause in `error`, and the others go on. Under `choices` or `schema`, each row gets the
-        likeliest answer unless you pass a temperature. After an interrupt, `last_map` holds the finished rows.
+        likeliest answer unless you pass a temperature or `samples`. After an interrupt, `last_map` holds the finished
+        rows.
 
         Args:
             frame: The rows.
             template: The prompt, with `{{column}}` where a row's value goes. Nothing in it is evaluated.
             images: The column, or a list of columns, whose strings are paths or URLs of pictures. An entry that is no
                 column is an image for every row.
+            samples: Draw this many answers for each row, up to 1,000, as `sample` does, and keep their majority.
+            vote_on: What they vote on, in place of the whole answer: a field of the schema, or a function of an
+                answer's text, which gives `None` to abstain.
             checkpoint: A file that each row is written to as it finishes. The same call later does only the rest.
             executor: `"ray"` runs it on several copies of the model, through Ray Data.
             workers: How many copies. By default, one for each GPU or node, or two on a local cluster of CPUs.
@@ -314,35 +319,29 @@ class LLM(Inspectable):
 
         Returns:
             A frame on the same index, with `output`, `confidence`, `stop_reason`, `generated_tokens` and `error`. It
-            also has `p_<choice>` under `choices`, `value` under `schema`, and `seed` where one is drawn for each row.
+            also has `p_<choice>` under `choices`, `tool_calls` with `tools`, and `seed` where one is drawn for each
+            row. A `schema` adds `value`, and `<field>` and `p_<field>` for each top-level field. `samples` adds
+            `agreement`, `voters` and `cut_off`.
 
         Examples:
             >>> places = pd.DataFrame({"country": ["France", "Italy"]})
             >>> llm.map(places, "Name the capital of {{country}}.", choices=["Paris", "Rome"]).output.tolist()
             ['Paris', 'Rome']
         """
-        if executor is not None and not (isinstance(executor, str) and executor == "ray"):
-            checks.refuse("executor", "'ray' or None", executor)
-        if executor is None and (workers is not None or address is not None):
-            raise InputError("workers and address are for a cluster. Add executor='ray', or leave them out.")
-        checked = build(GenerationConfig, config, options)
-        asked = {*options, *(changed_options(config) if config else ())}
-        try:
-            run = MapRun(self._client, frame, template, checked, asked, images=images, checkpoint=checkpoint)
-            cluster = RayExecutor(run, workers, address).run if executor else None
-        except KeyboardInterrupt:
-            self._client.last_map = unanswered_frame(frame, checked)
-            raise
-        if not in_kernel() or progress.listener() is not None:
-            with passing_progress():
-                return run.run(progress_reporter(run.progress), cluster)
-        output, view, state = LiveOutput(), run.view(), run.progress
-        try:
-            with output.showing_progress():
-                return run.run(view.ticker(output), cluster)
-        finally:  # the frame speaks for itself, so the view stays only if it has notes or errors
-            stays = state.done and (state.notes or state.result["error"].notna().any())
-            output.finish(view.ended("the model's last_map") if stays else None)
+        return MapCall(
+            self._client,
+            frame,
+            template,
+            images=images,
+            samples=samples,
+            vote_on=vote_on,
+            checkpoint=checkpoint,
+            executor=executor,
+            workers=workers,
+            address=address,
+            config=config,
+            **options,
+        ).run()
 
     @takes_fields_of(GenerationConfig, SCORE_OPTIONS)
     @interrupts.watched()
