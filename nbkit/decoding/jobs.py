@@ -185,11 +185,12 @@ class GenerationJob(Job):
             self._grew.notify_all()
 
     def finish(self, reason: StopReason, error: BaseException | None = None) -> None:
-        """A failure after the text has ended costs only the shares that are still open."""
+        """A failure or an interrupt after the text has ended costs only the shares that are still open."""
         with self._lock:
-            if self.ending and not self.done and reason != StopReason.USER:
-                self.notes += [f"Some fields' options could not be scored. {error}"] if error else []
-                super().finish(self.ending)
+            if self.ending and not self.done:
+                cause = "It was interrupted." if reason == StopReason.USER else error
+                self.notes += [f"Some fields' options could not be scored. {cause}"] if cause else []
+                super().finish(reason if reason == StopReason.USER else self.ending)  # so that a map does it again
             elif self.holds_end and not self.done and reason not in (StopReason.USER, StopReason.ERROR):
                 self.ending = StopReason.STOP_SEQUENCE if self._detokenizer.close() else reason
                 self._grew.notify_all()
@@ -229,9 +230,10 @@ class GenerationJob(Job):
             seen_s = times[-1] - times[0] if times and self.paced else None
             answer = Generation(
                 tokens=tokens,
-                stop_reason=self.stop_reason,
+                stop_reason=(ended := self.ending or self.stop_reason),
                 profile=replace(
                     self._profile(),
+                    stop_reason=ended,
                     ttft_s=self._ttft_s,
                     decode_time_s=(count - 1) / self.decoding_speed if self.decoding_speed and count else seen_s,
                     generated_tokens=None if self.chunked and self.generated_tokens is None else count,

@@ -13,6 +13,7 @@ from tests.support.fields import BOOLEAN, record
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8)
 RECURSIVE = {"properties": {"in": {"$ref": "#"}, "ok": {"$ref": "#/$defs/B"}}, "$defs": {"B": BOOLEAN}}
+DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(90)} | {"90": BOOLEAN}
 CAT, DOG = record(pet={"const": "cat"}, is_={"enum": [1, 2]}), record(pet={"const": "dog"}, is_={"type": "integer"})
 
 
@@ -52,6 +53,7 @@ def test_paths_and_what_is_not_json():
             {"a": 1, "b": 2},
             [[1], [2]],
         ),
+        ({"$ref": "#/$defs/0", "$defs": DOUBLING}, True, [[True, False]]),
         (RECURSIVE, {"in": {"ok": True}}, [[True, False]]),
         ({"anyOf": [record(a=BOOLEAN), {"type": "null"}]}, {"a": True}, [[True, False]]),
         ({"anyOf": [CAT, DOG]}, {"pet": "cat", "is_": 1}, [["cat", "dog"], [1, 2]]),

@@ -196,6 +196,18 @@ def test_a_failure_while_scoring_keeps_the_answer():
     assert "could not be scored" in answer.notes[-1]
 
 
+def test_an_interrupt_while_scoring_keeps_the_answer():
+    engine, running = unigram(), []
+    gate = gated(engine)
+    engine.rewind = lambda number, keep, rewind=engine.rewind: (keep and running[0].cancel()) or rewind(number, keep)
+    llm = engine.llm()
+    running.append(llm.submit("x", schema=record(e=AB), temperature=0))
+    gate.set()
+    answer = running[0].result()
+    assert (answer.value["e"], "interrupted" in answer.notes[-1]) == ("ab", True)
+    assert math.isnan(probabilities(answer)["e"])
+
+
 def test_the_shares_outlive_the_model_and_follow_a_branch(tmp_path):
     llm = unigram().llm()
     answer = llm.generate(

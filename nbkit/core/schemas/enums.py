@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from itertools import islice, product, takewhile
+from itertools import chain, islice, product, takewhile
 from typing import Any, TypeAlias
 
 from nbkit.core.json_reader import JsonValue
@@ -46,8 +46,11 @@ class _Walk:
         self._options: dict[int, list[str] | None] = {}
         self._unique: dict[tuple[int, ...], Form] = {}
 
-    def fitting(self, value: JsonValue, forms: list[Form]) -> set[int]:
-        """The ids of the forms that the value meets. A union's other members offer no options from then on."""
+    def fitting(self, value: JsonValue, forms: list[Form], *, in_union: bool = False) -> set[int]:
+        """The ids of the forms that the value meets. A union's other members offer no options from then on.
+
+        Outside a union nothing depends on that, so it is not checked.
+        """
         forms = list({id(form): form for form in forms}.values())
         lists = [self._listed(form) for form in forms]
         if forms and None not in lists:
@@ -60,15 +63,19 @@ class _Walk:
             for key, member in value.members:
                 forms = [form for form in forms if len(forms) > 1 and _is_next(form, key, seen)] or forms
                 inner = [self.forms([part for node in form for part in _parts_at(node, key)]) for form in forms]
-                met = self.fitting(member, [form for each in inner for form in each])
+                met = self.fitting(member, [*chain(*inner)], in_union=in_union or len(forms) > 1)
                 forms = [form for form, each in zip(forms, inner, strict=True) if not met.isdisjoint(map(id, each))]
                 seen.add(key)
-        return {id(form) for form in forms if not value.whole or self._admits(form, value.value)}
+        return {id(form) for form in forms if not (in_union and value.whole) or self._admits(form, value.value)}
 
     def forms(self, parts: list[Any]) -> list[Form]:
         """The ways to meet all of these schemas. Equal forms are one object."""
-        joined = (sum(each, ()) for each in islice(product(*map(self._spelt_out, parts)), _MAX_FORMS))
-        return [self._unique.setdefault(tuple(map(id, form)), form) for form in joined]
+        return self._joined([*map(self._spelt_out, parts)])
+
+    def _joined(self, choices: list[list[Form]]) -> list[Form]:
+        """One form from each list, in every way."""
+        ways = ({id(node): node for node in chain(*way)} for way in islice(product(*choices), _MAX_FORMS))
+        return [self._unique.setdefault(tuple(way), tuple(way.values())) for way in ways]
 
     def _spelt_out(self, node: Any) -> list[Form]:
         if not isinstance(node, dict):
@@ -79,7 +86,7 @@ class _Walk:
             choices = [[(node,)], self.forms([*_list(node, "allOf"), *([] if target is node else [target])])]
             for members in filter(None, (_list(node, "anyOf"), _list(node, "oneOf"))):
                 choices.append([form for member in members for form in self._spelt_out(member)])
-            self._forms[id(node)] = [sum(each, ()) for each in islice(product(*choices), _MAX_FORMS)]
+            self._forms[id(node)] = self._joined(choices)
         return self._forms[id(node)]
 
     def _listed(self, form: Form) -> list[str] | None:
