@@ -100,7 +100,7 @@ def _tinted(line: _Line, tokens: Sequence[Token]) -> str:
 def _row(code: str, figure: str, others: str = "") -> str:
     """The figures wrap in a column of their own. They are left out of a selection, so that what is copied is JSON."""
     own = f"<span style='display:inline-block;min-width:42px'>{escape(figure)}</span>"
-    aside = f"{SMALL};opacity:.72;flex:1 0 120px;-webkit-user-select:none;user-select:none"
+    aside = f"{SMALL};opacity:.72;flex:1 0 120px;margin-left:8px;-webkit-user-select:none;user-select:none"
     parts = f"<span>{code}</span><span style='{aside}'>{own} {escape(others)}\n</span>"
     return f"<span style='display:flex;align-items:baseline'>{parts}</span>"
 
