@@ -37,11 +37,8 @@ def generation_view(
     With neither `by` nor `form`, it is a heatmap, or under a schema the JSON with its values tinted.
     """
     scale, tokens, profile = scale_named("probability" if by is None else by), generation.tokens, generation.profile
-    values = (
-        json_view(generation, scale)
-        if form == "json" or (form is None and by is None and generation.config.schema)
-        else None
-    )
+    as_json = form == "json" or (form is None and by is None and generation.config.schema)
+    values = json_view(generation, scale) if as_json else None
     form = form or "heatmap"
     remarks = [*hints, *generation.notes]
     if form == "heatmap" and tokens and all(token.logprob is None for token in tokens):
