@@ -13,10 +13,10 @@ FRONT_END := $(addprefix tests/,widgets results/test_results.py simit/test_cell.
 	$(patsubst %,views/test_%.py,embedding_views terminal views))
 # The files whose tests are mostly on scripted or tiny models, and brief.
 QUICK := $(addprefix tests/,media metrics processes results test_interface.py test_layout.py \
-	$(patsubst %,core/test_%.py,files messages_and_text options schemas) \
+	$(patsubst %,core/test_%.py,files messages_and_text options schemas segments) \
 	$(patsubst %,decoding/test_%.py,contexts sampling scheduler thinking) \
 	$(patsubst %,engines/%.py,test_conformance_fails test_registry servers/test_fields transformers/test_loader) \
-	$(patsubst %,models/%.py,test_window mapping/test_cells mapping/test_map mapping/test_parts) \
+	$(patsubst %,models/%.py,test_window mapping/test_cells mapping/test_map mapping/test_parts attribution/test_parts) \
 	$(patsubst %,simit/test_%.py,parts simit tuning) $(patsubst %,magics/test_%.py,arguments flags) \
 	analysis/test_evaluate.py views/test_views.py)
 unexport PYTHONDONTWRITEBYTECODE
