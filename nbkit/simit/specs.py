@@ -105,7 +105,7 @@ def first_fault(value: Any, schema: Schema) -> str | None:
 @cache
 def _validator() -> Any:
     """To JSON Schema 3.0 is an integer, but a skill's `draw` could not count with it."""
-    from jsonschema import Draft202012Validator, validators  # type: ignore[import-untyped]
+    from jsonschema import Draft202012Validator, validators
 
     types = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
     return validators.extend(Draft202012Validator, type_checker=types)
