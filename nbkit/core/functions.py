@@ -17,11 +17,13 @@ import re
 import types
 import typing
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
 from nbkit.core.errors import InputError
+from nbkit.core.messages import is_from
 from nbkit.core.schemas.narrowing import portable
 from nbkit.core.schemas.reading import Node, nodes, referred
 
@@ -30,11 +32,13 @@ _TYPES: dict[Any, str] = {
     bool: "boolean",
     int: "integer",
     float: "number",
+    Decimal: "number",
     type(None): "null",
     **dict.fromkeys((list, tuple, set, frozenset, abc.Sequence, abc.Set, abc.Collection, abc.Iterable), "array"),
     **dict.fromkeys((dict, abc.Mapping), "object"),
 }
 _FORMATS = {datetime.datetime: "date-time", datetime.date: "date", datetime.time: "time", UUID: "uuid"}
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum", "pattern": "pattern"}
 _SECTIONS = "Args|Arguments|Parameters|Attributes|Returns?|Yields|Raises|Examples?"
 _HEADING = re.compile(rf"^[ \t]*({_SECTIONS})(?::|\n[ \t]*-{{3,}})|^(?=:(param|returns?|raises?)\b)", re.MULTILINE)
 _CHOICES = re.compile(r"\(choices:\s*(\[.*\])\)\s*$", re.IGNORECASE)
@@ -79,6 +83,8 @@ def _signature(function: Any, inner: Any) -> tuple[dict[str, tuple[Any, bool]], 
         if hint is each.empty and (hint := type(each.default)) not in (str, bool, int, float):
             raise InputError(f"{name} has no type hint, so the model cannot know what to pass. Add one: {name}: str.")
         fields[name] = _evaluated(hint, inner), each.default is each.empty
+        if is_from(each.default, "pydantic", "FieldInfo"):
+            fields[name] = typing.Annotated[fields[name][0], each.default], each.default.is_required()
     return fields, signature.return_annotation
 
 
@@ -119,7 +125,8 @@ def _schema(hint: Any, within: tuple[type, ...]) -> Node:
         return {}
     if kind is typing.Annotated:
         notes = [note for each in inner[1:] if isinstance(note := getattr(each, "description", each), str)]
-        return {**_schema(inner[0], within), **({"description": notes[0]} if notes else {})}
+        schema = _schema(inner[0], within)
+        return {**schema, **_bounds(schema, inner[1:]), **({"description": notes[0]} if notes else {})}
     if getattr(kind, "_name", None) in ("Required", "NotRequired"):
         return _schema(inner[0], within)
     if alias := getattr(hint, "__supertype__", None):
@@ -136,6 +143,15 @@ def _schema(hint: Any, within: tuple[type, ...]) -> Node:
     if isinstance(kind, type) and (schema := _of_type(kind, inner, within)):
         return schema
     raise InputError(f"the type {inspect.formatannotation(hint)[:80]} has no form in JSON. {_CURE}")
+
+
+def _bounds(schema: Node, annotations: tuple[Any, ...]) -> Node:
+    """Those of pydantic's `Field`, and of the annotated-types package."""
+    size = {"array": "Items", "object": "Properties"}.get(str(schema.get("type")), "Length")
+    keywords = {**_BOUNDS, "min_length": f"min{size}", "max_length": f"max{size}"}
+    rules = (rule for each in annotations for rule in getattr(each, "metadata", None) or [each])
+    given = ((keyword, getattr(rule, name, None)) for rule in rules for name, keyword in keywords.items())
+    return {keyword: value for keyword, value in given if isinstance(value, (int, float, str))}
 
 
 def _of_type(kind: type, inner: tuple[Any, ...], within: tuple[type, ...]) -> Node | None:

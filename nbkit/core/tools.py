@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
+from itertools import islice
 from typing import Any
 
 from nbkit.core import checks, constraints
@@ -65,9 +66,9 @@ def callable_tools(offered: Sequence[Node] | None, choice: str) -> list[Node]:
 
 
 def _listed(name: str, value: object) -> list[Any]:
-    items = list(value) if isinstance(value, (list, tuple)) else [value]
+    items = list(islice(value, MAX_TOOLS + 1)) if isinstance(value, (list, tuple, ValuesView, Iterator)) else [value]
     if len(items) > MAX_TOOLS:
-        raise InputError(f"{name} has {len(items):,} entries, and the limit is {MAX_TOOLS}. Offer fewer at once.")
+        raise InputError(f"{name} has too many entries: the limit is {MAX_TOOLS}. Offer fewer at once.")
     return items
 
 

@@ -113,6 +113,18 @@ def test_what_transformers_calls_an_object_or_refuses_is_described():
     assert "days" not in described(functools.partial(forecast, days=2))["parameters"]["properties"]
 
 
+def test_a_pydantic_field_gives_its_bounds_and_description():
+    days, tags = pydantic.Field(gt=0, le=7), pydantic.Field(description="Some.", min_length=1)
+
+    def plan(tags: list[str] = tags, days: Annotated[int, days] = 1): ...
+
+    own = pydantic.TypeAdapter(plan).json_schema()
+    parameters = described(plan)["parameters"]
+    assert parameters["required"] == own["required"] == ["tags"]
+    for name, schema in own["properties"].items():
+        assert parameters["properties"][name] == {key: schema[key] for key in schema.keys() - {"title", "default"}}
+
+
 @pytest.mark.parametrize(
     "docstring",
     [
