@@ -62,7 +62,8 @@ class CallFormat:
     def __post_init__(self) -> None:
         texts = [text for value in vars(self).values() for text in (value if isinstance(value, tuple) else [value])]
         tagged = len(self.assigns) == len(TYPES) and self.after_value.strip()
-        whole = self.heads and {"tags": tagged, "quoted": self.quote}.get(self.style, self.style in _STYLES)
+        needed = {"tags": tagged, "quoted": self.quote}.get(self.style, True)
+        whole = self.style in _STYLES and self.heads and needed
         if not (whole and all(isinstance(text, (str, bool)) for text in texts) and all(map(str.strip, self.starts))):
             raise ValueError("the format of its calls is not one that nbkit writes")
 

@@ -107,7 +107,7 @@ class ReplyFormat:
             return self._from_thought(text, 0)
         if led := _match(self.lead, text):
             return self._after_marker(text, None, led.end(), "")
-        if channel := self._other_channel(text):
+        if not (self.calls and self.begins == "answer") and (channel := self._other_channel(text)):
             return self._from_thought(text, channel.end())
         start = text.lstrip()
         open_ended = _UNFINISHED_TAG.fullmatch(start) or any(

@@ -16,14 +16,16 @@ Pieces: TypeAlias = Callable[[str], list[str | int]]
 """Splits a marker into text and the ids of its control tokens."""
 
 _ANYTHING = "(?s:.*)"
-_DATE, _TIME = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])", r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]"
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]"
 _FORMATS = {
     "date": _DATE,
-    "time": f"{_TIME}Z?",
+    "time": f"{_TIME}Z",
     "date-time": f"{_DATE}T{_TIME}(Z|[+-][01][0-9]:[0-5][0-9])",
     "uuid": "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
-    "email": r"[\w.+-]+@[\w-]+(\.[\w-]+)+",
+    "email": r"[A-Za-z0-9_.+-]+@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+",
 }
+_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 # What only a grammar of JSON itself can follow.
 _JSON_ONLY = {
     *("allOf", "not", "if", "patternProperties", "propertyNames", "minProperties", "maxProperties", "uniqueItems"),
@@ -63,6 +65,15 @@ def _one_of(options: Sequence[str]) -> str:
 
 def _text(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _spellings(value: Any) -> list[str]:
+    """Templates write `false` or `False`. A model that was kept from its own would take `true` as readily."""
+    return [json.dumps(value, ensure_ascii=False), repr(value)]
+
+
+def _either(value: Any) -> str:
+    return _one_of(list(map(_text, _spellings(value))))
 
 
 def _regex(pattern: str) -> str:
@@ -165,13 +176,15 @@ class _Arguments:
         starts = {kind: known.before_key + key + assign for kind, assign in zip(TYPES, known.assigns, strict=True)}
         markers = known.after_value.strip(), known.before_key.strip()
         for node in reading.alternatives(self._schema, part if isinstance(part, dict) else {}):
-            if (listed := reading.listed_values(node)) is not None:
+            kinds, listed = reading.types_of(self._schema, node), reading.listed_values(node)
+            if listed is None and kinds <= _CONSTANTS.keys():
+                listed = [value for kind in kinds for value in _CONSTANTS[kind]]
+            if listed is not None:
                 for value in listed:
-                    written = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                     start = rules.literal(starts[reading.json_type(value)])
-                    options.append(f"{start} {self._followed(written, known.after_value)}")
+                    written = [value] if isinstance(value, str) else _spellings(value)
+                    options += [f"{start} {self._followed(each, known.after_value)}" for each in written]
                 continue
-            kinds = reading.types_of(self._schema, node)
             # Where the format does not name a value's type, any text is a string too.
             for kind in ["string"] if "string" in kinds and len(set(known.assigns)) == 1 else sorted(kinds):
                 if kind == "string":
@@ -206,18 +219,21 @@ class _Arguments:
             return self._object(node)
         if kind == "array":
             return self._array(node)
-        if kind in ("boolean", "null"):
-            return _one_of(list(map(self._constant, [True, False] if kind == "boolean" else [None])))
+        if kind in _CONSTANTS:
+            return _one_of(list(map(self._constant, _CONSTANTS[kind])))
         if kind == "string" and quote:
             return f"{rules.literal(quote)} {rules.string(node, [quote], quote)}"
-        return rules.json(self._schema, {"type": kind, **node})
+        as_json = rules.json(self._schema, {"type": kind, **node})
+        if kind != "string":
+            return as_json
+        return _one_of([as_json, _text("'") + " " + rules.string(node, ["'", "\\", "\n", "\r", "\0"], "'")])
 
     def _object(self, node: Node) -> str:
         others = node.get("additionalProperties", True)
         if node.get("properties") or node.get("required") or others is False:
             members = self._members(node, lambda key, part: f"{self._key(key)} {self._value(part)}", self._comma)
         else:
-            key = r'/"\w+": /' if self._is_python else r"/\w+:/"
+            key = r"""/("\w+"|'\w+'): /""" if self._is_python else r"/\w+:/"
             member = self._rules.add(f"{key} {self._value(others)}")
             members = f"({member} ({_text(self._comma)} {member})*)?"
         return f'"{{" {members} "}}"'
@@ -233,7 +249,8 @@ class _Arguments:
         return f'"[" ({f" {comma} ".join(fixed)} {more * (most != len(fixed))}){"?" * (not fewest)} "]"'
 
     def _key(self, key: str) -> str:
-        return _text((_text(key) if self._is_python or not re.fullmatch(r"[\w.-]+", key) else key) + self._colon)
+        written = _spellings(key) if self._is_python or not re.fullmatch(r"[\w.-]+", key) else [key]
+        return _one_of([_text(each + self._colon) for each in written])
 
     def _constant(self, value: Any) -> str:
         comma, quote = f" {_text(self._comma)} ", self._rules.literal(self._known.quote)
@@ -242,5 +259,5 @@ class _Arguments:
         if isinstance(value, dict):
             return f'"{{" {comma.join(f"{self._key(key)} {self._constant(each)}" for key, each in value.items())} "}}"'
         if isinstance(value, str):
-            return f"{quote} {self._followed(value, self._known.quote)}" if quote else _text(_text(value))
-        return _text(repr(value) if self._is_python else json.dumps(value))
+            return f"{quote} {self._followed(value, self._known.quote)}" if quote else _either(value)
+        return _either(value)

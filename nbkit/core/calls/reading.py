@@ -144,12 +144,12 @@ class _CallReader:
         whole = [found for head in heads if (found := match(head, text, at))]
         found = max(whole, key=lambda each: bool(each[0]), default=None)
         begun = (match(head.partition(NAME)[0] + NAME, text, at) for head in heads if NAME in head)
-        if named := found or next((each for each in begun if each and each.end() < len(text)), None):
+        if named := found or next(filter(None, begun), None):
             draft.id = named.groupdict().get("id") or ""
             groups = [group for group in range(1, named.re.groups + 1) if group != named.re.groupindex.get("id")]
-            if groups:
+            if groups and (named.end(groups[0]) < len(text) or self._ended == StopReason.EOS):  # or it may go on
                 draft.name, draft.name_span = named[groups[0]], named.span(groups[0])
-            if any(named[group] != draft.name for group in groups):
+            if any(named[group] != named[groups[0]] for group in groups):
                 raise MalformedError("it names two tools", named.end())
         if not found:
             raise expected(" ".join(heads[0].replace(NAME, "NAME").split()), text, at)

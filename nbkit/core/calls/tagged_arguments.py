@@ -17,7 +17,7 @@ _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 
 def tagged_members(cursor: JsonReader, known: CallFormat, schema: Node) -> Iterator[Member]:
-    text, seen = cursor.text, set()
+    text, seen = cursor.text, set[str]()
     while found := match(known.between + known.before_key if seen else known.before_key, text, cursor.at):
         if not (named := _KEY.match(text, found.end())):
             raise expected("an argument's name", text, found.end())

@@ -20,9 +20,15 @@ from nbkit.core.tokens import StopReason
 
 _QUESTION, _ANSWER, _RESULT, _DESCRIPTION = "nbkit-question", "nbkit-answer", "nbkit-result", "nbkit-description"
 _TOOL, _IDS, _KEY, _OTHER_KEY, _VALUE = "nbkit_tool", ("nbkitid0a", "nbkitid0b"), "nbkit_b", "nbkit_a", "nbkit-value"
-_ONE = {_KEY: _VALUE}
-_OF_EACH_TYPE = (_VALUE, 12345, True, None, [], {})
-_HARD = {"text": "12", "lines": " a\n<b> é", "number": -1.5, "flag": False, "items": ["x", 2, {"y": True}]}
+_ONE: dict[str, Any] = {_KEY: _VALUE}
+_OF_EACH_TYPE: tuple[Any, ...] = (_VALUE, 12345, True, None, [], {})
+_HARD: dict[str, Any] = {
+    "text": "12",
+    "lines": " a\n<b> é",
+    "number": -1.5,
+    "flag": False,
+    "items": ["x", 2, {"y": True}],
+}
 _TYPES = {"text": "string", "lines": "string", "number": "number", "flag": "boolean", "items": "array"}
 _PROPERTIES = {key: {"type": kind, "description": key} for key, kind in {**_TYPES, _KEY: "string"}.items()}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
@@ -95,7 +101,8 @@ class _Probe:
 
     def reads_back(self, found: CallFormat) -> bool:
         known = replace(self._thinking, calls=found, begins="answer")
-        for given in ([_HARD], [{}], *([[_ONE, _HARD]] if self._writes_several() else [])):
+        several = [[_ONE, _HARD]] if self._writes_several() else []
+        for given in [[_HARD], [dict[str, Any]()], *several]:
             text = self._written(*given).partition(found.stops[0] if found.stops else _RESULT)[0]
             calls, _ = read_reply(text, known, TRIAL_TOOLS, StopReason.EOS)
             if [(call.name, call.arguments, call.problem) for call in calls] != [(_TOOL, each, None) for each in given]:
@@ -124,8 +131,8 @@ class _Probe:
     def _body(self) -> tuple[CallFormat, str, str]:
         """The style of the arguments, and the text on each side of them."""
         text = self._marked(_ONE)
-        if found := marker_pattern(json.dumps(_ONE)).search(text):
-            return CallFormat(style="json"), text[: found.start()], text[found.end() :]
+        if as_json := marker_pattern(json.dumps(_ONE)).search(text):
+            return CallFormat(style="json"), text[: as_json.start()], text[as_json.end() :]
         before, assign, after = _split(text, _KEY, _VALUE)
         both = self._marked({_KEY: _VALUE, _OTHER_KEY: _VALUE})
         sorts = both.find(_OTHER_KEY) < both.find(_KEY)
@@ -185,8 +192,8 @@ def _around(found: CallFormat, before: str, between: str | None, after: str) -> 
     if NAME not in head:
         raise _UnknownError
     heads = tuple(dict.fromkeys([before.removeprefix(opening), head]))
-    rest = {"separator": between.removeprefix(tail), "closing": after.removeprefix(tail)}
-    return replace(found, opening=opening, heads=heads, tail=tail, **rest)
+    separator, closing = between.removeprefix(tail), after.removeprefix(tail)
+    return replace(found, opening=opening, heads=heads, tail=tail, separator=separator, closing=closing)
 
 
 def _as_object(found: CallFormat) -> CallFormat:

@@ -90,6 +90,8 @@ class ChatFormat(ABC):
         if not config.tools:
             return self._for_reply(messages, config, scored)
         if (own := self.for_tools()) is not self:
+            if own.reasoning.possible and not self.reasoning.possible:  # which `learn` may have settled
+                own.reasoning = replace(own.reasoning, format=self.reasoning.format, possible=None)
             return own.frame(messages, config, scored)
         if not self.takes_tools:
             raise InputError(f"This model's chat template ignores tools, so it would never see them. {_WITH_TOOLS}")
