@@ -9,7 +9,7 @@ from tests.support.reference import SMOL
 
 _SETUP = """
 from itertools import count
-log = "".join(f"On day {day} the wind was from the west, and {day % 7} ships passed.\\n" for day in range(100, 122))
+log = "".join(f"On day {day} the wind was from the west, and {day % 7} ships passed.\\n" for day in range(100, 124))
 numbers, options = count(100), dict(min_tokens=8, max_tokens=8)
 def cold():
     "A prompt that begins differently from any before it."

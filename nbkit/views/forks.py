@@ -1,4 +1,4 @@
-"""The tree of where several answers fork, as rows of a table."""
+"""The tree of where several answers fork, as indented lines."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from nbkit.views.scales import SCALES, painted, percent
 _MOST_ROWS = 20
 _MOST_WAYS = 5
 _WIDTH = 84  # characters
-_ONE_LINE = "white-space:pre;overflow:hidden;text-overflow:ellipsis"
+_LINES = f"{MONO};font-size:12.5px;line-height:1.35;white-space:pre;overflow-x:auto"
 _UNFINISHED = {**dict.fromkeys(CUT_OFF, "cut off"), StopReason.USER: "interrupted", StopReason.ERROR: "failed"}
 
 
@@ -33,19 +33,20 @@ class _Row(NamedTuple):
     remark: str
 
 
-def tree_table(root: Branch, answers: Sequence[Generation]) -> tuple[str, str]:
+def tree_lines(root: Branch, answers: Sequence[Generation]) -> tuple[str, str]:
     """As HTML, and as plain text."""
     rows = list(_rows(root, _opened(root), answers))
-    heads = ["samples", "probability", ""]
-    if all(row.probability is None for row in rows):
-        heads[1] = ""
-    cells = [[str(row.samples), escape(_percent(row.probability)), _html(row)] for row in rows]
-    lines = [[str(r.samples), _percent(r.probability), f"{r.guides}{r.token}{r.rest} {r.remark}"] for r in rows]
-    looks = f"{_ONE_LINE};padding:0 6px 0 0;line-height:1.3"
-    html = markup.table(
-        [list(map(quiet, heads)), *cells], cell=looks, widths=["54px", "68px" if heads[1] else "0", "auto"]
-    )
-    return html, markup.aligned([heads, *lines])
+    known = any(row.probability is not None for row in rows)
+
+    def figures(samples: str, probability: str) -> str:
+        return f"{samples:>7}  " + f"{probability:>11}  " * known
+
+    html, plain = [quiet(figures("samples", "probability"))], [figures("samples", "probability")]
+    for row in rows:
+        left = figures(f"{row.samples:,}", "" if row.probability is None else percent(_log(row.probability)))
+        html.append(escape(left) + _html(row))
+        plain.append(f"{left}{row.guides}{row.token}{row.rest} {row.remark}")
+    return markup.block("\n".join(html), _LINES), "\n".join(map(str.rstrip, plain))
 
 
 def _opened(root: Branch) -> set[Branch]:
@@ -76,7 +77,7 @@ def _rows(
     token = _line(first) if first.strip() else quoted(first) if branch.parent and branch.tokens else ""
     rest, room = _line(branch.text[len(first) :]), max(24, _WIDTH - len(guide) - len(token))
     if branch in opened:
-        remark = ""
+        remark = "" if branch.tokens else "(start)"
     elif branch.children:
         remark = f"(then {len(branch.children)} ways)"
     else:
@@ -100,13 +101,13 @@ def _line(text: str) -> str:
     return markup.visible(text).replace("\n", "↵").replace("\t", "⇥")
 
 
-def _percent(probability: float | None) -> str:
-    return "" if probability is None else percent(math.log(max(probability, 1e-30)))
+def _log(probability: float) -> float:
+    return math.log(max(probability, 1e-30))
 
 
 def _html(row: _Row) -> str:
-    tint = "" if row.probability is None else SCALES["probability"].tint(math.log(max(row.probability, 1e-30)))
-    token = f"<b><span{painted(tint)}>{escape(row.token)}</span></b>" if row.token else ""
-    remark = f" <i style='opacity:.6'>{row.remark}</i>" if row.remark else ""
-    guides = f"<span style='opacity:.45'>{row.guides}</span>"
-    return f"<span style='{MONO};font-size:12.5px'>{guides}{token}{escape(row.rest)}{remark}</span>"
+    tint = "" if row.probability is None else SCALES["probability"].tint(_log(row.probability))
+    word = row.token.lstrip(" ")
+    token = row.token.removesuffix(word) + f"<b><span{painted(tint)}>{escape(word)}</span></b>" * bool(word)
+    remark = f" <i style='opacity:.6'>{row.remark}</i>" * bool(row.remark)
+    return f"<span style='opacity:.45'>{row.guides}</span>{token}{escape(row.rest)}{remark}"

@@ -17,7 +17,7 @@ from nbkit.results.intervals import interval
 from nbkit.results.samples import Samples, vote_of
 from nbkit.results.votes import CUT_OFF, said
 from nbkit.views import markup
-from nbkit.views.forks import tree_table
+from nbkit.views.forks import tree_lines
 from nbkit.views.markup import BLUE, GREY, QUIET, SMALL, View, block, counted, escape
 from nbkit.views.pictures import beside, gallery
 from nbkit.views.report_parts import footer_line, heading, headline, partial_note, quiet, report, time_fact
@@ -26,6 +26,7 @@ _SHOWN = 6
 _FOLDED = 24
 _MOST_CHARACTERS = 160
 _MOST_NOTES = 3
+_TIGHT = "padding-right:6px"
 _FORKS = "Each row begins with the token at which its samples left the others."
 
 
@@ -84,9 +85,7 @@ def _verdict(samples: Samples) -> str:
         sentences.append(f"{tied} answers tie, so the majority is the one that was drawn first.")
     elif vote.voters > 1 and not samples.notes:
         (low, high), _ = interval(np.arange(vote.voters) < largest)
-        sentences.append(
-            f"Another seed would give the first answer {low:.0%} to {high:.0%} of the time (95% interval)."
-        )
+        sentences.append(f"With many more samples, the first answer would have {low:.0%} to {high:.0%} (95% interval).")
     return " ".join(sentences)
 
 
@@ -109,10 +108,10 @@ def _groups(samples: Samples) -> tuple[str, str]:
         bar = markup.bar(share, GREY if cells else BLUE)
         cells.append([f"<b>{share:.0%}</b>", quiet(f"{len(group):,}"), bar, f"{escape(text)}  {quiet(escape(aside))}"])
         lines.append([f"{share:4.0%}", f"{len(group):,}", f"{text}  ({aside})" if aside else text])
-    widths, more = ["34px", "26px", "18%", "auto"], len(vote.groups) - _SHOWN
-    html, plain = markup.table(cells[:_SHOWN], widths=widths), markup.aligned(lines[:_SHOWN])
+    widths, more = ["44px", "40px", "16%", "auto"], len(vote.groups) - _SHOWN
+    html, plain = markup.table(cells[:_SHOWN], cell=_TIGHT, widths=widths), markup.aligned(lines[:_SHOWN])
     if more > 0:
-        rest = markup.table(cells[_SHOWN:], widths=widths)
+        rest = markup.table(cells[_SHOWN:], cell=_TIGHT, widths=widths)
         rest += block(f"and {more - _FOLDED:,} more, in groups", QUIET) if more > _FOLDED else ""
         html += markup.fold(counted(more, "more answer"), rest)
         plain += f"\nand {counted(more, 'more answer')}"
@@ -136,13 +135,13 @@ def _apart(samples: Samples) -> tuple[str, str]:
         lines.append(line := f"{len(answers):,} {cause}")
         texts = Counter(_clipped(said(answer) or answer.thinking or "") for answer in answers)
         rows = [[quiet(f"{count:,}"), escape(text)] for text, count in texts.most_common(_SHOWN)]
-        html += markup.fold(line, markup.table(rows, "margin-left:14px", widths=["26px", "auto"]))
+        html += markup.fold(line, markup.table(rows, "margin-left:14px", widths=["46px", "auto"]))
     return (heading("Counted apart") + html, "\n".join(["Counted apart:", *lines])) if lines else ("", "")
 
 
 def _cause(answer: Generation) -> str:
     causes = {
-        StopReason.LENGTH: "cut off at max_tokens. Raise it to let them finish.",
+        StopReason.LENGTH: "cut off at max_tokens. Raise it to count such answers.",
         StopReason.CONTEXT: "cut off by a full context. Load the model with a larger n_ctx.",
         StopReason.USER: "interrupted",
         StopReason.ERROR: "failed",
@@ -154,7 +153,7 @@ def _forks(samples: Samples) -> tuple[str, str]:
     """Choices are picked whole, so they do not fork."""
     if not samples or samples[0].config.choices or not (root := fork_tree(samples)).children:
         return "", ""
-    html, plain = tree_table(root, samples)
+    html, plain = tree_lines(root, samples)
     about = _FORKS
     if any(branch.probability is not None for branch in root.children):
         constraint = samples[0].config.constraint
