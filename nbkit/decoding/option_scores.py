@@ -66,8 +66,9 @@ class OptionTree:
     def shares(self) -> Shares:
         """The open branches count as all that they can be, so that no share is too high."""
         whole, branches, unscored = self._weigh()
-        total = sum(whole.values()) + sum(branches.values())
-        shares = ranked({**{text: weight / (total or 1) for text, weight in whole.items()}, **dict.fromkeys(unscored)})
+        if not (total := sum(whole.values()) + sum(branches.values())):
+            return {}
+        shares = ranked({**{text: weight / total for text, weight in whole.items()}, **dict.fromkeys(unscored)})
         return {text: each for at, (text, each) in enumerate(shares.items()) if at < _KEPT_OPTIONS or text == self._own}
 
     def _weigh(self) -> tuple[dict[str, float], dict[Path, float], dict[str, Path]]:
@@ -169,5 +170,5 @@ class OptionScorer:
                 return tuple(ids[:count])
         if not more:
             return tuple(ids)
-        end = self._job.end_token and self._job.end_token.id
+        end = self._job.end_token.id if self._job.end_token else None
         return () if end is None else (*ids, end)

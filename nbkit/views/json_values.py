@@ -100,8 +100,8 @@ def _tinted(line: _Line, tokens: Sequence[Token]) -> str:
 def _row(code: str, figure: str, others: str = "") -> str:
     """The figures wrap in a column of their own. They are left out of a selection, so that what is copied is JSON."""
     own = f"<span style='display:inline-block;min-width:42px'>{escape(figure)}</span>"
-    aside = f"{SMALL};opacity:.72;flex:1 0 120px;margin-left:8px;-webkit-user-select:none;user-select:none"
-    parts = f"<span>{code}</span><span style='{aside}'>{own} {escape(others)}\n</span>"
+    aside = f"{SMALL};opacity:.72;flex:1 0 120px;min-width:0;margin-left:8px;-webkit-user-select:none;user-select:none"
+    parts = f"<span style='min-width:0'>{code}</span><span style='{aside}'>{own} {escape(others)}\n</span>"
     return f"<span style='display:flex;align-items:baseline'>{parts}</span>"
 
 
@@ -137,8 +137,11 @@ def _other_beginnings(field: Field, tokens: Sequence[Token]) -> list[str]:
     is_text = isinstance(field.source.value, str)
     others = [top.text for top in token.top if top.text != token.text and top.logprob > math.log(0.01)]
     fitting = [text for text in others if (text.isprintable() and "\\" not in text if is_text else text.isdigit())]
+    own = json.dumps(field.source.value, ensure_ascii=False)
+    fitting = [text for text in fitting if not (is_text and (before + text).startswith(own))]
     start = before if len(before) <= 14 else '"' * is_text + "…" + before[-12:]
-    return [start + (text[: text.index('"') + 1] if '"' in text else text + "…" + '"' * is_text) for text in fitting]
+    ends = (text[: text.index('"') + 1] if '"' in text else text + "…" + '"' * is_text for text in fitting)
+    return [start + end for end in dict.fromkeys(ends)]
 
 
 def _details(field: Field, tokens: Sequence[Token]) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from nbkit.views.generation import generation_view
@@ -27,6 +28,14 @@ def test_an_answer_that_was_cut_off_shows_all_that_was_written():
     schema = record(e=AB, list={"type": "array", "items": {"const": "long"}, "minItems": 1})
     answer = unigram().llm().generate("x", schema=schema, temperature=0, max_tokens=25)
     assert '  "list": [\n    "lon' in Page(generation_view(answer).html).text
+
+
+def test_a_free_values_alternatives_are_other_values():
+    vocabulary = scripted.ByteVocabulary([b'["Os', b'"]', b'",', b'lo"', b'lo"]'])
+    rows = np.full((3, vocabulary.size), -50.0)
+    rows[0, 257], rows[1, 258:], rows[2, 256] = 0, np.log([0.4, 0.3, 0.2, 0.1]), 0
+    answer = scripted.ScriptedEngine(vocabulary, lambda _, n: rows[n]).llm().generate("x", temperature=0)
+    assert '"Os"  40% or "Oslo"\n' in Page(generation_view(answer, form="json").html).text
 
 
 def test_json_without_a_schema_is_tinted_by_raw_probabilities():

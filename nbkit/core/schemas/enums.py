@@ -15,7 +15,7 @@ Form: TypeAlias = tuple[Node, ...]
 """One way to meet a schema: all of these hold. Their unions and references are spelt out already."""
 
 _MAX_FORMS = 4096
-_LISTED = {"boolean": [True, False], "null": [None]}
+_LISTED: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _KINDS = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength", "pattern")
 
@@ -70,7 +70,7 @@ class _Walk:
 
     def forms(self, parts: list[Any]) -> list[Form]:
         """The ways to meet all of these schemas. Equal forms are one object."""
-        return self._joined([*map(self._spelt_out, parts)])
+        return self._joined([self._spelt_out(part) for part in parts])
 
     def _joined(self, choices: list[list[Form]]) -> list[Form]:
         """One form from each list, in every way."""
@@ -83,7 +83,10 @@ class _Walk:
         if id(node) not in self._forms:
             self._forms[id(node)] = []  # a schema that is a member of itself adds nothing
             target = self.schema if node.get("$ref") == "#" else referred(self.schema, node)
-            choices = [[(node,)], self.forms([*_list(node, "allOf"), *([] if target is node else [target])])]
+            choices: list[list[Form]] = [
+                [(node,)],
+                self.forms([*_list(node, "allOf"), *([] if target is node else [target])]),
+            ]
             for members in filter(None, (_list(node, "anyOf"), _list(node, "oneOf"))):
                 choices.append([form for member in members for form in self._spelt_out(member)])
             self._forms[id(node)] = self._joined(choices)
