@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import attribution, decode, footprint, growth, inside, interrupting, mapping, reuse, samples
+from benchmarks import attribution, decode, fields, footprint, growth, inside, interrupting, mapping, reuse, samples
 from nbkit.analysis.bench.environment import hardware, versions
 
 MEASURES = {
@@ -23,6 +23,7 @@ MEASURES = {
         *[inside.lens, inside.patching, inside.steering],
         attribution.attribution,
         samples.samples,
+        fields.options,
         *growth.MEASURES,
     ]
 }

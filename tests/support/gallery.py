@@ -121,6 +121,9 @@ def views():
         **{form: generation_view(marked, form=form) for form in FORMATS},
         "thinking": saying("<think>", "It is 4.", "</think>", "4").llm().generate("x"),
         "choices": unsure().generate("x", choices=["12", "34", TEXTS[2]], seed=0),
+        "fields": unsure().generate(
+            "x", schema={"items": {"enum": [*TEXTS, True]}, "minItems": 2, "maxItems": 2}, seed=0
+        ),
         "scores": unsure().score("1 and 2"),
         "progress": progress_view(Progress("Downloading", 3e7, 1e8, "bytes")),
         "profile": profile,
