@@ -57,6 +57,15 @@ def test_config_gives_the_defaults(kernel):
     assert "To fill in the column, write {{n}}" in cell.text
 
 
+def test_samples_are_a_vote_that_a_greedy_default_does_not_spoil(kernel):
+    kernel.check("from tests.support.scripted import hashing\nletters = hashing().llm()")
+    kernel.check("%config NbkitMagics.temperature = 0")
+    cell = kernel.check("%%generate letters --over few --samples 9 --seed 1 -n 1\n{{n}}")
+    kernel.check("%config NbkitMagics.temperature = None")
+    assert kernel.value("_gen.equals(letters.map(few, '{{n}}', samples=9, seed=1, max_tokens=1))")
+    assert "9 samples a row" in cell.text
+
+
 def test_an_interrupt_keeps_the_rows_and_the_same_cell_goes_on(kernel, tmp_path):
     code = f"%%generate slow --over many -o out --checkpoint {tmp_path / 'rows.jsonl'}\nrow {{{{n}}}}"
     cell, _ = kernel.interrupt_when(code, is_under_way)
@@ -90,6 +99,7 @@ def test_map_leaves_its_view_only_if_there_is_something_to_say(kernel):
         ("--over few --chat talk", "--chat and --over"),
         ("--over few -o few", "would replace the frame"),
         ("--over few --system {{n}}", "same for every row"),
+        ("--over few --samples 1001", "samples must be"),
         ("--over many", "names no column or variable"),
     ],
 )

@@ -100,6 +100,14 @@ def test_a_worker_runs_the_variant_and_not_its_parent(tiny_folder, logged, tmp_p
         assert result["output"].tolist() != llm.map(FRAME[:6], "one {{n}}", **GREEDY)["output"].tolist()
 
 
+def test_workers_draw_the_samples_and_the_caller_counts_their_votes(llm):
+    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+    options = {"schema": schema, "samples": 5, "seed": 0, "vote_on": lambda text: "1" in text}
+    result = llm.map(FRAME[:6], "one {{n}}", executor="ray", workers=1, **options)
+    assert_same(result, llm.map(FRAME[:6], "one {{n}}", **options))
+    assert result[["agreement", "p_n"]].count().tolist() == [5, 5]
+
+
 @contextmanager
 def cluster_with(gpus, monkeypatch):
     """Ray takes its word for the GPUs."""
