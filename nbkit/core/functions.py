@@ -140,8 +140,8 @@ def _schema(hint: Any, within: tuple[type, ...]) -> Node:
         values = [each.value if isinstance(each, enum.Enum) else each for each in inner or hint]
         names = list(dict.fromkeys(_schema(type(each), within)["type"] for each in values))
         return {"type": names[0] if len(names) == 1 else names, "enum": values}
-    if isinstance(kind, type) and (schema := _of_type(kind, inner, within)):
-        return schema
+    if isinstance(kind, type) and (known := _of_type(kind, inner, within)):
+        return known
     raise InputError(f"the type {inspect.formatannotation(hint)[:80]} has no form in JSON. {_CURE}")
 
 

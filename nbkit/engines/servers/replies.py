@@ -180,6 +180,8 @@ class Reply:
             yield replace(facts, stop_reason=StopReason.EOS, end_token=self._pending, generated_tokens=count)
             return
         yield from self._flush()
+        if self._calls and not any(self._texts) and not self._thinking:
+            yield Report(note="There is no text, as a server may hold back the start of a tool call. Raise max_tokens.")
         facts = replace(facts, stop_reason=StopReason.LENGTH, generated_tokens=generated)
         if generated and generated < self._config.max_tokens:
             if self._n_ctx and (facts.prompt_tokens or 0) + generated >= self._n_ctx - 1:

@@ -104,7 +104,7 @@ def test_a_real_servers_parsed_calls_come_through_its_openai_route(qwen_server):
         gen = llm.generate(chat := asking("Oslo"), tools=TOOLS, temperature=0, max_tokens=40)
         assert (calls_of(gen), gen.answer, gen.stop_reason) == ([("weather", {"city": "Oslo"}, None)], "", "eos")
         chat += [gen.message, gen.tool_calls[0].result_message("4 degrees")]
-        assert llm.generate(chat, tools=TOOLS, max_tokens=2).tokens
+        assert llm.generate(chat, tools=TOOLS, max_tokens=1).profile.prompt_tokens > gen.profile.prompt_tokens
 
 
 @pytest.mark.parametrize("kind", ["llama_server", "ollama", "disguised"])
@@ -271,6 +271,10 @@ def test_a_broken_call_keeps_its_text(finish, problem):
     gen, _ = answer_to([piece('{"city": "Os', **WEATHER)], finish)
     assert (problem in gen.tool_calls[0].problem, '{"city": "Os' in gen.message["content"]) == (True, True)
     assert "tool_calls" not in gen.message
+
+
+def test_a_call_that_is_cut_off_before_the_server_sends_any_of_it_has_a_note():
+    assert any("hold back the start of a tool call" in note for note in answer_to([], "length")[0].notes)
 
 
 def test_what_is_sent_is_openais_form_and_the_result_answers_the_call():
