@@ -1,6 +1,6 @@
 """Draws the manual's pictures, in a real JupyterLab with real models.
 
-Arguments choose among the notebooks, `answers`, `explorer`, `inside` and `why`. By default, all are drawn.
+Arguments choose among the notebooks, `answers`, `explorer`, `inside`, `why` and `samples`. By default, all are drawn.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ WHY = [
     "%%generate --why -t 0 -n 12\nMy cat is called Biscuit. My dog is called Pepper. What is my dog called?",
     "",
 ]
+SAMPLES = [ANSWERS[0], "%%generate --samples 20 -n 24 --seed 0\nWhat is 17 + 25? Answer briefly.", ""]
 
 
 def save(part: Locator, name: str, *, down_to: Locator | None = None, flat: bool = False) -> None:
@@ -106,11 +107,19 @@ def draw_why(notebook: Notebook) -> None:
     save(notebook.cell(1), "attribution.png", flat=True)
 
 
+def draw_samples(notebook: Notebook) -> None:
+    notebook.run(0, 1)
+    notebook.select(2)
+    expect(notebook.output(1)).to_contain_text("Where they fork")
+    save(notebook.cell(1), "samples.png", flat=True)
+
+
 NOTEBOOKS = {
     "answers": (ANSWERS, draw_answers),
     "explorer": (EXPLORER, draw_explorer),
     "inside": (INSIDE, draw_inside),
     "why": (WHY, draw_why),
+    "samples": (SAMPLES, draw_samples),
 }
 
 if __name__ == "__main__":

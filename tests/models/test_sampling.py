@@ -11,7 +11,9 @@ import torch
 
 import nbkit
 from nbkit import NbkitError, Samples
+from nbkit.results.samples import default_vote
 from tests.support import seeing, tiny
+from tests.support.calling import QWEN, caller
 from tests.support.hostile import HOSTILE
 from tests.support.reference import SMOL
 from tests.support.scripted import END, ByteVocabulary, ScriptedEngine, hashing, saying
@@ -78,6 +80,14 @@ def test_a_key_groups_and_one_that_fails_loses_nothing():
     with pytest.raises(ZeroDivisionError):
         llm.sample("River:", n=5, key=lambda _: 1 / 0)
     assert len(llm.last_samples) == 5
+
+
+def test_tool_calls_are_grouped_by_name_and_arguments():
+    written = ['{"city": "Rome"}', '{"city": "Oslo", "days": 1}', '{"days":1,"city":"Oslo"}']
+    replies = [f'<tool_call>\n{{"name": "weather", "arguments": {each}}}\n</tool_call>' for each in written]
+    answers = tuple(map(caller(QWEN).says, [*replies, "Sunny."]))
+    samples = Samples(generations=answers, n=4, seed=0, model=answers[0].model, _vote=default_vote(answers))
+    assert samples.groups.answer.tolist() == ['weather(city="Oslo", days=1)', 'weather(city="Rome")', "Sunny."]
 
 
 def test_seeds_derive_from_one():
@@ -169,14 +179,15 @@ def assert_repeatable(llm, samples, prompt, **options):
 @pytest.mark.parametrize(
     ("backend", "family"),
     [(backend, "llama") for backend in ("transformers", "llama_cpp", "mlx", "onnx")]
-    + [("transformers", "mixed_window"), ("transformers", "hybrid"), ("llama_cpp", "mixed_window")],
+    + [("transformers", family) for family in ("mixed_window", "hybrid", "recurrent")]
+    + [("llama_cpp", "mixed_window")],
 )
 def test_on_every_engine_a_sample_is_what_its_seed_gives(backend, family, tmp_path):
     prompt = "the sun sets and the bee sees it " * 8
     with nbkit.load(tiny.saved_model(family, tmp_path), backend=backend, dtype="float32") as llm:
         samples = llm.sample(prompt, n=18, max_tokens=4, seed=0)
-        if family == "llama":
-            assert samples.profile.prompt_tokens - samples.profile.cached_tokens == len(samples[0].prompt_ids)
+        sharing = samples[1:] if family == "llama" else samples[1:16]  # the others cannot go back to the prompt
+        assert {each.profile.cached_tokens for each in sharing} == {len(samples[0].prompt_ids)}
         assert_repeatable(llm, samples, prompt, max_tokens=4)
 
 

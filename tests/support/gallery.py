@@ -124,6 +124,7 @@ def views():
         "fields": unsure().generate(
             "x", schema={"items": {"enum": [*TEXTS, True]}, "minItems": 2, "maxItems": 2}, seed=0
         ),
+        "samples": unsure().sample("x", n=30, accept=lambda token: token in (97, 98, 256), max_tokens=4, seed=0),
         "scores": unsure().score("1 and 2"),
         "progress": progress_view(Progress("Downloading", 3e7, 1e8, "bytes")),
         "profile": profile,

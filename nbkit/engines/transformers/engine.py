@@ -105,9 +105,10 @@ class TransformersEngine:
     def copy(self, source: int, target: int) -> bool:
         self._leave_batch(source)
         cache, length = self._caches.get(source), self._positions.length(source)
-        if not kv_cache.holds_every_token(cache, length):
+        shares = kv_cache.holds_every_token(cache, length)
+        if (copied := kv_cache.shared_copy(cache) if shares else kv_cache.own_copy(cache)) is None:
             return False
-        self._caches[target] = kv_cache.shared_copy(cache)
+        self._caches[target] = copied
         self._positions.keep(target, length, source)
         return True
 

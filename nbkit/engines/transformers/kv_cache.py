@@ -85,6 +85,15 @@ def shared_copy(cache: Any) -> Any:
     return other
 
 
+def own_copy(cache: Any) -> Any:
+    """For recurrent state or a sliding window, which change in place. `None` if this cache cannot be copied."""
+    try:
+        with torch.inference_mode():
+            return copy.deepcopy(cache)
+    except (RuntimeError, TypeError):
+        return None
+
+
 def repeated(cache: Any, count: int) -> Any:
     """Another cache, with `count` rows that each hold this one's sequence."""
     other = shared_copy(cache)
