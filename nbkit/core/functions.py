@@ -47,10 +47,7 @@ _CURE = "Use str, int, float, bool, Literal, an enum, a list, a dict, a dataclas
 
 def described(function: Any) -> Node:
     """The `name`, `description` and `parameters` of a function, or of a class whose fields are the arguments."""
-    inner = function
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    name = getattr(inner, "__name__", type(inner).__name__)
+    name, inner = name_of(function), _without_partial(function)
     if name == "<lambda>":
         raise InputError("A lambda has no name or types to show the model. Define the tool with def.")
     summary, notes, returns = _docstring(inner)
@@ -66,6 +63,14 @@ def described(function: Any) -> Node:
         if result is not inspect.Signature.empty:
             tool["return"] = {**_schema(_evaluated(result, inner), ()), **({"description": returns} if returns else {})}
     return tool
+
+
+def name_of(function: Any) -> str:
+    return getattr(inner := _without_partial(function), "__name__", type(inner).__name__)
+
+
+def _without_partial(function: Any) -> Any:
+    return _without_partial(function.func) if isinstance(function, functools.partial) else function
 
 
 def _signature(function: Any, inner: Any) -> tuple[dict[str, tuple[Any, bool]], Any]:
@@ -189,7 +194,7 @@ def _of_class(kind: Any, within: tuple[type, ...]) -> Node | None:
 
 
 def _of_pydantic(kind: Any) -> Node:
-    """Chat templates that spell out a schema do not follow `$ref`."""
+    """Chat templates that spell out a schema do not follow `$ref`, and show no type for `anyOf`."""
     try:
         whole = portable(kind.model_json_schema())
     except Exception as error:
@@ -205,6 +210,12 @@ def _of_pydantic(kind: Any) -> Node:
                 node.update({**copy, **node})
 
     write_out(schema := {key: value for key, value in whole.items() if key != "$defs"}, frozenset())
+    for _, node in list(nodes(schema)):
+        options = node.get("anyOf", ())
+        if len(options) == 2 and options[1] == {"type": "null"}:
+            node.update({**node.pop("anyOf")[0], **node, "nullable": True})
+            if node.get("default") is None:  # gpt-oss's template fails on it, beside an enum
+                node.pop("default", None)
     return schema
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from nbkit.core import checks, constraints
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.files import read_text
-from nbkit.core.functions import described
+from nbkit.core.functions import described, name_of
 from nbkit.core.schemas import reading
 from nbkit.core.schemas.reading import Node
 
@@ -43,7 +43,7 @@ def tool_choice(name: str, value: Any) -> str:
     if isinstance(value, Mapping):
         inner = value.get("function", value)
         value = inner.get("name", value) if isinstance(inner, Mapping) else value
-    value = "auto" if value is None else getattr(value, "__name__", value)
+    value = "auto" if value is None else name_of(value) if callable(value) else value
     if not isinstance(value, str) or not _NAME.fullmatch(value):
         checks.refuse(name, "auto, required, none or a tool's name", value)
     return str(value)

@@ -24,6 +24,10 @@ from nbkit.decoding.scoring import ScoringPlan, plan_answer, plan_text
 from nbkit.decoding.text import TextEncoder
 
 NO_ECHO = "echo scores the prompt, and images and sounds have no probabilities. Leave out echo."
+_DROPS_CALLS = (
+    "This model's chat template leaves earlier tool calls or their results out of the prompt. "
+    "Write them into a user's message instead."
+)
 _MAX_TAG_CHARS = 64
 _CONVERSATION = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 
@@ -186,7 +190,7 @@ class PromptEncoder(TextEncoder):
             messages = as_messages(prompt, config.system)
             text, known = self.text_with_media(messages, config, self._markers(attachments), scored)
             return EncodedPrompt(
-                text, self.with_media(text, attachments), self._note_on_calls(config), attachments, known
+                text, self.with_media(text, attachments), self._note_on_calls(messages, config), attachments, known
             )
         if not config.raw and self.has_template:
             return self._chat(as_messages(prompt, config.system), config, scored)
@@ -204,11 +208,15 @@ class PromptEncoder(TextEncoder):
         framed, ids = self._frame(partial(self.template.frame, scored=scored), messages, config)
         if not ids:
             raise InputError("The chat template made an empty prompt. Use another chat_template, or raw.")
-        return EncodedPrompt(joined([framed.text]), ids, self._note_on_calls(config), format=framed.format)
+        return EncodedPrompt(joined([framed.text]), ids, self._note_on_calls(messages, config), format=framed.format)
 
-    def _note_on_calls(self, config: GenerationConfig) -> str | None:
-        unknown = config.tools and config.tool_choice != "none" and not self._calls
-        return f"{UNKNOWN_CALLS} So tool_calls is empty, and any call is in the text." if unknown else None
+    def _note_on_calls(self, messages: list[Message], config: GenerationConfig) -> str | None:
+        notes, template = [], self.template.for_tools() if config.tools else self.template
+        if config.tools and config.tool_choice != "none" and not self._calls:
+            notes.append(f"{UNKNOWN_CALLS} So tool_calls is empty, and any call is in the text.")
+        if any(message.get("tool_calls") for message in messages) and template.drops_calls:
+            notes.append(_DROPS_CALLS)
+        return " ".join(notes) or None
 
     def _frame(
         self,

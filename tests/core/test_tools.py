@@ -174,6 +174,7 @@ def test_describing_a_function_imports_nothing_heavy():
         ("none", None, []),
         ("required", "tool_choice", ["weather", "now"]),
         ("now", "tool_choice", ["now"]),
+        (functools.partial(now), "tool_choice", ["now"]),
         ({"type": "function", "function": {"name": "now"}}, "tool_choice", ["now"]),
     ],
 )

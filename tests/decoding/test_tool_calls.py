@@ -2,9 +2,11 @@
 
 import json
 import pickle
+from typing import Literal
 
 import hypothesis.strategies as st
 import jsonschema
+import pydantic
 import pytest
 from hypothesis import given, settings
 
@@ -341,3 +343,32 @@ def test_smollm2_needs_another_template_and_then_calls(reference, tokenizer):
     assert gen.prompt_ids == expected
     assert (gen.tool_calls[0].arguments["city"], gen.tool_calls[0].problem) == ("Oslo", None)
     assert [token.id for token in gen.tokens] == tokenizer.encode(gen.text)
+
+
+@pytest.mark.parametrize("name", [QWEN, LFM])
+def test_half_a_character_is_malformed_and_such_a_call_takes_no_result(name):
+    gen = caller(name).says(WRITTEN[name].replace("Oslo", r"\ud83d"))
+    with pytest.raises(NbkitError, match=r"takes no result.*half a character"):
+        gen.tool_calls[0].result_message("Cold.")
+    assert r"\ud83d" in caller(name).says("", [{"role": "user", "content": "Hi"}, gen.message]).prompt
+
+
+def test_an_id_that_the_model_repeats_is_replaced():
+    first, second = caller(MISTRAL).says("[TOOL_CALLS]time[CALL_ID]abcdefghi[ARGS]{}" * 2).tool_calls
+    assert first.id == "abcdefghi" != second.id
+
+
+@pytest.mark.parametrize(("name", "dropped"), [(QWEN, False), ("microsoft-Phi-3.5-mini-instruct", True)])
+def test_a_template_that_drops_a_result_gets_a_note(name, dropped):
+    called = caller(QWEN).says(WRITTEN[QWEN])
+    messages = [{"role": "user", "content": "Hi"}, called.message, called.tool_calls[0].result_message("Sleet.")]
+    gen = caller(name).says("", messages, tools=None)
+    assert ("Sleet." not in gen.prompt) == ("results out of the prompt" in "".join(gen.notes)) == dropped
+
+
+@pytest.mark.parametrize(("name", "shown"), [(GPT_OSS, 'unit?: "C" | "F"'), (GEMMA, 'unit:{enum:[<|"|>C<|"|>')])
+def test_the_model_sees_the_type_of_an_optional_pydantic_field(name, shown):
+    forecast = pydantic.create_model("forecast", unit=(Literal["C", "F"] | None, None))
+    assert shown in caller(name).says("", tools=[forecast]).prompt
+    gen = caller(QWEN).says(tagged('{"name": "forecast", "arguments": {"unit": null}}'), tools=[forecast])
+    assert summary(gen) == [("forecast", {"unit": None}, None)]

@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _WORD = re.compile(r"[A-Za-z]+")
 _BARE_KEY = re.compile(r"""[^\s:=,{}()\[\]<'"](?:[^\n:=,{}()\[\]<'"]*[^\s:=,{}()\[\]<'"])?""")
 _PYTHON_STRING = re.compile(r"'(?:\\.|[^'\\])*'" r'|"(?:\\.|[^"\\])*"', re.DOTALL)
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 _CONSTANTS = {**_JSON_CONSTANTS, "True": True, "False": False, "None": None}
 _STRINGS = json.JSONDecoder(strict=False)  # models put real line breaks in strings
@@ -117,11 +118,17 @@ class JsonReader:
         if not self.text.startswith('"', self.at):
             return None
         try:
-            string, self.at = _STRINGS.raw_decode(self.text, self.at)
+            string, end = _STRINGS.raw_decode(self.text, self.at)
         except json.JSONDecodeError as error:
             reason = "a string is never closed" if error.pos == self.at else "a string has a bad escape"
             raise MalformedError(reason, error.pos) from None
-        return str(string)
+        return self._taken(string, end)
+
+    def _taken(self, string: str, end: int) -> str:
+        if _SURROGATE.search(string):  # no tokenizer would take it back
+            raise MalformedError("a string has half a character (a lone surrogate)", self.at)
+        self.at = end
+        return string
 
 
 class PythonReader(JsonReader):
@@ -151,8 +158,7 @@ class PythonReader(JsonReader):
                 string = ast.literal_eval(found[0].replace("\n", "\\n"))
         except (SyntaxError, ValueError):
             raise MalformedError("a string has a bad escape", self.at) from None
-        self.at = found.end()
-        return str(string)
+        return self._taken(string, found.end())
 
 
 class QuotedReader(PythonReader):

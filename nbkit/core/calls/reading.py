@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from nbkit.core.call_format import NAME, CallFormat, marker_pattern, marker_units, match, skip_space
+from nbkit.core.call_format import ID, NAME, CallFormat, marker_pattern, marker_units, match, skip_space
 from nbkit.core.calls.notations import JsonReader, MalformedError, Member, PythonReader, QuotedReader, expected
 from nbkit.core.calls.tagged_arguments import tagged_members
 from nbkit.core.calls.tool_call import ID_CHARS, ToolCall, Tools, misfit, new_id, parameters_of
@@ -45,12 +46,27 @@ def read_reply(
         prose.append(without_ending(known, text, said, start))
         said = at
     prose.append(slice(said, max(said, answer.stop)))
-    named = [each if _is_usable(each.id) else replace(each, id=new_id(salt, each.span, each.text)) for each in calls]
-    return Reply(named, [each for each in prose if text[each].strip()] if calls else [answer])
+    return Reply(_with_ids(calls, salt), [each for each in prose if text[each].strip()] if calls else [answer])
 
 
-def _is_usable(id: str) -> bool:
-    return len(id) == ID_CHARS and id.isalnum()
+def note_on_stray_call(answer: str, tools: Tools) -> str | None:
+    """For an answer in which no call was read. Models leave out a call's markers, or use another family's."""
+    names = "|".join(re.escape(tool["function"]["name"]) for tool in tools)
+    found = re.search(rf"""["']name["']\s*:\s*["']({names})["']|<function=({names})>|\A\s*\[?({names})\(""", answer)
+    return found and (
+        f"The answer seems to call {''.join(found.groups(''))}, but not in this model's format, so tool_calls is "
+        'empty. Pass tool_choice="required" (--tool-choice required) to hold it to that format.'
+    )
+
+
+def _with_ids(calls: list[ToolCall], salt: str) -> list[ToolCall]:
+    """A model's own id is kept if every template would take it, and no earlier call has it."""
+    named: dict[str, ToolCall] = {}
+    for call in calls:
+        is_usable = len(call.id) == ID_CHARS and call.id.isalnum() and call.id not in named
+        id = call.id if is_usable else new_id(salt, call.span, call.text)
+        named[id] = replace(call, id=id)
+    return list(named.values())
 
 
 @dataclass
@@ -152,7 +168,7 @@ class _CallReader:
             if any(named[group] != named[groups[0]] for group in groups):
                 raise MalformedError("it names two tools", named.end())
         if not found:
-            raise expected(" ".join(heads[0].replace(NAME, "NAME").split()), text, at)
+            raise expected(" ".join(heads[0].replace(NAME, "NAME").replace(ID, "ID").split()), text, at)
         return found.end()
 
     def _body(self, at: int, draft: _Draft) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from nbkit.core.errors import did_you_mean
+from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.filled import Span
 from nbkit.core.messages import Message, tool_result
 from nbkit.core.schemas.narrowing import with_nulls
@@ -56,7 +56,7 @@ class ToolCall:
     argument_spans: dict[str, Span] = field(default_factory=dict, repr=False)
 
     def result_message(self, value: Any) -> Message:
-        """The message that gives the model this call's result.
+        """The message that gives the model this call's result. A call that is not `readable` takes none.
 
         Args:
             value: What the tool returned: text, or anything that JSON can hold.
@@ -65,6 +65,11 @@ class ToolCall:
             >>> nbkit.ToolCall(name="weather", id="a1b2c3d4e").result_message({"degrees": 4})["content"]
             '{"degrees": 4}'
         """
+        if not self.readable:
+            raise InputError(
+                f"This call takes no result, since the model's turn has it only as text. {self.problem} "
+                "Generate again, or tell the model its problem in a user's message."
+            )
         return tool_result(self.id, self.name, value)
 
     def __str__(self) -> str:

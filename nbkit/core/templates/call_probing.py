@@ -47,6 +47,12 @@ def shows_tools(trial: Trial) -> bool:
     return _TOOL in trial(_USER_TURN, True, {"tools": TRIAL_TOOLS})
 
 
+def drops_calls(trial: Trial) -> bool:
+    """Whether it takes a conversation with a call and its result, but leaves either out."""
+    text = trial(answered_call(), True, {"tools": TRIAL_TOOLS})
+    return bool(text) and not (_VALUE in text and _RESULT in text)
+
+
 def calling(*arguments: Any) -> list[Message]:
     """A test conversation that ends in a call for each of these."""
     functions = ({"name": _TOOL, "arguments": each} for each in arguments)

@@ -11,7 +11,7 @@ from nbkit.core.call_format import CallFormat
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Message, as_parts, is_continued, thought_of
-from nbkit.core.templates.call_probing import probe_calls, shows_tools
+from nbkit.core.templates.call_probing import drops_calls, probe_calls, shows_tools
 from nbkit.core.templates.probing import Reasoning, Variables, effort_variables, on_own_lines, probe
 from nbkit.core.thinking import ReplyFormat, ends_with, format_after, holds_thought
 
@@ -58,6 +58,10 @@ class ChatFormat(ABC):
     @cached_property
     def takes_tools(self) -> bool:
         return shows_tools(self.trial)
+
+    @cached_property
+    def drops_calls(self) -> bool:
+        return drops_calls(self.trial)
 
     @cached_property
     def calls(self) -> CallFormat | None:
