@@ -139,8 +139,11 @@ class OptionScorer:
         own = spelt(value.value)
         texts = {option: text[value.start : value.end] if option == own else option for option in options}
         ordered = sorted(texts.values())
-        # 1 begins 10, so there the token after a value is part of scoring it whole.
-        more = any(longer.startswith(shorter) for shorter, longer in pairwise(ordered))
+        # 1 begins 10, and "a" may share a token with its comma where null does not. Then all are scored with it.
+        more = any(longer.startswith(shorter) for shorter, longer in pairwise(ordered)) or any(
+            self._path(lead + written, following, False) == self._path(lead + written, following, True)
+            for written in ordered
+        )
         paths = {option: self._path(lead + written, following, more) for option, written in texts.items()}
         before = self._ids(first)
         if not all(paths.values()):

@@ -14,17 +14,20 @@ def record(**properties):
 
 
 def shares(model, tokenizer, answer, key, options):
-    """Of the first field with this key. Each option is put in the answer, and read up to its last character."""
+    """Of the first field with this key. Each option is put in the answer, and read up to its last character.
+
+    If some option's last token holds the next character too, all are read up to that one.
+    """
     start = answer.text.index(f'"{key}":') + len(key) + 3
     start += len(answer.text[start:]) - len(answer.text[start:].lstrip())
-    end, totals = json.JSONDecoder().raw_decode(answer.text, start)[1], []
+    end, splits = json.JSONDecoder().raw_decode(answer.text, start)[1], []
     for option in options:
         before = answer.prompt + answer.text[:start] + json.dumps(option, ensure_ascii=False)
         encoded = tokenizer(before + answer.text[end:], add_special_tokens=False, return_offsets_mapping=True)
-        ids = [
-            token for token, (at, _) in zip(encoded.input_ids, encoded.offset_mapping, strict=True) if at < len(before)
-        ]
-        totals.append(sum(expected.logprobs(model, ids)))
+        starts = [at - len(before) for at, _ in encoded.offset_mapping]
+        splits.append(list(zip(encoded.input_ids, starts, strict=True)))
+    more = any(all(at != 0 for _, at in split) for split in splits)
+    totals = [sum(expected.logprobs(model, [token for token, at in split if at < more])) for split in splits]
     return dict(zip(options, torch.tensor(totals).softmax(0).tolist(), strict=True))
 
 
