@@ -114,8 +114,12 @@ class Draws(NamedTuple):
         equal: dict[object, list[Row]] = {}
         for each in samples:
             equal.setdefault((each.output, each.stop_reason, each.error, repr(each.tool_calls)), []).append(each)
-        rows = [replace(group[0], generated_tokens=total_tokens(group)) for group in equal.values()]
+        rows = [replace(group[0], generated_tokens=_total_tokens(group)) for group in equal.values()]
         return cls(rows, [len(group) for group in equal.values()])
+
+    def standing_for_all(self, at: int) -> Row:
+        """One of the rows, with the seed that draws them all again and the sum of their tokens."""
+        return replace(self.rows[at], seed=self.rows[0].seed, generated_tokens=_total_tokens(self.rows))
 
     def to_json(self) -> dict[str, Any]:
         return {"samples": [{"count": n, **row.to_json()} for row, n in zip(self.rows, self.counts, strict=True)]}
@@ -128,7 +132,7 @@ class Draws(NamedTuple):
         return draws
 
 
-def total_tokens(rows: Iterable[Row]) -> int | None:
+def _total_tokens(rows: Iterable[Row]) -> int | None:
     counts = [row.generated_tokens for row in rows]
     return None if None in counts else sum(filter(None, counts))
 

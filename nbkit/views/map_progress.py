@@ -91,8 +91,13 @@ class MapProgress:
             notes.append(f"A field makes way for a column of the same name: {_excerpt(', '.join(renamed), 300)}.")
         if layout.fields and (old := sum(bool(row and not row.error and row.field_probs is None) for row in self.rows)):
             notes.append(
-                f"An earlier release saved {counted(old, 'row')} without the fields' probabilities. "
+                f"An earlier version saved {counted(old, 'row')} without the fields' probabilities. "
                 "To get them, name a new checkpoint."
+            )
+        if unknown := sum(_lacks_a_probability(row) for row in self.rows if row and not row.error):
+            notes.append(
+                f"In {counted(unknown, 'row')} a field has no probability, as is usual on a server. "
+                "For the cause, generate one such answer and read the notes in its fields."
             )
         return notes
 
@@ -254,6 +259,10 @@ class MapView:
         tokens = run.tokens and counted(run.tokens, "token")
         samples = run.layout.samples and f"{counted(run.layout.samples, 'sample')} a row"
         return footer_line(run.model, [samples, seed_fact(run.layout.config), pace, tokens, duration(run.elapsed_s())])
+
+
+def _lacks_a_probability(row: Row) -> bool:
+    return any(map(math.isnan, (row.field_probs or {}).values()))
 
 
 def duration(seconds: float) -> str:

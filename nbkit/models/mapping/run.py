@@ -36,7 +36,7 @@ class MapRun:
     """The constructor checks the arguments, and starts nothing.
 
     `config` is checked already. The model must honour the options that were `asked` for, and may leave out the rest.
-    No field's column gets the name of one of the frame's, or one that is `taken`.
+    No field's column gets the name of one of the frame's, of its index, or one that is `taken`.
     """
 
     def __init__(
@@ -160,4 +160,6 @@ def _for_rows(config: GenerationConfig, voting: Voting | None, asked: Collection
 def _layout(
     frame: pd.DataFrame, config: GenerationConfig, voting: Voting | None, taken: Collection[str] = ()
 ) -> FrameLayout:
-    return FrameLayout(config, voting.samples if voting else None, [*taken, *map(str, as_frame(frame).columns)])
+    frame = as_frame(frame)
+    names = [*taken, *map(str, frame.columns), *(str(name) for name in frame.index.names if name is not None)]
+    return FrameLayout(config, voting.samples if voting else None, names)

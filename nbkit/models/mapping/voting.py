@@ -13,7 +13,7 @@ from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.tokens import StopReason
 from nbkit.models.seeding import checked_count
 from nbkit.results.field_columns import field_columns
-from nbkit.results.rows import Draws, Row, Tally, parsed_value, total_tokens
+from nbkit.results.rows import Draws, Row, Tally, parsed_value
 from nbkit.results.votes import CUT_OFF, answer_keys, calls_key, json_key, vote, voters
 
 VoteKey: TypeAlias = Callable[[int, str], object]
@@ -37,19 +37,19 @@ class Voting:
         return cls(checked_count("samples", samples), None if vote_on is None else _key(vote_on, config))
 
     def winner(self, position: int, draws: Draws, config: GenerationConfig) -> Row:
-        """The first sample of the largest group, with the seed and the tokens of them all."""
+        """The first sample of the largest group. If `key` fails, the first of all, with that error."""
         endings = [_ending(row, config) for row in draws.rows]
         able = [row if votes else None for row, votes in zip(draws.rows, voters(endings), strict=True)]
         try:
             groups = vote(self._keys(position, able, config)).groups
         except Exception as error:  # the caller's function may raise anything
-            return Row.failed(f"vote_on failed ({type(error).__name__}: {error})")
+            cause = f"vote_on failed ({type(error).__name__}: {error}). To abstain, it must return None."
+            return replace(draws.standing_for_all(0), stop_reason=StopReason.ERROR.value, error=cause)
         sizes = {group[0]: sum(draws.counts[at] for at in group) for group in groups}
         best = max(sorted(sizes), key=sizes.__getitem__, default=0)
         cut_off = sum(n for row, n in zip(draws.rows, draws.counts, strict=True) if row.stop_reason in CUT_OFF)
         tally = Tally(sizes.get(best, 0), sum(sizes.values()), cut_off)
-        row = draws.rows[best]
-        return replace(row, seed=draws.rows[0].seed, generated_tokens=total_tokens(draws.rows), tally=tally)
+        return replace(draws.standing_for_all(best), tally=tally)
 
     def _keys(self, position: int, rows: list[Row | None], config: GenerationConfig) -> list[object]:
         """If every sample abstains, their whole answers are compared."""

@@ -106,12 +106,19 @@ def test_names_never_clash_so_the_result_joins_its_frame(schema, names):
     ]
 
 
+def test_a_field_makes_way_for_the_index():
+    frame = pd.DataFrame({"id": [7], "reply": ['{"id": 8}']}).set_index("id")
+    result = reciting().map(frame, "{{reply}}", schema=of("id"), seed=0).reset_index()
+    assert result.loc[0, ["id", "field_id"]].tolist() == [7, 8]
+
+
 def test_evaluate_keeps_its_own_columns_and_the_inputs():
     reply = json.dumps({"score": 7, "references": 8, "reply": 9})
     frame, schema = pd.DataFrame({"reply": [reply], "answer": [reply]}), of("score", "references", "reply")
     result = nbkit.evaluate(reciting(), frame, "{{reply}}", schema=schema, seed=0)
     assert result.to_frame().loc[0, ["reply", "score", "field_score", "field_reply"]].tolist() == [reply, 1, 7, 9]
     assert "score is in field_score" in result.notes[0]
+    assert "In 1 row a field has no probability" in result.notes[1]
 
 
 def test_rows_from_before_there_were_fields_resume_without_probabilities(tmp_path):

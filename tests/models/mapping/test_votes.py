@@ -100,6 +100,10 @@ def test_a_row_without_a_vote_says_why(replies, options, error):
     assert pd.isna(row.agreement)
 
 
+def test_a_failed_function_loses_neither_the_text_nor_the_count():
+    assert voted("1|a", vote_on=int)[["output", "generated_tokens"]].tolist() == ["1", 2]
+
+
 def test_a_drawn_seed_gives_the_rows_samples_again():
     llm = hashing(n_sequences=4).llm()
     result = llm.map(LETTERS, "{{text}}", samples=30, max_tokens=1)
