@@ -115,6 +115,14 @@ def test_options_are_scored_whole_and_other_values_among_what_was_allowed():
     assert probabilities(root) == pytest.approx({"": 0.1 / 1.1}, abs=1e-3)
 
 
+def test_null_is_scored_with_the_bracket_that_a_string_has_in_its_last_token():
+    vocabulary = ByteVocabulary([b'"}'])
+    vocabulary.encode = lambda text, **_: [byte or END + 1 for byte in text.replace('"}', "\0").encode()]
+    llm = ScriptedEngine(vocabulary, lambda *_: np.zeros(258)).llm()
+    answer = llm.generate("x", schema=record(a={"enum": ["ab", None]}) | {"additionalProperties": False}, temperature=0)
+    assert probabilities(answer) == pytest.approx({"a": 258 / 259}, abs=0.005)  # four even tokens against five
+
+
 def test_a_member_of_any_type_has_a_probability_for_a_table():
     digits = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 1}, "minItems": 2, "maxItems": 2}
     answer = unigram().llm().generate("x", schema=record(**{"a.b": AB, "d": digits}), temperature=0)
