@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from nbkit.core import interrupts
 from nbkit.core.audio import Audio
+from nbkit.core.calls.reading import note_on_stray_call
 from nbkit.core.config import GenerationConfig
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message
@@ -252,7 +253,10 @@ class GenerationJob(Job):
                 choice_probs=self.choice_probs,
                 notes=(*self.notes, *([f"Drafting spared {self.drafted:,} steps."] if self.drafted > 1 else [])),
             )
-        return answer if answer.answered or not tokens else replace(answer, notes=(*answer.notes, unanswered(answer)))
+        note = None if answer.answered or not tokens else unanswered(answer)
+        if self.config.tools and self.reply_format.calls and not (note or answer.tool_calls):
+            note = note_on_stray_call(answer.answer, self.config.tools)
+        return replace(answer, notes=(*answer.notes, note)) if note else answer
 
     def _tick(self) -> float:
         now = self.elapsed()

@@ -358,6 +358,21 @@ def test_an_id_that_the_model_repeats_is_replaced():
     assert first.id == "abcdefghi" != second.id
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "noted"),
+    [
+        (QWEN, WRITTEN[QWEN].replace("<tool_call>", "```json").replace("</tool_call>", "```"), True),
+        (CODER, WRITTEN[CODER].removeprefix("<tool_call>"), True),
+        (LLAMA, '[weather(city="Oslo")]', True),
+        (LLAMA, "The weather(!) is fine.", False),
+    ],
+)
+def test_a_call_without_its_markers_gets_a_note(name, text, noted):
+    gen = caller(name).says(text)
+    assert (gen.tool_calls, gen.answer, "seems to call weather" in "".join(gen.notes)) == ([], text, noted)
+    assert caller(name).says(text, tool_choice="none").notes == ()
+
+
 @pytest.mark.parametrize(("name", "dropped"), [(QWEN, False), ("microsoft-Phi-3.5-mini-instruct", True)])
 def test_a_template_that_drops_a_result_gets_a_note(name, dropped):
     called = caller(QWEN).says(WRITTEN[QWEN])
