@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from nbkit.core.filled import Span
 
 _CLOSERS = r"""["'”’»)\]*_」』）]{0,4}"""
-_SENTENCE_END = re.compile(rf"[.!?…]{_CLOSERS}(?=\s)|[。！？।؟](?![。！？]){_CLOSERS}|\n")
+_CITATIONS = r"(?:\[[\w ,–^-]{1,20}\]){0,9}"
+_SENTENCE_END = re.compile(rf"[.!?…]{_CLOSERS}{_CITATIONS}(?=\s)|[。！？।؟](?![。！？]){_CLOSERS}|\n")
 _NEVER_LAST = re.compile(r"(?<!\w)(?:Mr|Mrs|Ms|Dr|Prof|Mt|Fig|Eq|Vol|vs|cf|approx|e\.g|i\.e)\.\Z")
 _INITIALS = re.compile(r"(?<![\w'’])(?:St|Jr|Sr|[A-Z]|(?:[A-Za-z]\.)+[A-Za-z])\.\Z")
 # These often end a sentence too, so they do unless a small letter or a digit follows.
 _MAYBE_LAST = re.compile(
     r"(?:(?<!\w)(?:etc|al|Inc|Ltd|Co|No|pp?|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|[ap]\.m)\.|\.\.\.|…|[.!?][\"'”’»)])\Z"
 )
-_LIST_NUMBER = re.compile(r"\s*(?:\d{1,3}|[a-z])\.")
+_LIST_NUMBER = re.compile(r"\s*(?:#+ )?[*_]{0,2}(?:\d{1,3}|[A-Za-z])\.[*_]{0,2}")
 _GOES_ON = re.compile(r"[ \t]*[a-z\d]")
 _NEW_SENTENCE = re.compile(r"\s+(?:The|It|This|That|They|He|She|We|There|What|Which|Who|How|Why|Is|In|Then)\b")
 _WRAPPED = re.compile(r"[^\n]{39}[\w,;][ \r]{0,2}\n[ \t]*[a-z](?![.)]|\w*\s*[:=(])")
@@ -55,13 +56,11 @@ def _ends_sentence(text: str, start: int, found: re.Match[str]) -> bool:
     if found[0] == "\n":
         return not any(_WRAPPED.match(text, at) for at in range(max(0, end - 43), end - 40))
     recent = max(start, end - 16)
-    if _NEVER_LAST.search(text, recent, end):
+    if _NEVER_LAST.search(text, recent, end) or (recent == start and _LIST_NUMBER.fullmatch(text, start, end)):
         return False
     if _MAYBE_LAST.search(text, recent, end):
         return not _GOES_ON.match(text, end)
-    if _INITIALS.search(text, recent, end):
-        return bool(_NEW_SENTENCE.match(text, end))
-    return not (recent == start and _LIST_NUMBER.fullmatch(text, start, end))
+    return not _INITIALS.search(text, recent, end) or bool(_NEW_SENTENCE.match(text, end))
 
 
 def _between(text: str, cuts: Iterable[int]) -> Iterator[Span]:

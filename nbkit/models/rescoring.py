@@ -21,7 +21,7 @@ from nbkit.core.options import derive
 from nbkit.core.tokens import StopReason, Token
 from nbkit.decoding.control_tokens import as_reply
 from nbkit.decoding.jobs import ScoringJob
-from nbkit.decoding.prompts import PromptEncoder
+from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder
 from nbkit.engines.engine_runner import EngineRunner
 from nbkit.models.client import LLMClient
 from nbkit.models.partial import Kept, keeping
@@ -53,8 +53,8 @@ class Rescorer:
         self._client, self._gen, self._runner = client, gen, client.runner()
         self._offsets = [token.offset for token in gen.tokens]
         self.tokens = [token.text for token in gen.tokens]
-        for kind in ("image", "audio"):
-            if gen.images if kind == "image" else gen.audio:
+        for kind, media in (("image", gen.images), ("audio", gen.audio)):
+            if media:
                 client.reader().require(kind)
         reads_ids = isinstance(self._runner, EngineRunner) or not (gen.images or gen.audio)
         self._encoder = self._runner.encoder if reads_ids else None
@@ -68,12 +68,21 @@ class Rescorer:
             return self._by_token(_scored(job))
         if prompt == "" and (config.raw or not encoder.has_template):
             return self.after_ids(_empty_text(encoder))
-        self._client.prepare_template(prompt, config)
-        return self.after_ids(encoder.encode(prompt, config).ids, resumes=resumes)
+        return self.after_ids(self._encoded(encoder, prompt, config).ids, resumes=resumes)
+
+    def rendered(self, prompt: Prompt, config: GenerationConfig) -> str | None:
+        """The prompt in its chat template, or `None` if none is applied here. The template may refuse it."""
+        if self._encoder is None or config.raw or not self._encoder.has_template:
+            return None
+        return self._encoded(self._encoder, prompt, config).text
 
     def after_ids(self, ids: list[int], *, resumes: bool = False) -> NDArray[np.float64]:
         job = self._runner.start_scoring_ids([*ids, *self._ids], len(ids), resumes=resumes)
         return np.array([_logprob(token) for token in _scored(job)])
+
+    def _encoded(self, encoder: PromptEncoder, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
+        self._client.prepare_template(prompt, config)
+        return encoder.encode(prompt, config)
 
     def _answer_ids(self, encoder: PromptEncoder) -> list[int]:
         gen, vocabulary = self._gen, encoder.vocabulary

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import os
+import re
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _VERSION = 1
 _ARRAYS = ("token_logprobs", "token_drops", "token_alone")
+_IN_WORD = re.compile(r"[^\W\u3040-\u9fff]{2}")
 MATTERS = math.log(2)
 """The least drop, in nats, that makes a part a source: without it, the text has half its probability."""
 
@@ -143,7 +145,7 @@ class Attribution(Displayed):
         """A DataFrame with a row for each part.
 
         Returns:
-            The columns `part`; its `message` (from 0) and that one's `role`; `drop` and `alone` (nats); and `token`,
+            The columns `part`; its `message` (from 0) and that one's `role`; `drop` and `alone` (nats); and `word`,
             the one of the answer that the part changes most.
 
         Examples:
@@ -153,12 +155,12 @@ class Attribution(Displayed):
         """
         import pandas as pd
 
-        placed = {segment.part: segment for segment in self._segments}
+        placed, words = {segment.part: segment for segment in self._segments}, most_changed(self)
         rows = [
-            (text, placed[part].message, placed[part].role, drop, alone, most_changed(self, part))
-            for part, (text, drop, alone) in enumerate(zip(self.parts, self.drops, self.alone, strict=True))
+            (text, placed[part].message, placed[part].role, *found)
+            for part, (text, *found) in enumerate(zip(self.parts, self.drops, self.alone, words, strict=True))
         ]
-        return pd.DataFrame(rows, columns=["part", "message", "role", "drop", "alone", "token"])
+        return pd.DataFrame(rows, columns=["part", "message", "role", "drop", "alone", "word"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this attribution as versioned JSON, with its prompt and images.
@@ -224,12 +226,21 @@ def text_over(attribution: Attribution, tokens: range) -> str:
     return "".join(attribution.tokens[tokens.start : tokens.stop])
 
 
-def most_changed(attribution: Attribution, part: int) -> str | None:
-    """The token that loses most without this part; or, if the part opposes the answer, that gains most."""
-    drops = attribution.token_drops[part]
-    return (
-        None if np.isnan(total := drops.sum()) else attribution.tokens[int((drops if total >= 0 else -drops).argmax())]
-    )
+def word_drops(attribution: Attribution) -> tuple[list[range], NDArray[np.float32]]:
+    """The tokens of each word of the answer, and what it loses without each part, of shape (parts, words)."""
+    pairs = enumerate(pairwise(attribution.tokens), 1)
+    starts = [0, *(at for at, (last, token) in pairs if not _IN_WORD.fullmatch(last[-1:] + token[:1]))]
+    words = [range(*ends) for ends in pairwise([*starts, len(attribution.tokens)])]
+    return words, np.add.reduceat(attribution.token_drops, starts, axis=1)
+
+
+def most_changed(attribution: Attribution) -> list[str | None]:
+    """For each part, the word that loses most without it; or, if the part opposes the answer, that gains most."""
+    words, by_part = word_drops(attribution)
+    return [
+        None if np.isnan(total) else text_over(attribution, words[(drops if total >= 0 else -drops).argmax()])
+        for drops, total in zip(by_part, attribution.drops, strict=True)
+    ]
 
 
 def sources_of(attribution: Attribution) -> list[Source]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +18,7 @@ from nbkit.results.attribution import (
     most_changed,
     prompt_of,
     sources_of,
+    word_drops,
 )
 from nbkit.results.display import view_of
 from nbkit.views import grids, heatmap, markup
@@ -35,7 +35,6 @@ _LEAST_RANGE = 2.0  # nats; so that a prompt of nothing but noise stays pale
 _WORD_MATTERS, _FULL_TINT = math.log(5), 10.0
 _STRONGEST, _MOST_SENTENCES, _MOST_MARKED, _MOST_PICTURES = 6, 40, 150, 12
 _PROMPT_CHARS, _CELL_CHARS, _SENTENCE_TOKENS = 30_000, 160, 80
-_IN_WORD = re.compile(r"[^\W\u3040-\u9fff]{2}")
 _ABOUT = (
     "Drop is the logprob, in nats, that the answer loses when a part is deleted. "
     "Alone is what it gains from only that part, against none. "
@@ -48,8 +47,10 @@ def attribution_view(why: Attribution) -> View:
     drops = why.drops
     top = max(_LEAST_RANGE, float(np.abs(drops[np.isfinite(drops)]).max(initial=0)))
     sources, strongest = sources_of(why), _strongest(why)
+    left_out, half = max(0, len(sources) - _MOST_SENTENCES), _MOST_SENTENCES // 2
+    del sources[half : half + left_out]  # the end stays, since after a thought it is the answer
     by_token = _token_sources(why, sources)
-    named = {*strongest, *by_token, *(source.part for source in sources[:_MOST_SENTENCES])}
+    named = {*strongest, *by_token, *(source.part for source in sources)}
     scored = int((~np.isnan(drops)).sum() + (~np.isnan(why.alone)).sum())
     state = _state(why, scored)
     ticks = [(_signed(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
@@ -60,7 +61,7 @@ def attribution_view(why: Attribution) -> View:
     html += [_prompt(why, top, named), legend]
     text = [*why.notes, state]
     if strongest:
-        answer, parts = _answer(why, sources, by_token), _ranking(why, strongest, top)
+        answer, parts = _answer(why, sources, by_token, left_out), _ranking(why, strongest, top)
         html += [heading("Where the answer came from"), answer.html]
         html += [heading("The parts that matter most"), parts.html, block(_ABOUT, f"{QUIET};margin-top:6px")]
         text += [answer.text, parts.text, _ABOUT]
@@ -78,10 +79,10 @@ def _state(why: Attribution, scored: int) -> str:
     against = f" Part {least + 1} opposes it: without that, it is {_times(-drops[least])} as likely."
     against *= bool(drops[least] <= -MATTERS)
     if drops[most] >= MATTERS:
-        token = cited(most_changed(why, most) or "")
+        word = most_changed(why)[most] or ""
         return (
             f"The answer rests most on part {most + 1}, which makes it {_times(drops[most])} as likely. "
-            f"The token that needs it most is {token}.{against}"
+            f"The word that needs it most is {cited(word.strip() or word)}.{against}"
         )
     enough = np.flatnonzero(why.alone >= max(MATTERS, np.nan_to_num(why.alone).max() / 2))
     twice = f" Each of parts {', '.join(str(part + 1) for part in enough[:_STRONGEST])} supports it alone."
@@ -100,7 +101,7 @@ def _strongest(why: Attribution) -> list[int]:
 def _prompt(why: Attribution, top: float, named: set[int | None]) -> str:
     segments, images = prompt_of(why)
     pictures, drops, alone = iter(images[:_MOST_PICTURES]), why.drops, why.alone
-    fits = sum(len(each.text) for each in segments) <= _PROMPT_CHARS
+    words, fits = most_changed(why), sum(len(each.text) for each in segments) <= _PROMPT_CHARS
     longest = _PROMPT_CHARS if fits else max(40, _PROMPT_CHARS // len(segments))
 
     def span(segment: Segment) -> str:
@@ -111,7 +112,7 @@ def _prompt(why: Attribution, top: float, named: set[int | None]) -> str:
         style = UNKNOWN if math.isnan(drops[part]) else _tint(float(drops[part]) / top)
         style += ";display:inline-block;padding:5px;margin:2px" * (segment.kind == "image")
         details = f"part {part + 1}\ndrop\t{_signed(drops[part])}\nalone\t{_signed(alone[part])}"
-        details += f"\nmost for\t{markup.quoted(token)}" if (token := most_changed(why, part)) else ""
+        details += f"\nmost for\t{markup.quoted(word[:_CELL_CHARS])}" if (word := words[part]) else ""
         return f"{label}<span{painted(style)} title={attribute(details)}>{content}<i title></i></span>"
 
     turns = [(role, "".join(map(span, group))) for (_, role), group in groupby(segments, lambda each: each[:2])]
@@ -128,27 +129,29 @@ def _content(segment: Segment, pictures: Iterator[Image], longest: int) -> str:
     return escape(text if len(text) <= longest else f"{text[: longest // 2]} … {text[-longest // 2 :]}")
 
 
-def _answer(why: Attribution, sources: list[Source], by_token: list[int | None]) -> View:
+def _answer(why: Attribution, sources: list[Source], by_token: list[int | None], left_out: int) -> View:
     rows, lines = [[quiet(name) for name in ("sentence", "main source", "drop")]], [["sentence", "main source", "drop"]]
-    for tokens, part, drop, _ in sources[:_MOST_SENTENCES]:
+    for tokens, part, drop, _ in sources:
         source = "no single part" if part is None else f"{part + 1}  {_short(why.parts[part])}"
         shown, sentence = quiet(source) if part is None else _named(why, part), _sentence(why, tokens, by_token)
         rows.append([sentence.html, shown, "" if part is None else _signed(drop)])
         lines.append([_short(sentence.text, 72), _short(source, 36), rows[-1][2]])
-    left = len(sources) - _MOST_SENTENCES
-    rest = [f"and {counted(left, 'more sentence')}, in .sources"] if left > 0 else []
+    if left_out:
+        gap = f"… {counted(left_out, 'more sentence')}, in .sources"
+        rows.insert(1 + len(sources) // 2, [quiet(gap), "", ""])
+        lines.insert(1 + len(sources) // 2, [gap, "", ""])
     table = markup.table(rows, cell="vertical-align:baseline", widths=("52%", "38%", "10%"))
-    return View(table + markup.notes(rest), "\n".join([markup.aligned(lines), *rest]))
+    return View(table, markup.aligned(lines))
 
 
 def _token_sources(why: Attribution, sources: list[Source]) -> list[int | None]:
-    """For each token of the sentences that are shown, the part that its word needs most, if it needs one much."""
-    tokens = why.tokens[: sources[:_MOST_SENTENCES][-1].tokens.stop]
-    begins = [True, *(not _IN_WORD.fullmatch(last[-1:] + token[:1]) for last, token in pairwise(tokens))]
-    drops = np.nan_to_num(np.add.reduceat(why.token_drops[:, : len(tokens)], np.flatnonzero(begins), 1), nan=-np.inf)
-    needs, parts = drops.max(axis=0), drops.argmax(axis=0).tolist()
+    """For each token, the part that its word needs most, if it needs one much and is in one of these sentences."""
+    words, drops = word_drops(why)
+    drops, shown = np.nan_to_num(drops, nan=-np.inf), {token for source in sources for token in source.tokens}
+    needs = np.where([word.start in shown for word in words], drops.max(axis=0), 0)
+    parts = drops.argmax(axis=0).tolist()
     marked = {word for word in np.argsort(-needs)[:_MOST_MARKED].tolist() if needs[word] >= _WORD_MATTERS}
-    return [parts[word] if word in marked else None for word in (np.cumsum(begins) - 1).tolist()]
+    return [parts[word] if word in marked else None for word, tokens in enumerate(words) for _ in tokens]
 
 
 def _sentence(why: Attribution, tokens: range, by_token: list[int | None]) -> View:

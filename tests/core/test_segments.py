@@ -24,6 +24,8 @@ def pieces(unit, text):
         "See example.com/a.b?c=d now.| Wait... what?!| Yes.",
         "今日は晴れです。|「本当？」|はい！",
         "वह आया।| मैं गया।",
+        "He was born in 1990.[1][note 2]| He died.| [3] She did not.",
+        "Which?|\nA. The cat|\n**2. Dogs**|\n## 3. Birds",
         "It was 1890.| 20 ships came.",
     ],
 )

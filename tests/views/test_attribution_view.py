@@ -17,7 +17,7 @@ def test_each_sentence_names_its_source_and_an_opposing_part_is_blue():
     assert why.sources["sentence"].tolist() == ["They purr.", "They bark.", "Ok"]
     assert why.sources["part"].tolist()[:2] == [0, 1]
     assert why.sources["source"].isna().tolist() == [False, False, True]
-    assert why.to_frame()["token"].tolist() == [" purr", " bark", "They"]
+    assert why.to_frame()["word"].tolist() == [" purr", " bark", "They"]
     view = draw(why)
     assert "part 1, which makes it 150 times as likely" in view.text
     assert "They purr[1]." in view.text
@@ -25,6 +25,13 @@ def test_each_sentence_names_its_source_and_an_opposing_part_is_blue():
     assert "Part 3 opposes it: without that, it is 2.5 times as likely" in view.text
     colours = [span.split("background:#")[1][:6] for span in view.html.split("<span") if "title='part" in span]
     assert [int(colour[:2], 16) > int(colour[4:], 16) for colour in colours] == [True, True, False]
+
+
+def test_a_word_is_named_whole_and_a_long_answer_keeps_its_end():
+    why = attribution(["a"], [*[" Hm", "."] * 50, " B", "isc", "uit"], [[*[0] * 100, 1, 3, 1]])
+    text = draw(why).text
+    assert "needs it most is “Biscuit”" in text
+    assert "Biscuit[1]" in text.partition("11 more sentences")[2]
 
 
 def test_a_fact_that_is_stated_twice():

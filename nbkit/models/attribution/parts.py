@@ -75,7 +75,8 @@ class SplitPrompt:
         """The parts' numbers, as they follow each other in the prompt."""
         return [part for places in self._by_item for *_, part in places]
 
-    def without(self, removed: Collection[int]) -> Prompt:
+    def without(self, removed: Collection[int], filler: str = "") -> Prompt:
+        """An earlier turn of the assistant's that would be left empty has `filler`."""
         contents: list[list[Part]] = [[] for _ in self._messages]
         for item, places in zip(self._items, self._by_item, strict=True):
             cuts = [(start, end) for start, end, part in places if part in removed]
@@ -85,6 +86,9 @@ class SplitPrompt:
             elif not cuts:
                 contents[item.message].append({"type": item.kind, item.kind: item.value})
         messages = list(map(_with_content, self._messages, contents))
+        for message, before in zip(messages[:-1], self._messages, strict=False):
+            if message["role"] == "assistant" and before["content"] and not message["content"]:
+                message["content"] = filler
         first, *others = messages
         plain = not others and first.keys() == {"role", "content"} and first["role"] == "user"
         return first["content"] if plain and isinstance(first["content"], str) else messages
@@ -106,7 +110,7 @@ class SplitPrompt:
             if item.kind != "text":
                 places.append(_Place(number, 0, len(item.text)))
                 continue
-            for start, end in _outside(self._control_tokens(item.text), len(item.text)):
+            for start, end in _outside(self._control_tokens(item), len(item.text)):
                 places += [_Place(number, start + a, start + b) for a, b in SPLITTERS[unit](item.text[start:end])]
         if not places:
             raise InputError(
@@ -121,10 +125,12 @@ class SplitPrompt:
             )
         return places
 
-    def _control_tokens(self, text: str) -> list[Span]:
-        """Those that were typed into a raw prompt, where they stand in for a template."""
-        typed = re.finditer(rf"{TURN.pattern}|</?s>", text) if self.config.raw else ()
-        data = spans_of(text)
+    def _control_tokens(self, item: _Item) -> list[Span]:
+        """Those that stand in for a template in a raw prompt, and the tags of a thought in the assistant's turn."""
+        if not (self.config.raw or self._messages[item.message]["role"] == "assistant"):
+            return []
+        typed = re.finditer(rf"{TURN.pattern}|</?s>|</?think>" if self.config.raw else "</?think>", item.text)
+        data = spans_of(item.text)
         return [each.span() for each in typed if not any(a < each.end() and each.start() < b for a, b in data)]
 
     def _find(self, pieces: list[str]) -> list[_Place]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ from nbkit.results.generation import Generation
 from nbkit.views.attribution import attribution_view
 from nbkit.views.live import LiveOutput
 
+_NOT_REMOVABLE = (
+    "The prompt cannot be scored with parts removed. Pass a list as parts, which leaves some of each message in place."
+)
+
 
 def attribute(
     client: LLMClient, gen: Generation, parts: object, output: LiveOutput, store: Callable[[Attribution], object]
@@ -27,6 +31,9 @@ def attribute(
     prompt, raw = asked(gen, client.runner().encoder)
     split = SplitPrompt(prompt, derive(gen.config, raw=raw), how)
     order, shape = split.in_order(), (len(split.parts), len(rescorer.tokens))
+    notes = list(_notes(client, gen, rescorer.rendered(split.without(()), split.config)))
+    if filler := _filler(rescorer, split):
+        notes.append("The chat template refuses an empty turn of the assistant's, so a space is left in one.")
     result = Attribution(
         parts=split.parts,
         tokens=rescorer.tokens,
@@ -34,7 +41,7 @@ def attribute(
         token_drops=np.full(shape, np.nan, np.float32),
         token_alone=np.full(shape, np.nan, np.float32),
         model=client.info,
-        notes=() if gen.model.label == client.info.label else (f"The answer is from {gen.model.label}.",),
+        notes=tuple(notes),
         _segments=split.segments(),
         _images=gen.images,
     )
@@ -43,12 +50,11 @@ def attribute(
         if output.due:
             output.update(attribution_view(result))
         try:
-            return rescorer.after(split.without(removed), split.config, resumes=bool(removed))
+            return rescorer.after(split.without(removed, filler), split.config, resumes=bool(removed))
         except InputError as error:
             if not removed or client.closed:
                 raise
-            cure = "Pass a list as parts, which leaves some of each message in place."
-            raise InputError(f"The prompt cannot be scored with parts removed. {cure} The cause: {error}") from None
+            raise InputError(f"{_NOT_REMOVABLE} The cause: {error}") from None
 
     def keep(ended: Attribution) -> None:
         client.last_attribution = ended
@@ -62,3 +68,30 @@ def attribute(
         for part in order:
             result.token_alone[part] = without(set(order) - {part}) - nothing
     return kept.result
+
+
+def _filler(rescorer: Rescorer, split: SplitPrompt) -> str:
+    """What the chat template needs in a turn of the assistant's that has lost all its parts. Mistral's need some."""
+    for filler in ("", " "):
+        try:
+            rescorer.rendered(split.without(range(len(split.parts)), filler), split.config)
+        except InputError as error:
+            cause = str(error)
+        else:
+            return filler
+    raise InputError(f"{_NOT_REMOVABLE} The cause: {cause}")
+
+
+def _notes(client: LLMClient, gen: Generation, rendered: str | None) -> Iterator[str]:
+    if gen.model.label != client.info.label:
+        yield f"The answer is from {gen.model.label}."
+    if rendered is not None and gen.prompt_ids and not (gen.images or gen.audio) and rendered != gen.prompt:
+        yield (
+            "The chat template now gives another prompt than the answer had, perhaps with another date. "
+            "The numbers are for the new one."
+        )
+    if gen.thinking and gen.answered:
+        yield (
+            "The thought is scored as it was written, so the answer may need it more than any part. "
+            "Look at the thought's sources too, or generate with think=False."
+        )

@@ -13,7 +13,8 @@ import nbkit
 from nbkit import Attribution, NbkitError
 from nbkit.engines.runner import BackendRunner
 from nbkit.plugin import Backend, Step
-from tests.support.scripted import CHAT, hashing
+from tests.support.scripted import CHAT, hashing, saying
+from tests.support.templates import templates
 
 TEXT = "Owls hunt. Bees hum.\nWho hums?"
 GREEDY = {"temperature": 0, "max_tokens": 3}
@@ -36,9 +37,9 @@ class Copier(Backend):
             yield Step(piece=letter.encode(), logprob=-0.5 if letter in request.messages[0]["content"] else -2)
 
 
-def chatting(**options):
-    engine = hashing(**options)
-    engine.vocabulary.chat_template = CHAT
+def chatting(template=CHAT):
+    engine = hashing()
+    engine.vocabulary.chat_template = template
     return engine
 
 
@@ -98,6 +99,33 @@ def test_a_branch_a_choice_and_a_tools_result():
 def test_control_tokens_in_a_raw_prompt_are_no_parts():
     llm = chatting().llm()
     assert llm.attribute(llm.generate("<|user|>Hi. You<|end|>", raw=True, **GREEDY)).parts == ["Hi.", "You"]
+
+
+def test_a_template_that_refuses_an_empty_turn():
+    llm = (engine := chatting(templates()["mistralai-Ministral-3-14B-Reasoning-2512"])).llm()
+    why = llm.attribute(gen := llm.generate(MESSAGES, **GREEDY), parts=["Yes. No."])
+    spaced = gen.prompt.replace("Yes. No.", " ")
+    assert why.drops == pytest.approx([logprob(engine, gen.prompt, gen) - logprob(engine, spaced, gen)], abs=1e-4)
+    assert "a space is left" in why.notes[0]
+    llm = (engine := chatting("{{ messages[0].content | trim or raise_exception('Empty') }}")).llm()
+    gen, calls = llm.generate(TEXT, **GREEDY), len(engine.calls)
+    with pytest.raises(NbkitError, match=r"with parts removed.*Empty"):
+        llm.attribute(gen)
+    assert len(engine.calls) == calls
+
+
+def test_it_says_when_the_template_gives_another_prompt():
+    gen = (llm := chatting(f"Monday{CHAT}").llm()).generate(TEXT, **GREEDY)
+    assert llm.attribute(gen).notes == ()
+    assert "another prompt" in chatting(f"Friday{CHAT}").llm().attribute(gen).notes[0]
+
+
+def test_a_thought_has_a_note_and_the_tags_of_an_earlier_one_are_no_parts():
+    llm = saying("<think>", "Hm.", "</think>", "So.", chat_template=CHAT).llm()
+    earlier = {"role": "assistant", "content": "<think>Well</think>Yes."}
+    why = llm.attribute(llm.generate([MESSAGES[1], earlier, MESSAGES[1]]))
+    assert why.parts == ["user", "Well", "Yes.", "user"]
+    assert "think=False" in why.notes[0]
 
 
 def test_an_answer_without_ids_is_tokenized_here():
