@@ -85,6 +85,7 @@ class Attribution(Displayed):
     profile: ProfilingData = field(default_factory=ProfilingData)
     _segments: list[Segment] = field(default_factory=list)
     _images: list[Image] = field(default_factory=list)
+    _answer_start: int = 0
 
     @property
     def drops(self) -> NDArray[np.float32]:
@@ -176,6 +177,7 @@ class Attribution(Displayed):
             "tokens": self.tokens,
             **{name: _to_json(getattr(self, name).tolist()) for name in _ARRAYS},
             "segments": [segment._asdict() for segment in self._segments],
+            "answer_start": self._answer_start,
             "images": [encoded(image) for image in self._images],
             "model": vars(self.model),
             "notes": self.notes,
@@ -211,6 +213,7 @@ class Attribution(Displayed):
                 notes=tuple(data["notes"]),
                 profile=ProfilingData.from_dict(data["profile"]),
                 _segments=segments,
+                _answer_start=int(data["answer_start"]),
                 _images=[open_image(base64.b64decode(image), max_pixels=2**40) for image in data["images"]],
             )
 
@@ -244,10 +247,13 @@ def most_changed(attribution: Attribution) -> list[str | None]:
 
 
 def sources_of(attribution: Attribution) -> list[Source]:
-    """A token belongs to the sentence in which it ends. Whitespace belongs to the sentence before it."""
-    ends = list(accumulate(map(len, attribution.tokens)))
-    later = [start for start, _ in sentences("".join(attribution.tokens))[1:]]
-    cuts = sorted({0, *np.searchsorted(ends, later, side="right").tolist(), len(ends)})
+    """A token belongs to the sentence in which it ends. Whitespace belongs to the one before. A thought ends one."""
+    ends, text = list(accumulate(map(len, attribution.tokens))), "".join(attribution.tokens)
+    answer = attribution._answer_start  # noqa: SLF001
+    starts = [start for start, _ in sentences(text[:answer])] + [
+        answer + start for start, _ in sentences(text[answer:])
+    ]
+    cuts = sorted({0, *np.searchsorted(ends, starts[1:], side="right").tolist(), len(ends)})
     found = []
     for start, stop in pairwise(cuts):
         drops = np.nan_to_num(attribution.token_drops[:, start:stop].sum(axis=1), nan=-np.inf, posinf=np.inf)

@@ -14,7 +14,7 @@ from nbkit.models.attribution.recovery import asked
 from nbkit.models.client import LLMClient
 from nbkit.models.rescoring import Rescorer, filling
 from nbkit.results.attribution import Attribution
-from nbkit.results.generation import Generation
+from nbkit.results.generation import Generation, thought_length
 from nbkit.views.attribution import attribution_view
 from nbkit.views.live import LiveOutput
 
@@ -44,6 +44,7 @@ def attribute(
         notes=tuple(notes),
         _segments=split.segments(),
         _images=gen.images,
+        _answer_start=sum(len(token.text) for token in gen.tokens[: thought_length(gen)]) if gen.thinking else 0,
     )
 
     def without(removed: Collection[int]) -> NDArray[np.float64]:

@@ -120,12 +120,14 @@ def test_it_says_when_the_template_gives_another_prompt():
     assert "another prompt" in chatting(f"Friday{CHAT}").llm().attribute(gen).notes[0]
 
 
-def test_a_thought_has_a_note_and_the_tags_of_an_earlier_one_are_no_parts():
+def test_a_thought_ends_a_sentence_and_the_tags_of_an_earlier_one_are_no_parts(tmp_path):
     llm = saying("<think>", "Hm.", "</think>", "So.", chat_template=CHAT).llm()
     earlier = {"role": "assistant", "content": "<think>Well</think>Yes."}
     why = llm.attribute(llm.generate([MESSAGES[1], earlier, MESSAGES[1]]))
     assert why.parts == ["user", "Well", "Yes.", "user"]
     assert "think=False" in why.notes[0]
+    why.save(tmp_path / "why.json")
+    assert Attribution.load(tmp_path / "why.json").sources["sentence"].tolist() == ["<think>Hm.</think>", "So."]
 
 
 def test_an_answer_without_ids_is_tokenized_here():
