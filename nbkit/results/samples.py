@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, overload
 
+import numpy as np
+
 from nbkit.core import checks
 from nbkit.core.identity import ModelInfo
 from nbkit.results.display import Displayed
@@ -288,6 +290,8 @@ def _from_json(stored: list[dict[str, Any]]) -> list[Generation]:
 
 def _stored_key(key: object) -> object:
     try:
-        return json.loads(json.dumps(key, allow_nan=False))
+        return json.loads(
+            json.dumps(key.tolist() if isinstance(key, (np.generic, np.ndarray)) else key, allow_nan=False)
+        )
     except (TypeError, ValueError):
         return repr(key)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-from collections.abc import Hashable, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from nbkit.core import checks
 from nbkit.core.calls.tool_call import ToolCall
 from nbkit.core.config import GenerationConfig
 from nbkit.core.matching import numbers, words
+from nbkit.core.messages import is_from
 from nbkit.core.tokens import StopReason
 from nbkit.results.generation import Generation
 
@@ -40,10 +43,10 @@ class Vote(NamedTuple):
 
 
 def vote(keys: Sequence[object]) -> Vote:
-    """Group equal keys, which may be lists and dicts too. `None` and NaN do not vote."""
+    """Group equal keys, which may be lists and dicts too. `None`, NaN and pandas' missing values do not vote."""
     groups: dict[Hashable, list[int]] = {}
     for position, key in enumerate(keys):
-        if key is not None and not (isinstance(key, (float, np.floating)) and np.isnan(key)):
+        if not _is_missing(key):
             groups.setdefault(_frozen(key), []).append(position)
     return Vote(sorted(groups.values(), key=len, reverse=True))
 
@@ -96,6 +99,12 @@ def json_key(text: str) -> object:
         return text
 
 
+def _is_missing(key: object) -> bool:
+    if isinstance(key, (float, np.floating)):
+        return bool(np.isnan(key))
+    return key is None or is_from(key, "pandas", "NAType", "NaTType")
+
+
 def _frozen(key: object) -> Hashable:
     if isinstance(key, (np.ndarray, np.generic)):
         key = key.tolist()
@@ -109,6 +118,7 @@ def _frozen(key: object) -> Hashable:
         return tuple(map(_frozen, key))
     if isinstance(key, set):
         return frozenset(key)
-    if not isinstance(key, Hashable):
+    # No two matches, methods or iterators are equal, so each would silently be a group of its own.
+    if not isinstance(key, Hashable) or isinstance(key, (re.Match, Iterator)) or inspect.isroutine(key):
         checks.refuse("What key returns", "a text, a number, or a list or dict of them", key)
     return key

@@ -2,10 +2,12 @@
 
 import json
 import pickle
+import re
 import signal
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -80,6 +82,10 @@ def test_a_key_groups_and_one_that_fails_loses_nothing():
     with pytest.raises(ZeroDivisionError):
         llm.sample("River:", n=5, key=lambda _: 1 / 0)
     assert len(llm.last_samples) == 5
+    assert samples.regroup(lambda _: pd.NA).majority is None
+    for never_equal in (lambda gen: re.search(".", gen.text), lambda gen: gen.text.lower):
+        with pytest.raises(NbkitError, match="What key returns must be"):
+            samples.regroup(never_equal)
 
 
 def test_tool_calls_are_grouped_by_name_and_arguments():
