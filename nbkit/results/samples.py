@@ -146,7 +146,7 @@ class Samples(Displayed, Sequence[Generation]):
             so_far[branch] = before + branch.text
             token = branch.tokens[0].text if branch.tokens else ""
             rows.append((branch.start, before, token, len(branch.members), branch.probability))
-        kinds = {"position": "int64", "before": str, "token": str, "count": "int64", "probability": float}
+        kinds = {"position": "int64", "before": "str", "token": "str", "count": "int64", "probability": "float64"}
         return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
 
     def regroup(self, key: Key | None) -> Samples:
@@ -261,7 +261,7 @@ def vote_of(samples: Samples) -> Vote:
 def default_vote(answers: Sequence[Generation]) -> Vote:
     voting = _voting(answers)
     keys = answer_keys([None if each is None else each.answer for each in voting], answers[0].config) if answers else []
-    calls = [each and each.tool_calls for each in voting]
+    calls = [each.tool_calls if each else [] for each in voting]
     return vote([calls_key(made) if made else key for made, key in zip(calls, keys, strict=True)])
 
 

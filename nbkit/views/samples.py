@@ -94,7 +94,7 @@ def _groups(samples: Samples) -> tuple[str, str]:
     if not vote.groups:
         return "", ""
     probs = _choice_probs(samples)
-    keys, cells, lines = samples.key_values, [], []
+    keys, cells, lines = samples.key_values, list[list[str]](), []
     for group in vote.groups[: _SHOWN + _FOLDED]:
         answer, share = samples[group[0]], len(group) / vote.voters
         text = _clipped(said(answer)) if keys is None else _key_text(keys[group[0]])
