@@ -105,7 +105,7 @@ def test_workers_draw_the_samples_and_the_caller_counts_their_votes(llm):
     options = {"schema": schema, "samples": 5, "seed": 0, "vote_on": lambda text: "1" in text}
     result = llm.map(FRAME[:6], "one {{n}}", executor="ray", workers=1, **options)
     assert_same(result, llm.map(FRAME[:6], "one {{n}}", **options))
-    assert result[["agreement", "p_n"]].count().tolist() == [5, 5]
+    assert result[["agreement", "p_field_n"]].count().tolist() == [5, 5]
 
 
 @contextmanager
