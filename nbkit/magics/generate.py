@@ -28,6 +28,7 @@ from nbkit.magics.map import over
 from nbkit.magics.occlusion import OCCLUSION, show_occlusion
 from nbkit.magics.samples import SAMPLES, answer_samples, sampling_config
 from nbkit.magics.why import WHY, answer_attribution
+from nbkit.models.attribution.parts import checked_parts
 from nbkit.models.base import client_of
 from nbkit.results.generation import Generation
 from nbkit.views.formats import FORMATS, code_in
@@ -107,7 +108,8 @@ def _answer(cell: Cell, begin: Callable[[], None]) -> None:
         cell.refuse_with("samples", ("format", "by", "profile"))
     display = _Display(cell)
     grid, exploring, chat_name = map(cell.take, ("occlusion", "explore", "chat"))
-    lens, track, layers, parts = map(cell.take, ("lens", "track", "layers", "why"))
+    lens, track, layers = map(cell.take, ("lens", "track", "layers"))
+    parts = checked_parts(cell.take("why")) if "why" in cell.options else None
     chat = None if chat_name is None else CellChat(cell, chat_name)
     config = sampling_config(cell) if n else cell.config()
     sees = bool(images) or not isinstance(prompt, str) or bool(chat and chat.has_images)

@@ -10,7 +10,7 @@ from nbkit.core.messages import Prompt
 from nbkit.core.segments import SPLITTERS
 from nbkit.magics.arguments import Flag
 from nbkit.magics.cell import Cell
-from nbkit.models.attribution.parts import SplitPrompt, checked_parts
+from nbkit.models.attribution.parts import SplitPrompt
 from nbkit.models.attribution.run import attribute
 from nbkit.models.client import LLMClient
 from nbkit.models.rescoring import require_scoring
@@ -30,18 +30,17 @@ WHY = Flag(
 
 
 def answer_attribution(
-    cell: Cell, client: LLMClient, parts: object, prompt: Prompt, config: GenerationConfig
+    cell: Cell, client: LLMClient, parts: str | list[str], prompt: Prompt, config: GenerationConfig
 ) -> Callable[[Generation], None]:
     """Refuse now what cannot be done, and return what shows the attribution once there is an answer."""
     require_scoring(client)
-    how = checked_parts(parts)
     if not isinstance(prompt, tuple):
-        SplitPrompt(prompt, config, how)
+        SplitPrompt(prompt, config, parts)
 
     def show(answer: Generation) -> None:
         output = LiveOutput()
         try:
-            why = attribute(client, answer, how, output, partial(cell.variables.__setitem__, "_attribution"))
+            why = attribute(client, answer, parts, output, partial(cell.variables.__setitem__, "_attribution"))
             output.finish(attribution_view(why))
         finally:
             output.finish(None)

@@ -13,9 +13,8 @@ PROMPT = " ".join(PARTS)
 @pytest.fixture(scope="module")
 def kernel():
     with Kernel() as running:
-        running.check(
-            f"%load_ext nbkit\n%model {SMOL} --as llm\nimport numpy as np\nSuspects = ['It rains', 'Biscuit']"
-        )
+        running.check(f"%load_ext nbkit\n%model {SMOL} --as llm\nimport numpy as np")
+        running.check("nothing, Suspects = None, ['It rains', 'Biscuit']")
         yield running
 
 
@@ -39,10 +38,11 @@ def test_the_parts_may_be_named_or_listed(kernel):
     [
         ("--why words", "a " * 501, "limit is 500"),
         ("--why {{Suspects}}", "It rains", "'Biscuit' is not in the prompt"),
+        ("--why {{nothing}}", "Hi", "not None"),
         ("--why=phrases", "Hi", "sentences, words, lines, paragraphs"),
         ("--why --over Suspects", "Hi", "do not go together"),
     ],
-    ids=["limit", "piece", "unit", "over"],
+    ids=["limit", "piece", "none", "unit", "over"],
 )
 def test_it_is_refused_before_the_answer(kernel, line, body, cause):
     before = kernel.value("llm.stats.finished")
