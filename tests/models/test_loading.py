@@ -6,12 +6,13 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import nbkit
 from nbkit import NbkitError
@@ -237,17 +238,21 @@ def test_a_model_is_converted_once_and_again_when_it_changes(folder):
     assert inspection.inspect(nbkit.convert(folder, "llama_cpp", "f32")).trained_context == 256
 
 
-def test_an_interrupted_conversion_leaves_nothing(tiny_gguf):
+def test_an_interrupted_conversion_leaves_nothing(tmp_path):
+    nbkit.convert(SMOL, "llama_cpp")
+    downloaded = Path(hf_hub_download(SMOL, "config.json")).parent
+    unconverted = shutil.copytree(downloaded, tmp_path / "halfway")
+
     def interrupt_while_writing(report):
         if report.label.startswith("Converting") and report.done is not None:
             raise KeyboardInterrupt
 
     def stored():
-        return {path for path in cache_dir().rglob("*SmolLM2*-f16.gguf*") if path.suffix != ".lock"}
+        return {path for path in cache_dir().rglob("*halfway*") if path.suffix != ".lock"}
 
     before, running = stored(), psutil.Process().children()
     with pytest.raises(KeyboardInterrupt), progress.listening(interrupt_while_writing):
-        nbkit.convert(SMOL, "llama_cpp", "f16")
+        nbkit.convert(unconverted, "llama_cpp", "f16")
     assert (stored(), psutil.Process().children()) == (before, running)
 
 

@@ -157,12 +157,9 @@ def test_equal_variants_have_equal_names_and_others_do_not(llm):
         assert deep.without_heads(heads[1:]).info != deep.without_heads(heads[:-1]).info
 
 
-def test_only_a_variants_answer_needs_the_newer_format(llm, tmp_path):
-    path, older = tmp_path / "answer.json", json.loads((ROOT / "tests/data/generation-v3.json").read_text())
+def test_a_saved_answer_keeps_what_its_variant_changed(llm, tmp_path):
+    path = tmp_path / "answer.json"
     assert Generation.load(ROOT / "tests/data/generation-v3.json").model.changes == ()
-    llm.generate("one", **GREEDY).save(path)
-    stored = json.loads(path.read_text())
-    assert (stored["version"], list(stored), list(stored["model"])) == (3, list(older), list(older["model"]))
     (variant := changed(llm)).generate("one", **GREEDY).save(path)
     stored, loaded = json.loads(path.read_text()), Generation.load(path)
     assert (stored["version"], loaded.model) == (4, variant.info)

@@ -110,7 +110,7 @@ def test_an_image_is_a_part():
         why = vlm.attribute(gen := vlm.generate(question, images=picture, temperature=0, max_tokens=2))
     assert why.parts == ["[image 1]", question]
     model = transformers.AutoModelForImageTextToText.from_pretrained(seeing.SMOLVLM, dtype=torch.float32)
-    processor = transformers.AutoProcessor.from_pretrained(seeing.SMOLVLM)
+    processor = transformers.Idefics3Processor.from_pretrained(seeing.SMOLVLM)  # mlx-vlm replaces AutoProcessor
     blind = [{"role": "user", "content": [{"type": "text", "text": question}]}]
     ids = processor.tokenizer.encode(processor.apply_chat_template(blind, add_generation_prompt=True))
     lost = sum(token.logprob for token in gen.tokens) - after(model, ids, ids_of(gen)).sum()

@@ -50,7 +50,7 @@ def voted(replies, llm=None, **options):
 )
 def test_a_row_is_the_commonest_answer_of_a_plain_loop(reference, tokenizer, options):
     """`options` begin with the constraint, and the rest are what a vote has by default."""
-    frame, constraint = pd.DataFrame({"what": ["a large", "a northern"]}), dict([next(iter(options.items()))])
+    frame, constraint = pd.DataFrame({"what": ["a large", "a European"]}), dict([next(iter(options.items()))])
     with nbkit.load(reference, tokenizer=tokenizer) as llm:
         result = llm.map(frame, "Name {{what}} city.", samples=7, seed=3, **constraint)
         for what, row in zip(frame.what, result.itertuples(), strict=True):
