@@ -15,14 +15,13 @@ import llguidance
 import numpy as np
 from llguidance import LLMatcher
 
-from nbkit.core.calls.tool_call import parameters_of
+from nbkit.core.calls.tool_call import callable_parameters
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import is_gbnf
 from nbkit.core.errors import EngineError, InputError
 from nbkit.core.schemas import reading
 from nbkit.core.schemas.narrowing import for_grammar
 from nbkit.core.templates.chat_format import UNKNOWN_CALLS
-from nbkit.core.tools import callable_tools
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.call_grammar import call_grammar
 from nbkit.decoding.canonical_tokens import CanonicalTokens, Starts
@@ -80,8 +79,8 @@ def compiled(config: GenerationConfig) -> str:
 
 def _callable(config: GenerationConfig) -> dict[str, reading.Node]:
     """The parameters of each tool that the reply may call."""
-    names = {tool["name"] for tool in callable_tools(config.tools, config.tool_choice)}
-    return {name: for_grammar(schema) for name, schema in parameters_of(config.tools or ()).items() if name in names}
+    schemas = callable_parameters(config.tools or (), config.tool_choice)
+    return {name: for_grammar(schema) for name, schema in schemas.items()}
 
 
 def _compiled_schema(name: str, schema: reading.Node) -> str:

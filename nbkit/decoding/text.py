@@ -71,6 +71,12 @@ class TextEncoder:
                 f"There is no token id {max(ids)}: this model's ids run from 0 to {self.vocabulary.size - 1}."
             )
 
+    def require_own(self, ids: Sequence[int], text: str, model: str, prompt_ids: Sequence[int] = ()) -> None:
+        """Refuse an answer of `model`'s whose ids do not spell its text in this vocabulary."""
+        readable = max([*prompt_ids, *ids], default=0) < self.vocabulary.size
+        if not (readable and b"".join(map(self.vocabulary.piece, ids)).decode(errors="replace").startswith(text)):
+            raise InputError(f"That answer is in the tokens of {model}. Use that model.")
+
     def require_uncut(self, text: str, reader: str, markers: Collection[str] = ()) -> None:
         """Refuse data that spells a control token, for a `reader` that will be sent this text and not its ids."""
         spellings = {*markers, *self._controls.among(self.vocabulary.encode(text))}

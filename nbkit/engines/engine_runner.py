@@ -336,9 +336,7 @@ class EngineRunner(Runner):
         if not parent.prompt_ids or None in ids:
             raise InputError("That answer has no token ids. Generate it with an in-process backend.")
         known = [token for token in ids if token is not None]
-        readable = max([*([] if parent.images else parent.prompt_ids), *known], default=0) < self._vocabulary.size
-        if not (readable and b"".join(map(self.piece, known)).decode(errors="replace").startswith(parent.text)):
-            raise InputError(f"That answer is in the tokens of {parent.model.name}. Use that model.")
+        self.encoder.require_own(known, parent.text, parent.model.name, () if parent.images else parent.prompt_ids)
         return [step_of(token, self.piece(i)) for i, token in zip(known, parent.tokens[:at], strict=False)]
 
     def _submit(self, sequence: TokenSequence, note: str | None = None) -> None:

@@ -92,9 +92,7 @@ class Rescorer:
             decode = codecs.getincrementaldecoder("utf-8")("replace").decode
             self.tokens = [decode(vocabulary.piece(token)) for token in ids]
             return ids
-        text = b"".join(map(vocabulary.piece, ids)).decode(errors="replace") if max(ids) < vocabulary.size else None
-        if text is None or not text.startswith(gen.text):
-            raise InputError(f"That answer is in the tokens of {gen.model.name}. Use that model.")
+        encoder.require_own(ids, gen.text, gen.model.name)
         return ids
 
     def _by_token(self, scored: list[Token]) -> NDArray[np.float64]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import math
 import os
 import re
@@ -16,10 +15,10 @@ from numpy.typing import NDArray
 from nbkit.core.identity import ModelInfo
 from nbkit.core.segments import sentences
 from nbkit.core.tokens import StopReason
-from nbkit.media.images import encoded, open_image
+from nbkit.media.images import encoded
 from nbkit.results.display import Displayed
 from nbkit.results.profile import ProfilingData
-from nbkit.results.storage import load_document, model_from_json, reading, save_document, spelt
+from nbkit.results.storage import images_from_json, load_document, model_from_json, reading, save_document, spelt
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -214,7 +213,7 @@ class Attribution(Displayed):
                 profile=ProfilingData.from_dict(data["profile"]),
                 _segments=segments,
                 _answer_start=int(data["answer_start"]),
-                _images=[open_image(base64.b64decode(image), max_pixels=2**40) for image in data["images"]],
+                _images=images_from_json(data["images"]),
             )
 
     def __repr__(self) -> str:

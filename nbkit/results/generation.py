@@ -24,11 +24,12 @@ from nbkit.core.options import derive
 from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
 from nbkit.media.audio import open_audio
-from nbkit.media.images import encoded, open_image
+from nbkit.media.images import encoded
 from nbkit.results.fields import AnswerFields, Shares, shares_from_json
 from nbkit.results.profile import ProfilingData
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.storage import (
+    images_from_json,
     load_document,
     messages_from_json,
     messages_to_json,
@@ -299,7 +300,7 @@ def generation_to_json(gen: Generation) -> dict[str, Any]:
 def generation_from_json(data: Mapping[str, Any]) -> Generation:
     """Call it in a `reading` block."""
     config, stored = _stored_config(data["config"]), data.get("reply_format")
-    images = [open_image(base64.b64decode(image), max_pixels=2**40) for image in data.get("images", ())]
+    images = images_from_json(data.get("images", ()))
     audio = [open_audio(base64.b64decode(sound)) for sound in data.get("audio", ())]
     return Generation(
         tokens=[token_from_json(token) for token in data["tokens"]],

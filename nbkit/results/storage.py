@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +17,7 @@ from nbkit.core.files import read_bytes, user_path, write_text
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message, Part
 from nbkit.core.tokens import Alternative, Token
+from nbkit.media.images import open_image
 
 _OTHER_FORMATS = re.compile(
     r"\.(x?html?|xml|svg|pdf|png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|txt|text|md|rst|rtf|tex|log|[ct]sv|xlsx?|docx?|pptx?"
@@ -66,6 +68,11 @@ def model_from_json(data: Mapping[str, Any]) -> ModelInfo:
     if not isinstance(changes := data.get("changes", []), list):
         raise TypeError(f"{changes!r} is not a list of changes")
     return ModelInfo(**{**data, "changes": tuple(map(_string, changes))})
+
+
+def images_from_json(stored: Iterable[str]) -> list[Any]:
+    """They were within the limit when they were saved."""
+    return [open_image(base64.b64decode(image), max_pixels=2**40) for image in stored]
 
 
 def messages_to_json(messages: list[Message] | None) -> list[Message] | None:

@@ -26,7 +26,7 @@ from nbkit.views.labels import cited
 from nbkit.views.markup import BLUE, MONO, ORANGE, QUIET, RULE, SANS, SMALL, View, attribute, block, counted, escape
 from nbkit.views.pictures import thumbnail
 from nbkit.views.report_parts import footer_line, heading, quiet, report, time_fact
-from nbkit.views.scales import UNKNOWN, painted, shade
+from nbkit.views.scales import UNKNOWN, diverging, painted
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -53,7 +53,7 @@ def attribution_view(why: Attribution) -> View:
     named = {*strongest, *by_token, *(source.part for source in sources)}
     scored = int((~np.isnan(drops)).sum() + (~np.isnan(why.alone)).sum())
     state = _state(why, scored)
-    ticks = [(_signed(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
+    ticks = [(_signed(share * top), diverging(share)) for share in (-1, -0.5, 0, 0.5, 1)]
     legend = grids.legend(grids.ramp("opposes the answer", ticks, "supports it"))
     html = [heatmap.stylesheet(), markup.notes(why.notes), block(escape(state), f"{SMALL};margin-bottom:8px")]
     if why.profile.stop_reason is None:
@@ -109,7 +109,7 @@ def _prompt(why: Attribution, top: float, named: set[int | None]) -> str:
         if (part := segment.part) is None:
             return content
         label = _number(part) if part in named else ""
-        style = UNKNOWN if math.isnan(drops[part]) else _tint(float(drops[part]) / top)
+        style = UNKNOWN if math.isnan(drops[part]) else diverging(float(drops[part]) / top)
         style += ";display:inline-block;padding:5px;margin:2px" * (segment.kind == "image")
         details = f"part {part + 1}\ndrop\t{_signed(drops[part])}\nalone\t{_signed(alone[part])}"
         details += f"\nmost for\t{markup.quoted(word[:_CELL_CHARS])}" if (word := words[part]) else ""
@@ -167,7 +167,7 @@ def _sentence(why: Attribution, tokens: range, by_token: list[int | None]) -> Vi
         drops = np.nan_to_num(why.token_drops[:, run].sum(axis=1), posinf=np.inf)
         top = [each for each in np.argsort(-drops)[:3].tolist() if drops[each] >= MATTERS]
         details = "\n".join(f"{_signed(drops[each])}\t{each + 1}  {_short(why.parts[each], 48)}" for each in top)
-        space, style = words[: len(words) - len(words.lstrip())], painted(_tint(drops[part] / _FULL_TINT))
+        space, style = words[: len(words) - len(words.lstrip())], painted(diverging(drops[part] / _FULL_TINT))
         html += f"{space}<span{style} title={attribute(details)}>{escape(words.lstrip())}<i title></i></span>"
         html, text = html + _number(part), f"{text}{words}[{part + 1}]"
     cut = "…" * (len(shown) < len(tokens))
@@ -202,10 +202,6 @@ def _named(why: Attribution, part: int) -> str:
 def _short(text: str, most: int = _CELL_CHARS) -> str:
     line = markup.visible(" ".join(text[: 4 * most].split())) or markup.quoted(text[:most])
     return line if len(line) <= most else f"{line[: most - 1]}…"
-
-
-def _tint(share: float) -> str:
-    return shade(ORANGE if share > 0 else BLUE, abs(share))
 
 
 def _signed(nats: float) -> str:

@@ -14,8 +14,8 @@ from nbkit.results.patching import Patching, largest
 from nbkit.views import grids, selection
 from nbkit.views.grids import ABSENT, Cell, Row
 from nbkit.views.labels import cited, place, token_label
-from nbkit.views.markup import BLUE, ORANGE, View
-from nbkit.views.scales import shade
+from nbkit.views.markup import View
+from nbkit.views.scales import diverging
 
 _MOST_CELLS, _USUAL_TOKENS, _MOST_TOKENS = 5200, 48, 200
 _LEAST_RANGE = 0.1  # so that a map of nothing but noise stays pale
@@ -60,7 +60,7 @@ def patching_view(patching: Patching, *, layers: Layers = None, positions: Posit
 
 def _figure(patching: Patching, drawn: View, top: float, about: str, rest: str) -> View:
     answer, foil = cited(patching.answer), cited(patching.foil)
-    ticks = [(_number(share * top), _tint(share)) for share in (-1, -0.5, 0, 0.5, 1)]
+    ticks = [(_number(share * top), diverging(share)) for share in (-1, -0.5, 0, 0.5, 1)]
     missing = np.isnan(patching.effects)
     legend = grids.legend(
         grids.ramp("against the answer", ticks, "for it"),
@@ -132,11 +132,7 @@ def _cell(patching: Patching, row: int, column: int, top: float) -> Cell:
     if not math.isfinite(effect := float(patching.effects[row, column])):
         return grids.NO_CELL
     where = f"{patching.layers[row]}.{column}" if patching.by == "head" else f"layer {patching.layers[row]}"
-    return Cell(_number(effect), _tint(effect / top), f"{where}: {effect:.3f}", abs(effect) >= _MARKED * top)
-
-
-def _tint(share: float) -> str:
-    return shade(ORANGE if share > 0 else BLUE, abs(share))
+    return Cell(_number(effect), diverging(effect / top), f"{where}: {effect:.3f}", abs(effect) >= _MARKED * top)
 
 
 def _number(value: float) -> str:

@@ -13,7 +13,7 @@ from functools import cache
 
 from nbkit.core import checks
 from nbkit.core.tokens import Token
-from nbkit.views.markup import ORANGE
+from nbkit.views.markup import BLUE, ORANGE
 
 UNKNOWN = "border-bottom:2px dotted #888"
 IMPOSSIBLE = "background:#5a6eff66;border-bottom:2px solid #5a6eff"
@@ -70,6 +70,11 @@ SCALES = {scale.name: scale for scale in _SCALES}
 def shade(colour: str, strength: float) -> str:
     """A background in `colour`, of a strength from 0 to 1. At 0 it is a faint grey, unlike a cell without a value."""
     return _shade(colour, round(100 * _MOST_OPAQUE * min(1.0, max(0.0, strength))) / 100)
+
+
+def diverging(share: float) -> str:
+    """A background from -1 (blue) to 1 (orange)."""
+    return shade(ORANGE if share > 0 else BLUE, abs(share))
 
 
 @cache

@@ -6,13 +6,12 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from nbkit.core.calls.tool_call import ToolCall, parameters_of
+from nbkit.core.calls.tool_call import ToolCall, callable_parameters
 from nbkit.core.filled import Span
 from nbkit.core.json_reader import JsonValue, read_json
 from nbkit.core.schemas.enums import enums_in
 from nbkit.core.schemas.reading import Node
 from nbkit.core.tokens import Token
-from nbkit.core.tools import callable_tools
 from nbkit.results.fields import Field, Shares, ranked, span_probability, token_fields, tokens_over
 from nbkit.results.generation import Generation
 from nbkit.views import formats, json_values
@@ -27,9 +26,7 @@ def calls_view(generation: Generation, *, with_legend: bool = False) -> View:
     """A part of the generation's view. Its tooltips need `heatmap.stylesheet()`."""
     calls, tokens = generation.tool_calls, generation.tokens
     held = any(token.constrained_logprob is not None for token in tokens)
-    offered, choice = generation.config.tools or (), generation.config.tool_choice
-    allowed = {tool["name"] for tool in callable_tools(offered, choice)}
-    schemas = {name: schema for name, schema in parameters_of(offered).items() if name in allowed}
+    schemas = callable_parameters(generation.config.tools or (), generation.config.tool_choice)
     views, fields = [], []
     for number, call in enumerate(calls[:_MOST_CALLS], 1):
         title = "Tool call" if len(calls) == 1 else f"Tool call {number} of {len(calls)}"

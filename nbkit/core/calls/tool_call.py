@@ -14,6 +14,7 @@ from nbkit.core.messages import Message, tool_result
 from nbkit.core.schemas.narrowing import with_nulls
 from nbkit.core.schemas.reading import Node
 from nbkit.core.schemas.validation import violation
+from nbkit.core.tools import callable_tools
 
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
 """In OpenAI's form: `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`."""
@@ -91,6 +92,12 @@ def parameters_of(tools: Tools) -> dict[str, Node]:
             named |= {key: {} for key in schema.get("required") or () if key not in named}
             schema.update(type="object", properties=named, additionalProperties=False)
     return schemas
+
+
+def callable_parameters(tools: Sequence[Node], choice: str) -> dict[str, Node]:
+    """Those of the tools that `tool_choice` allows."""
+    allowed = {tool["name"] for tool in callable_tools(tools, choice)}
+    return {name: schema for name, schema in parameters_of(tools).items() if name in allowed}
 
 
 def misfit(name: str, arguments: dict[str, Any], schemas: Mapping[str, Node]) -> str | None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nbkit.core.call_format import NAME, CallFormat
-from nbkit.core.calls.tool_call import new_id, parameters_of
+from nbkit.core.calls.tool_call import callable_parameters, new_id
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import Schema
 from nbkit.core.errors import InputError
 from nbkit.core.schemas.narrowing import for_grammar
 from nbkit.core.schemas.reading import Node, nodes
-from nbkit.core.tools import callable_tools
 
 
 class HeldCall(NamedTuple):
@@ -24,10 +23,8 @@ class HeldCall(NamedTuple):
 
 def held_calls(known: CallFormat | None, config: GenerationConfig, salt: object) -> list[HeldCall]:
     """One for each tool; or one for all, where the name is inside the JSON and so the server picks it."""
-    parameters = parameters_of(config.tools or ())
-    schemas = {
-        each["name"]: for_grammar(parameters[each["name"]]) for each in callable_tools(config.tools, config.tool_choice)
-    }
+    parameters = callable_parameters(config.tools or (), config.tool_choice)
+    schemas = {name: for_grammar(schema) for name, schema in parameters.items()}
     around = {name: pair for name in schemas if known and (pair := known.around_json(name, new_id(salt)))}
     if known is None or not around:
         raise InputError(
