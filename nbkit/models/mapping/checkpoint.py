@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import os
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import filelock
 
+from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.files import user_path
 from nbkit.models.mapping.keys import Setup
@@ -29,7 +32,12 @@ class Checkpoint:
 
     def __init__(self, file: io.FileIO, name: str) -> None:
         self.rows: dict[str, Row | Draws] = {}
+        self.times_s: dict[str, float] = {}
         self.setups: list[Setup] = []
+        self.setups_by_run: defaultdict[str | None, list[Setup]] = defaultdict(list)
+        self.rows_by_run: Counter[str | None] = Counter()
+        self.seen: Counter[str] = Counter()
+        """How often each prompt has been asked for since the file was opened, by any run of an experiment."""
         self.begins_without_setup = False
         """As a file of the first release does."""
         self.damaged = 0
@@ -44,9 +52,12 @@ class Checkpoint:
             self._check(header)
             self._read(lines, header)
 
-    def add(self, key: str, row: Row | Draws, setup: Setup | None = None) -> None:
+    def add(self, key: str, row: Row | Draws, time_s: float, run: str | None, setup: Setup | None) -> None:
         """When this returns, the row outlives the process."""
-        data = {"key": key, **row.to_json(), **(setup.to_json() if setup else {})}
+        data = {"key": key, **({} if run is None else {"run": run}), **row.to_json(), "time_s": round(time_s, 6)}
+        if setup:
+            data |= setup.to_json()
+            self._note(setup, run)
         with _file_errors(self._name):
             self._write(json.dumps(data, allow_nan=False).encode() + b"\n")
             if time.monotonic() - self._synced >= _SYNC_S:
@@ -55,6 +66,11 @@ class Checkpoint:
     def sync(self) -> None:
         os.fsync(self._file.fileno())
         self._synced = time.monotonic()
+
+    def _note(self, setup: Setup, run: str | None) -> None:
+        for known in (self.setups, self.setups_by_run[run]):
+            if setup not in known:
+                known.append(setup)
 
     def _write(self, line: bytes) -> None:
         rest, self._torn = b"\n" + line if self._torn else line, True
@@ -75,9 +91,13 @@ class Checkpoint:
         for line in lines:
             try:
                 data = json.loads(line)
-                if "setup" in data and (setup := Setup.from_json(data)) not in self.setups:
-                    self.setups.append(setup)
-                self.rows[str(data["key"])] = (Draws if "samples" in data else Row).from_json(data)
+                key, run = str(data["key"]), data.get("run")
+                if "setup" in data:
+                    self._note(Setup.from_json(data), run)
+                self.rows[key] = (Draws if "samples" in data else Row).from_json(data)
+                self.rows_by_run[run] += 1
+                if 0 <= data.get("time_s", -1) < math.inf:
+                    self.times_s[key] = data["time_s"]
                 self.begins_without_setup |= not self.setups
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 if not line.endswith(b"\n"):  # a kill in the middle of a write
@@ -87,9 +107,15 @@ class Checkpoint:
         self._torn = not line.endswith(b"\n")
 
 
+def checked_path(given: object) -> str | os.PathLike[str] | None:
+    if given is not None and not isinstance(given, (str, os.PathLike)):
+        checks.refuse("checkpoint", "the path of a file", given)
+    return given
+
+
 @contextmanager
 def open_checkpoint(given: str | os.PathLike[str]) -> Iterator[Checkpoint]:
-    """One run at a time has the file. The lock goes with the process, however that ends."""
+    """One run or experiment at a time has the file. The lock goes with the process, however that ends."""
     path, name = user_path(given), str(given)
     with ExitStack() as stack:
         with _file_errors(name):

@@ -75,12 +75,12 @@ class Setup:
 
 
 class RowKeys:
-    def __init__(self, client: LLMClient, config: GenerationConfig, setup: Setup) -> None:
+    def __init__(self, client: LLMClient, config: GenerationConfig, setup: Setup, seen: Counter[str]) -> None:
         self._run = digest([sorted(setup.facts.items()), setup.fingerprint])
         encoder = client.runner().encoder
         self._raw = config.raw or (encoder is not None and not encoder.has_template)
         self._detail = config.detail if config.detail != "auto" else "low" if client.info.device == "cpu" else "auto"
-        self._seen: Counter[str] = Counter()
+        self._seen = seen
 
     def next(self, parts: Parts) -> str:
         return numbered(digest([self._run, [self._part(part) for part in parts]]), self._seen)

@@ -9,15 +9,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from nbkit.core import checks, interrupts, progress
+from nbkit.core import interrupts, progress
 from nbkit.core.config import GenerationConfig, with_temperature
 from nbkit.core.errors import NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.answering import Record, Tasks, Tick, answer_rows
-from nbkit.models.mapping.checkpoint import open_checkpoint
+from nbkit.models.mapping.checkpoint import checked_path, open_checkpoint
 from nbkit.models.mapping.prompts import Parts, RowPrompts, as_frame
-from nbkit.models.mapping.resuming import SavedRows
+from nbkit.models.mapping.resuming import RunCheckpoint, SavedRows
 from nbkit.models.mapping.voting import Voting
 from nbkit.models.partial import keeping
 from nbkit.models.seeding import for_sampling, greedy_note
@@ -50,18 +50,16 @@ class MapRun:
         images: Any = None,
         variables: Mapping[str, Any] | None = None,
         literal: bool = False,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: str | os.PathLike[str] | RunCheckpoint | None = None,
         voting: Voting | None = None,
         taken: Collection[str] = (),
     ) -> None:
         self.client, self.config = client, client.settle(_for_rows(config, voting, asked), asked)
         self.samples, self._voting = voting.samples if voting else None, voting
         self.prompts = RowPrompts(frame, template, client.reader(), images=images, variables=variables, literal=literal)
-        if checkpoint is not None and not isinstance(checkpoint, (str, os.PathLike)):
-            checks.refuse("checkpoint", "the path of a file", checkpoint)
         layout = _layout(frame, self.config, voting, taken)
         self.progress = MapProgress(client.info, layout, self.prompts.index, self.prompts.hints, bool(checkpoint))
-        self._checkpoint = checkpoint
+        self._checkpoint = checkpoint if isinstance(checkpoint, RunCheckpoint) else checked_path(checkpoint)
         self._saved: SavedRows | None = None
         self._viewed = False
 
@@ -84,9 +82,10 @@ class MapRun:
             return None if reason is StopReason.ERROR and not began else self.progress.end(reason)
 
         with ExitStack() as files, keeping(result, lambda frame: setattr(self.client, "last_map", frame)) as kept:
-            if self._checkpoint is not None:
-                file = files.enter_context(open_checkpoint(self._checkpoint))
-                self._saved = SavedRows(file, self.client, self.config, self.samples, self._remark)
+            if (saved := self._checkpoint) is not None:
+                if not isinstance(saved, RunCheckpoint):
+                    saved = RunCheckpoint(files.enter_context(open_checkpoint(saved)))
+                self._saved = SavedRows(saved, self.client, self.config, self.samples, self._remark)
                 files.callback(setattr, self, "_saved", None)  # it holds every saved row
             if (self.samples or 0) > 1 and (note := greedy_note(self.config)):
                 self._remark(note)

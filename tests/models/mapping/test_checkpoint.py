@@ -1,6 +1,7 @@
 """Rows on disk: resuming after an interrupt or a kill, and what makes a row new."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -69,6 +70,10 @@ def test_a_kill_loses_no_row_and_repeats_none(path, limit):
     assert sorted(json.loads(line)["output"] for line in whole_lines(path)) == sorted(result.output)
 
 
+def without_times(data):
+    return sorted(re.sub(rb'"time_s": [^,}]+', b"", data).splitlines())
+
+
 def test_a_file_cut_at_any_byte_resumes(path):
     llm = echoing().llm()
     llm.map(FRAME[:2], "{{text}}", checkpoint=path, seed=0)
@@ -78,7 +83,7 @@ def test_a_file_cut_at_any_byte_resumes(path):
         before = llm.stats.finished
         assert llm.map(FRAME[:2], "{{text}}", checkpoint=path, seed=0).output.tolist() == ["one", "two"]
         assert llm.stats.finished - before == 2 - max(0, data[:length].count(b"}") - 1)
-        assert sorted(path.read_bytes().splitlines()) == sorted(data.splitlines())
+        assert without_times(path.read_bytes()) == without_times(data)
 
 
 @pytest.mark.parametrize("saving", [True, False])
