@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from nbkit.core import checks
+from nbkit.core.config import GenerationConfig
+from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
-from nbkit.results import intervals
+from nbkit.results import baselines, intervals
+from nbkit.results.confusion import Confusion, classified, counted
 from nbkit.results.display import Displayed, draw
 from nbkit.results.rows import NOT_DONE
 
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 BINS = 10
 SHOWN_ROWS = 30
+MOST_GROUPS = 1000
 
 
 def cut_off(rows: pd.DataFrame) -> Any:
@@ -43,6 +47,20 @@ def worst_first(rows: pd.DataFrame) -> list[int]:
     return [int(at) for at in np.lexsort((within, kind)) if kind[at] < 3]
 
 
+def plain_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """A copy of the columns that hold text, numbers or dates, named by strings, and with the rows numbered from 0."""
+    from pandas.api.types import infer_dtype
+
+    def is_plain(cells: pd.Series[Any]) -> bool:
+        if infer_dtype(cells) not in ("mixed", "mixed-integer", "bytes", "unknown-array"):
+            return True
+        return all(isinstance(cell, (str, int, float)) for cell in cells.dropna())
+
+    named = frame.set_axis(list(map(str, frame.columns)), axis=1)
+    named = named.loc[:, ~named.columns.duplicated()]
+    return named[[name for name in named.columns if is_plain(named[name])]].reset_index(drop=True).copy()
+
+
 class Glimpse(NamedTuple):
     """What the view shows of a row's input. `pictures` is HTML, and `options` are keyed by letter."""
 
@@ -60,13 +78,16 @@ class Evaluation(Displayed):
     Attributes:
         last: The latest result, on the class. After an interrupt or an error, it holds the rows that were finished.
         metric: The name of the metric.
-        model: The `ModelInfo` of the model that ran.
+        model: The `ModelInfo` of the model that ran, or `None` for answers that were given to `nbkit.grade`.
         stop_reason: `completed`, or else `user` or `error`.
-        time_s: How long the run took, in seconds.
+        time_s: How long the run took, in seconds, or `None` if no model ran.
         unparsed: The number of multiple-choice answers that name no option. `None` under any other metric.
         reading: How the column of answers was read, as a sentence.
         notes: Remarks that are shown with the result.
         samples: How many answers voted in each row, or `None` without a vote.
+        prompt: The template, as text or chat messages, or `None` if it is not known.
+        config: The `GenerationConfig` that the rows were answered under, or `None` if it is not known.
+        grouped_by: The column whose groups the view shows, or `None`.
 
     Examples:
         >>> frame = pd.DataFrame({"country": ["France", "Italy"], "answer": ["Paris", "Milan"]})
@@ -78,17 +99,26 @@ class Evaluation(Displayed):
     last: ClassVar[Evaluation | None] = None
 
     metric: str
-    model: ModelInfo
+    model: ModelInfo | None
     stop_reason: StopReason
-    time_s: float
+    time_s: float | None
     unparsed: int | None = None
     reading: str = ""
     notes: tuple[str, ...] = ()
     samples: int | None = None
+    prompt: str | list[dict[str, Any]] | None = None
+    config: GenerationConfig | None = None
+    grouped_by: str | None = None
     _rows: pd.DataFrame
     _method: str = ""
     _shown: Mapping[int, Glimpse] = field(default_factory=dict)
     """By position, in the table's order."""
+    _columns: pd.DataFrame | None = None
+    """The `plain_columns` of the frame that was evaluated."""
+    _letters: tuple[str | None, ...] | None = None
+    """In a multiple-choice set, the option that each answer was taken to name."""
+    _guesses: baselines.Guesses | None = None
+    """Under the caller's own metric, which is not kept, what it gave to the commonest references."""
 
     @property
     def score(self) -> float | None:
@@ -115,6 +145,20 @@ class Evaluation(Displayed):
             (0.09, 0.91)
         """
         return self._interval[0]
+
+    @property
+    def baseline(self) -> float | None:
+        """The score of always giving the commonest reference, on the scored rows and under the same metric.
+
+        It is `None` if no row was scored, or if a metric of your own could not score that answer.
+
+        Examples:
+            >>> frame = pd.DataFrame({"topic": list("aabb"), "answer": ["yes", "yes", "yes", "no"]})
+            >>> result = nbkit.grade(frame.assign(output=["yes", "no", "yes", "no"]))
+            >>> result.baseline
+            0.75
+        """
+        return self._baseline[1]
 
     @property
     def total_rows(self) -> int:
@@ -205,6 +249,47 @@ class Evaluation(Displayed):
         rows = self._rows.iloc[worst_first(self._rows)]
         return rows[(rows["score"] < 1).to_numpy() & rows["error"].isna().to_numpy()].copy()
 
+    def by(self, column: str) -> pd.DataFrame:
+        """The score in each group of rows, as a DataFrame on the column's sorted values.
+
+        Args:
+            column: Any column of text, numbers or dates in the frame that was evaluated, or else one of `to_frame`.
+                Rows where it is missing are a group too.
+
+        Returns:
+            The columns `rows` (those scored), `score`, its 95% interval as `low` and `high`, and `baseline`, which is
+            for the group's own commonest reference.
+
+        Examples:
+            >>> frame = pd.DataFrame({"topic": list("aabb"), "answer": ["yes", "yes", "yes", "no"]})
+            >>> result = nbkit.grade(frame.assign(output=["yes", "no", "yes", "no"]))
+            >>> result.by("topic")[["rows", "score", "baseline"]].values.tolist()
+            [[2.0, 0.5, 1.0], [2.0, 1.0, 0.5]]
+        """
+        import pandas as pd
+
+        (labels, members), scores, lines = groups(self, column), self._rows["score"].to_numpy(float), []
+        for rows in (each[~np.isnan(scores[each])] for each in members):
+            figures = [scores[rows].mean(), *intervals.interval(scores[rows])[0]] if len(rows) else [None] * 3
+            lines.append([len(rows), *figures, self._baselines.on(rows)[1]])
+        names = ["rows", "score", "low", "high", "baseline"]
+        return pd.DataFrame(lines, labels, names, dtype=float).astype({"rows": int})
+
+    def confusion(self, *, by: str | None = None) -> Confusion:
+        """Which class was answered for which, with each class's precision and recall.
+
+        Args:
+            by: A column, as for `by`, to count each of its groups apart.
+
+        Examples:
+            >>> frame = pd.DataFrame({"topic": list("aabb"), "answer": ["yes", "yes", "yes", "no"]})
+            >>> result = nbkit.grade(frame.assign(output=["yes", "no", "yes", "no"]))
+            >>> result.confusion().to_frame().loc["no", ["precision", "recall"]].tolist()
+            [0.5, 1.0]
+        """
+        parts = None if by is None else groups(self, by)
+        return counted(classified(self._rows, self._baselines, self._letters), parts, self.model)
+
     def calibration(self, *, bins: int = BINS) -> pd.DataFrame:
         """The answers grouped by confidence, as a DataFrame with a row for each bin.
 
@@ -247,6 +332,18 @@ class Evaluation(Displayed):
     def _interval(self) -> tuple[intervals.Interval | None, str]:
         return intervals.interval(self._scores()) if self.scored_rows else (None, "")
 
+    @cached_property
+    def _baselines(self) -> baselines.Baselines:
+        metric = "multiple_choice" if self._method else self.metric
+        return baselines.Baselines(self._rows["references"], metric, self._guesses)
+
+    @cached_property
+    def _baseline(self) -> tuple[str | None, float | None]:
+        return self._baselines.on(np.flatnonzero(self._rows["score"].notna()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_baselines", "_baseline")}
+
     def _scores(self) -> Any:
         return self._rows["score"].dropna().to_numpy()
 
@@ -263,3 +360,58 @@ def view_details(evaluation: Evaluation) -> tuple[Mapping[int, Glimpse], str, st
         likelihood, or "" where the answers were generated; and the interval's method, "Wilson" or "bootstrap".
     """
     return evaluation._shown, evaluation._method, evaluation._interval[1]  # noqa: SLF001
+
+
+def commonest_reference(evaluation: Evaluation) -> str | None:
+    """The answer that `baseline` always gives."""
+    return evaluation._baseline[0]  # noqa: SLF001
+
+
+def rows_of(evaluation: Evaluation) -> pd.DataFrame:
+    """What `to_frame` copies. It must not be changed."""
+    return evaluation._rows  # noqa: SLF001
+
+
+def template_columns(evaluation: Evaluation) -> list[str]:
+    """The columns that the model was shown, as far as they were kept."""
+    names = list(rows_of(evaluation).columns)
+    return names[: names.index("output")]
+
+
+def input_columns(evaluation: Evaluation) -> dict[str, pd.Series[Any]]:
+    """What was kept of the frame that was evaluated. Take cells by position."""
+    rows, others = rows_of(evaluation), evaluation._columns  # noqa: SLF001
+    shown = {name: rows[name] for name in template_columns(evaluation)}
+    return shown | ({} if others is None else {name: others[name] for name in others.columns})
+
+
+def column_of(evaluation: Evaluation, name: object, keyword: str) -> pd.Series[Any]:
+    """A column of the frame that was evaluated, or else of the result, or else a level of the index."""
+    if not isinstance(name, (str, int)):
+        checks.refuse(keyword, "the name of a column", name)
+    rows = rows_of(evaluation)
+    levels = {str(each): rows.index.get_level_values(each).to_series() for each in rows.index.names if each is not None}
+    own = {each: rows[each] for each in rows.columns if each not in ("references", "value", "tool_calls")}
+    if str(name) not in (found := levels | own | input_columns(evaluation)):
+        kept = ", ".join(list(input_columns(evaluation))[:20])[:400]
+        hint = did_you_mean(str(name), list(found)) or (kept and f" It has {kept}.")
+        raise InputError(f"{keyword} names {name!r}, but the evaluation has no such column of text or numbers.{hint}")
+    return found[str(name)]
+
+
+def groups(evaluation: Evaluation, column: object) -> tuple[pd.Index[Any], list[Any]]:
+    """The column's values in order, and the positions of each one's rows."""
+    import pandas as pd
+
+    cells = column_of(evaluation, column, "by")
+    try:
+        codes, labels = pd.factorize(cells, sort=True, use_na_sentinel=False)
+    except TypeError:  # values that have no order among them
+        codes, labels = pd.factorize(cells, use_na_sentinel=False)
+    if len(labels) > MOST_GROUPS:
+        raise InputError(
+            f"The column {column!r} has {len(labels):,} different values, and the limit is {MOST_GROUPS:,} groups. "
+            "Choose another, or bin it first, as with pd.cut."
+        )
+    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return pd.Index(labels, name=str(column)), members

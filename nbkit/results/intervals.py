@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkit.results.resampling import bootstrap_means
+
 LEVEL = 0.95
-_RESAMPLES = 4000
 _ENOUGH_TO_RESAMPLE = 30
 
 
@@ -25,9 +26,12 @@ def interval(scores: Any) -> tuple[Interval, str]:
     """
     if np.isin(scores, (0, 1)).all() or len(scores) < _ENOUGH_TO_RESAMPLE or np.ptp(scores) == 0:
         return _wilson(float(scores.mean()), len(scores)), "Wilson"
-    random, ordered = np.random.default_rng(0), np.sort(scores)
-    means = [random.choice(ordered, len(ordered)).mean() for _ in range(_RESAMPLES)]
-    return Interval(*np.quantile(means, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()), "bootstrap"
+    return bootstrap(scores), "bootstrap"
+
+
+def bootstrap(values: Any) -> Interval:
+    """The percentile interval of the mean. Of the differences between two runs, it is the paired bootstrap."""
+    return Interval(*np.quantile(bootstrap_means(values), [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist())
 
 
 def _wilson(mean: float, count: int) -> Interval:

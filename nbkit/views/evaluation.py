@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from nbkit.core.identity import ModelInfo
 from nbkit.results.display import view_of
 from nbkit.results.evaluation import Evaluation, cut_off, failed, view_details
 from nbkit.views import markup, plots
@@ -44,7 +46,7 @@ def evaluation_view(result: Evaluation) -> View:
         bool(result.errors) and counted(result.errors, "error"),
         not method and result.unparsed is not None and f"{result.unparsed:,} unparsed",
         method or None,
-        markup.seconds(result.time_s),
+        result.time_s is not None and markup.seconds(result.time_s),
     ]
     shown = frame.iloc[list(inputs)]
     shown = shown.assign(label=list(map(str, shown.index)), cut=cut_off(shown))
@@ -56,7 +58,12 @@ def evaluation_view(result: Evaluation) -> View:
     if rows:
         parts += [heading("Answers, with the confident mistakes first"), _table(rows)]
     text = [", ".join(f"{name} {value}" for name, value in figures.items()), *remarks, _plain(rows[:_OPEN_ROWS])]
-    return report(parts, text, footer_line(result.model, facts))
+    return report(parts, text, footer_of(result.model, facts))
+
+
+def footer_of(model: ModelInfo | None, facts: Sequence[object]) -> str:
+    """Answers that were given to `grade` have no model."""
+    return footer_line(model, facts) if model else " · ".join(fact for fact in facts if isinstance(fact, str))
 
 
 def _table(rows: list[Any]) -> str:
