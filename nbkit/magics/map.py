@@ -25,13 +25,13 @@ def over(cell: Cell) -> None:
     """
     variables = cell.variables
     cell.refuse_with("over", ("chat", "explore", "occlusion", "lens", "profile", "format", "by"))
-    frame, checkpoint = as_frame(_frame_named(typed := cell.take("over"), variables)), cell.take("checkpoint")
+    frame, checkpoint = as_frame(frame_named(typed := cell.take("over"), variables)), cell.take("checkpoint")
     if cell.variable == typed:
         raise InputError(f"-o {typed} would replace the frame with its answers. Choose another name.")
     columns = [str(column) for column in frame.columns]
-    images = [image for word in cell.take("images", ()) for image in _images(word, columns, variables)]
+    images = [image for word in cell.take("images", ()) for image in images_meant(word, columns, variables)]
     if not cell.literal:
-        _refuse_columns_in_system(cell.options.get("system", ""), columns)
+        refuse_columns_in_system(cell.options.get("system", ""), columns)
     cell.fill_options()
     if samples := cell.take("samples"):
         config = sampling_config(cell)
@@ -69,7 +69,7 @@ def over(cell: Cell) -> None:
             cell.show(view.ended(cell.variable or "_gen"))
 
 
-def _frame_named(typed: str, variables: Mapping[str, Any]) -> Any:
+def frame_named(typed: str, variables: Mapping[str, Any]) -> Any:
     if not (named := placeholders.whole(typed if typed.startswith("{{") else f"{{{{{typed}}}}}")):
         raise InputError(f"--over takes a variable, and nothing is evaluated. Put {typed} in one first.")
     if (name := named.name) not in variables:
@@ -77,13 +77,13 @@ def _frame_named(typed: str, variables: Mapping[str, Any]) -> Any:
     return named.value(variables)
 
 
-def _images(word: str, columns: Sequence[str], variables: Mapping[str, Any]) -> list[Any]:
+def images_meant(word: str, columns: Sequence[str], variables: Mapping[str, Any]) -> list[Any]:
     """A column's name, with or without braces; or else images for every row."""
     name = word.removeprefix("{{").removesuffix("}}").strip()
     return [name] if name in columns else images_named(word, variables)
 
 
-def _refuse_columns_in_system(system: str, columns: Sequence[str]) -> None:
+def refuse_columns_in_system(system: str, columns: Sequence[str]) -> None:
     for piece in placeholders.split(system, columns):
         if not isinstance(piece, str) and piece.name in columns:
             raise InputError(

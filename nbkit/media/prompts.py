@@ -50,12 +50,12 @@ def _checked(prompt: Any, reader: PartReader) -> Prompt:
     if isinstance(prompt[0], numbers.Number):
         return token_ids(prompt)
     if isinstance(prompt[0], Mapping) and "type" not in prompt[0]:
-        return [_message(number, message, reader) for number, message in enumerate(prompt, 1)]
+        return [checked_message(number, message, reader) for number, message in enumerate(prompt, 1)]
     content = reader.content("The prompt", prompt)
     return content if isinstance(content, str) else [{"role": "user", "content": content}]
 
 
-def _message(number: int, message: object, reader: PartReader) -> Message:
+def checked_message(number: int, message: object, reader: PartReader) -> Message:
     name = f"Message {number}"
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.refuse(name, "a dict with a 'role' and a 'content'", message)

@@ -7,10 +7,10 @@ from itertools import takewhile
 from string import ascii_lowercase
 from typing import TYPE_CHECKING, Any
 
-from nbkit.core import checks, placeholders
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.metrics.values import is_missing
 from nbkit.models.mapping.prompts import as_frame
+from nbkit.models.mapping.template import Template, TemplateLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +29,7 @@ def is_blank(cell: object) -> bool:
     return is_missing(cell) or (isinstance(cell, str) and not cell.strip())
 
 
-def tidied(given: Any, template: str, table: str) -> pd.DataFrame:
+def tidied(given: Any, template: TemplateLike | None, table: str) -> pd.DataFrame:
     """The frame without its empty rows, and with its headers spelt as in the template."""
     frame = as_frame(given, table)
     filled = [not all(map(is_blank, row)) for row in frame.itertuples(index=False, name=None)]
@@ -37,14 +37,14 @@ def tidied(given: Any, template: str, table: str) -> pd.DataFrame:
         raise InputError(f"{table} has no rows. Give some.")
     if len(frame.columns) == 1 and (separator := re.search(r"[;\t]", str(frame.columns[0]))):
         raise InputError(f"The {table} has only one column. Read its file with sep={separator[0]!r}.")
-    used = template_columns(checks.text("The template", template), frame)
+    used = [] if template is None else template_columns(template, frame)
     matches = {name: _columns_named(frame, name) for name in used}
     spelt = {found[0]: name for name, found in matches.items() if len(found) == 1 and str(found[0]) not in used}
     return frame.loc[filled].rename(columns=spelt)
 
 
-def template_columns(template: str, frame: pd.DataFrame) -> list[str]:
-    return [piece.name for piece in placeholders.split(template, map(str, frame.columns)) if not isinstance(piece, str)]
+def template_columns(template: TemplateLike, frame: pd.DataFrame) -> list[str]:
+    return Template.of(template).columns(frame.columns)
 
 
 def column(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame") -> list[Any]:

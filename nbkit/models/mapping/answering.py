@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from nbkit.core import interrupts
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError, NbkitError
-from nbkit.core.messages import Prompt
+from nbkit.core.messages import Message, Prompt, as_messages
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import GenerationJob, Job
+from nbkit.decoding.prompts import raw_text
 from nbkit.media.parts import Opened
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.prompts import Parts, decoded
+from nbkit.models.mapping.template import Turn
 from nbkit.models.seeding import sample_seeds
 from nbkit.models.window import job_window
 from nbkit.results.rows import Draws, Row
@@ -76,8 +78,24 @@ def answer_rows(
 
 
 def row_prompt(client: LLMClient, parts: Parts) -> Prompt:
-    opened = [part if isinstance(part, str) else Opened(decoded(part, client.max_pixels)) for part in parts]
-    return client.check_prompt(opened or "")
+    prompt: list[Any] = []
+    content = prompt
+    for part in parts:
+        if isinstance(part, Turn):
+            prompt.append({"content": (content := []), **part.fields})
+        else:
+            content.append(part if isinstance(part, str) else Opened(decoded(part, client.max_pixels)))
+    return client.check_prompt(prompt or "")
+
+
+def check_turns(client: LLMClient, turns: Sequence[Message], config: GenerationConfig) -> None:
+    """Refuse a template's chat messages if no row could be sent in them."""
+    messages = as_messages([{"content": "Hello", **turn} for turn in turns], config.system)
+    encoder = client.runner().encoder
+    if config.raw or (encoder and not encoder.has_template):
+        raw_text(messages, config, "raw is set" if config.raw else "this model has no chat template")
+    elif encoder:
+        encoder.template.frame(messages, config)
 
 
 def failed_row(client: LLMClient, error: BaseException) -> Row:

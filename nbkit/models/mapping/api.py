@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core import checks, interrupts, progress
@@ -13,6 +13,7 @@ from nbkit.core.options import build
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.cluster import RayExecutor
 from nbkit.models.mapping.run import MapRun, progress_reporter, unanswered_frame
+from nbkit.models.mapping.template import TemplateLike
 from nbkit.models.mapping.voting import VoteKey, Voting
 from nbkit.views.live import LiveOutput, in_kernel, passing_progress
 
@@ -21,15 +22,17 @@ if TYPE_CHECKING:
 
 
 class MapCall:
-    """The keywords are those of `LLM.map`. `key` is the default for `vote_on`, and `taken` is `MapRun`'s."""
+    """The keywords are those of `LLM.map`. `key` is the default for `vote_on`, and the rest are `MapRun`'s."""
 
     def __init__(
         self,
         client: LLMClient,
         frame: pd.DataFrame,
-        template: str,
+        template: TemplateLike,
         key: VoteKey | None = None,
         taken: Collection[str] = (),
+        variables: Mapping[str, Any] | None = None,
+        literal: bool = False,
         /,
         *,
         images: Any = None,
@@ -58,6 +61,8 @@ class MapCall:
                 checked,
                 asked,
                 images=images,
+                variables=variables,
+                literal=literal,
                 checkpoint=checkpoint,
                 voting=voting,
                 taken=taken,

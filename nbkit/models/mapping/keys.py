@@ -22,6 +22,7 @@ from nbkit.media.images import image_digest
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.fingerprint import Fingerprint, agree, fingerprint_from_json, take_fingerprint
 from nbkit.models.mapping.prompts import ImageFile, Parts
+from nbkit.models.mapping.template import Turn
 
 # The rest are off by default, and count only when set, so that a new option leaves old keys as they are.
 _ALWAYS = {"temperature", "top_k", "top_p", "max_tokens"}
@@ -88,6 +89,8 @@ class RowKeys:
     def _part(self, part: Any) -> object:
         if isinstance(part, str):  # in a raw prompt, what was typed can name a special token, and data cannot
             return [part, spans_of(part)] if self._raw else part
+        if isinstance(part, Turn):
+            return {"turn": sorted(part.fields.items())}
         if isinstance(part, ImageFile):
             return {"file": hashlib.sha256(part.data).hexdigest(), "detail": self._detail}
         return {"pixels": image_digest(part), "detail": self._detail}

@@ -8,11 +8,11 @@ import mimetypes
 import os
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from nbkit.core import checks, placeholders
+from nbkit.core import placeholders
 from nbkit.core.errors import InputError, NbkitError, did_you_mean
 from nbkit.core.messages import is_image
 from nbkit.core.placeholders import Placeholder
@@ -20,6 +20,7 @@ from nbkit.media import reading
 from nbkit.media.images import open_image
 from nbkit.media.parts import MAX_MEDIA, PartReader
 from nbkit.models.mapping.cells import CellWriter
+from nbkit.models.mapping.template import Picture, Piece, Template, TemplateLike, Turn, last_user_content
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +34,8 @@ class ImageFile(NamedTuple):
     data: bytes
 
 
-Parts: TypeAlias = "list[str | ImageFile | Image]"
+Parts: TypeAlias = "list[str | ImageFile | Image | Turn]"
+"""A row's text and images. In chat messages, each message's follow its `Turn`."""
 
 
 def decoded(image: ImageFile | Image, max_pixels: int | None) -> Image:
@@ -64,43 +66,61 @@ class RowPrompts:
     def __init__(
         self,
         frame: pd.DataFrame,
-        template: str,
+        template: TemplateLike,
         reader: PartReader,
         *,
         images: Any = None,
         variables: Mapping[str, Any] | None = None,
         literal: bool = False,
     ) -> None:
-        frame = as_frame(frame)
-        if not checks.text("The template", template).strip():
-            raise InputError("The template is empty. Write a prompt, with {{column}} where each row's value goes.")
+        frame, self.template = as_frame(frame), Template.of(template)
         self.index = frame.index
         self._reader = reader
         self._names = [str(column) for column in frame.columns]
         self._frame = frame
         listed = [] if images is None else list(images) if isinstance(images, (list, tuple)) else [images]
         named = [str(each) for each in listed if self._is_column(each)]
-        pieces = [template] if literal else placeholders.split(template, self._names)
-        body = [self._bound(piece, named, variables) for piece in pieces]
-        placed = {piece.placeholder.name for piece in body if isinstance(piece, _Slot)}
-        self._pieces: list[Parts | _Slot] = []
+        pieces = [each for piece in self.template.pieces for each in self._split(piece, literal)]
+        self._pieces = [self._bound(piece, named, variables) for piece in pieces]
+        placed = {piece.placeholder.name for piece in self._pieces if isinstance(piece, _Slot)}
+        unplaced: list[Parts | _Slot] = []
         for each in listed:
             if not self._is_column(each):
-                self._pieces.append(self._shared_images(each))
+                unplaced.append(self._shared_images(each))
             elif str(each) not in placed:
-                self._pieces.append(self._slot(Placeholder(str(each), str(each), ""), pictures=True))
-        self._pieces += body
+                unplaced.append(self._slot(Placeholder(str(each), str(each), ""), pictures=True))
+        start = last_user_content(pieces).start
+        self._pieces[start:start] = unplaced
         self._slots = [piece for piece in self._pieces if isinstance(piece, _Slot)]
         if any(slot.pictures for slot in self._slots):
             reader.require("image")
-        self.hints = self._hints("" if literal else template, variables or {})
+        self.hints = self._hints("" if literal else "\n".join(self.template.texts), variables or {})
 
     def __len__(self) -> int:
         return len(self.index)
 
     def parts(self, position: int) -> Parts:
         """One row's text and images, in order, with no two texts side by side."""
-        filled = (self._filled(piece, position) if isinstance(piece, _Slot) else piece for piece in self._pieces)
+        return self._joined(self._pieces, position)
+
+    def question(self, position: int) -> Parts:
+        """Like `parts`, but of chat messages only the last user's and those that name a column, as paragraphs."""
+        messages: list[list[Parts | _Slot]] = [[]]
+        last_user = 0
+        for piece in self._pieces:
+            if isinstance(piece, list) and piece and isinstance(turn := piece[0], Turn):
+                messages.append([])
+                last_user = len(messages) - 1 if turn.fields["role"] == "user" else last_user
+            else:
+                messages[-1].append(piece)
+        own = [each for each in messages[:last_user] if any(isinstance(piece, _Slot) for piece in each)]
+        before: list[Parts | _Slot] = []
+        for each in own:
+            before += [*each, ["\n\n"]]
+        return self._joined([*before, *messages[last_user]], position)
+
+    def _joined(self, pieces: Iterable[Parts | _Slot], position: int) -> Parts:
+        filled = (self._filled(piece, position) if isinstance(piece, _Slot) else piece for piece in pieces)
         groups = itertools.groupby(itertools.chain.from_iterable(filled), lambda part: isinstance(part, str))
         return [part for is_text, group in groups for part in (placeholders.as_parts(group) if is_text else group)]
 
@@ -108,8 +128,8 @@ class RowPrompts:
         """The first images that one row puts into the template, for display. One that cannot be read ends the list."""
         images = []
         with suppress(NbkitError):
-            parts = (part for slot in self._slots for part in self._filled(slot, position) if not isinstance(part, str))
-            for part in itertools.islice(parts, most):
+            parts = (part for slot in self._slots for part in self._filled(slot, position))
+            for part in itertools.islice((part for part in parts if not isinstance(part, (str, Turn))), most):
                 images.append(decoded(part, self._reader.max_pixels))
         return images
 
@@ -128,9 +148,16 @@ class RowPrompts:
     def _is_column(self, name: object) -> bool:
         return isinstance(name, (str, int)) and str(name) in self._names
 
-    def _bound(self, piece: str | Placeholder, images: list[str], variables: Mapping[str, Any] | None) -> Parts | _Slot:
-        if isinstance(piece, str):
+    def _split(self, piece: Piece, literal: bool) -> Sequence[Piece | Placeholder]:
+        return placeholders.split(piece, self._names) if isinstance(piece, str) and not literal else [piece]
+
+    def _bound(
+        self, piece: Piece | Placeholder, images: list[str], variables: Mapping[str, Any] | None
+    ) -> Parts | _Slot:
+        if isinstance(piece, (str, Turn)):
             return [piece]
+        if isinstance(piece, Picture):
+            return self._picture(piece.source)
         if piece.name in self._names:
             return self._slot(piece, pictures=piece.name in images)
         if variables is None or piece.name not in variables:
@@ -139,6 +166,19 @@ class RowPrompts:
         with _naming_errors(piece):
             parts = placeholders.as_parts([placeholders.filled_in(value)])
         return [part if isinstance(part, str) else self._opened(part)[0] for part in parts]
+
+    def _picture(self, source: Any) -> Parts | _Slot:
+        """An image part names a column, whose strings are then paths or URLs, or holds an image for every row."""
+        pieces = placeholders.split(source, self._names) if isinstance(source, str) else []
+        if not (found := next((each for each in pieces if isinstance(each, Placeholder)), None)):
+            if isinstance(source, str) and source in self._names:
+                raise InputError(f"An image part names its column in braces. Write {{{{{source}}}}}.")
+            return self._shared_images(source)
+        if len(pieces) > 1:
+            raise InputError(f"An image part takes {found.text} alone. Put each row's whole path or URL in a column.")
+        if found.name not in self._names:
+            raise self._no_column(found.text, found.name, "column")
+        return self._slot(found, pictures=True)
 
     def _slot(self, placeholder: Placeholder, *, pictures: bool) -> _Slot:
         if self._names.count(placeholder.name) > 1:

@@ -14,10 +14,11 @@ from nbkit.core.config import GenerationConfig, with_temperature
 from nbkit.core.errors import NbkitError
 from nbkit.core.tokens import StopReason
 from nbkit.models.client import LLMClient
-from nbkit.models.mapping.answering import Record, Tasks, Tick, answer_rows
+from nbkit.models.mapping.answering import Record, Tasks, Tick, answer_rows, check_turns
 from nbkit.models.mapping.checkpoint import checked_path, open_checkpoint
 from nbkit.models.mapping.prompts import Parts, RowPrompts, as_frame
 from nbkit.models.mapping.resuming import RunCheckpoint, SavedRows
+from nbkit.models.mapping.template import TemplateLike
 from nbkit.models.mapping.voting import Voting
 from nbkit.models.partial import keeping
 from nbkit.models.seeding import for_sampling, greedy_note
@@ -43,7 +44,7 @@ class MapRun:
         self,
         client: LLMClient,
         frame: pd.DataFrame,
-        template: str,
+        template: TemplateLike,
         config: GenerationConfig,
         asked: Collection[str] = (),
         *,
@@ -57,6 +58,8 @@ class MapRun:
         self.client, self.config = client, client.settle(_for_rows(config, voting, asked), asked)
         self.samples, self._voting = voting.samples if voting else None, voting
         self.prompts = RowPrompts(frame, template, client.reader(), images=images, variables=variables, literal=literal)
+        if turns := self.prompts.template.turns:
+            check_turns(client, turns, self.config)
         layout = _layout(frame, self.config, voting, taken)
         self.progress = MapProgress(client.info, layout, self.prompts.index, self.prompts.hints, bool(checkpoint))
         self._checkpoint = checkpoint if isinstance(checkpoint, RunCheckpoint) else checked_path(checkpoint)
