@@ -34,6 +34,14 @@ def read_bytes(path: str | os.PathLike[str], what: str) -> bytes:
         raise InputError(f"Cannot read the {what} file {path}: {error.strerror}. Check the path.") from None
 
 
+def read_file(path: str | os.PathLike[str], what: str) -> bytes:
+    """As `read_bytes`, but a pipe or a device, which may never end, is refused."""
+    with suppress(OSError):
+        if not stat.S_ISREG(mode := user_path(path).stat().st_mode) and not stat.S_ISDIR(mode):
+            raise InputError(f"Cannot read the {what} file {path}: it is a device, a pipe or a socket. Check the path.")
+    return read_bytes(path, what)
+
+
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     """A UTF-8 file, or a UTF-16 one with a byte-order mark, as text with Unix line endings."""
     try:

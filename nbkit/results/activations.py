@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from nbkit.results.codec import require_shape
 from nbkit.results.layered import Layered, by_position
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Activations(Layered):
+class Activations(Layered, format="activations"):
     """The residual stream of one text. `LLM.activations` returns it.
 
     Attributes:
@@ -41,3 +42,7 @@ class Activations(Layered):
             [[3, 0, 'Hello'], [3, 1, ' world']]
         """
         return by_position(self, norm=np.array([np.linalg.norm(layer, axis=-1) for layer in self.residual]))
+
+    def _check(self) -> None:
+        super()._check()
+        require_shape("residual", self.residual, len(self.layers), len(self.tokens), None)

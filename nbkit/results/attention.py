@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbkit.results.codec import require_shape
 from nbkit.results.display import draw
 from nbkit.results.layered import MEDIA, Layered, Positions, by_layer
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Attention(Layered):
+class Attention(Layered, format="attention"):
     """Where each head looks. `LLM.attention` returns it.
 
     Attributes:
@@ -69,6 +70,10 @@ class Attention(Layered):
             entropy[cell] = np.sum(-weights * np.log(np.where(weights > 0, weights, 1)), axis=1).mean()
         frame = by_layer(self, head=np.arange(self.weights.shape[1]), **head_scores(self, sources), entropy=entropy)
         return frame[heads_present(self).ravel()].reset_index(drop=True)
+
+    def _check(self) -> None:
+        super()._check()
+        require_shape("weights", self.weights, len(self.layers), None, len(self.tokens), len(self.tokens))
 
 
 def heads_present(attention: Attention) -> NDArray[np.bool_]:

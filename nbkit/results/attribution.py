@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +15,14 @@ from numpy.typing import NDArray
 from nbkit.core.identity import ModelInfo
 from nbkit.core.segments import sentences
 from nbkit.core.tokens import StopReason
-from nbkit.media.images import encoded
-from nbkit.results.display import Displayed
+from nbkit.results.codec import require_shape
 from nbkit.results.profile import ProfilingData
-from nbkit.results.storage import images_from_json, load_document, model_from_json, reading, save_document, spelt
+from nbkit.results.saving import Result, load_as
 
 if TYPE_CHECKING:
     import pandas as pd
     from PIL.Image import Image
 
-_VERSION = 1
-_ARRAYS = ("token_logprobs", "token_drops", "token_alone")
 _IN_WORD = re.compile(r"[^\W\u3040-\u9fff]{2}")
 MATTERS = math.log(2)
 """The least drop, in nats, that makes a part a source: without it, the text has half its probability."""
@@ -51,7 +48,7 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Attribution(Displayed):
+class Attribution(Result, format="attribution"):
     """Which parts of a prompt an answer depends on. `LLM.attribute` returns it.
 
     The answer was scored again without each part, and with each part alone. The numbers are logprobs in nats. Those
@@ -162,28 +159,6 @@ class Attribution(Displayed):
         ]
         return pd.DataFrame(rows, columns=["part", "message", "role", "drop", "alone", "word"])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write this attribution as versioned JSON, with its prompt and images.
-
-        Args:
-            path: The file to write or replace.
-
-        Examples:
-            >>> llm.attribute(llm.generate("Hi. Who are you?", max_tokens=2)).save("why.json")
-        """
-        body = {
-            "parts": self.parts,
-            "tokens": self.tokens,
-            **{name: _to_json(getattr(self, name).tolist()) for name in _ARRAYS},
-            "segments": [segment._asdict() for segment in self._segments],
-            "answer_start": self._answer_start,
-            "images": [encoded(image) for image in self._images],
-            "model": vars(self.model),
-            "notes": self.notes,
-            "profile": self.profile.to_dict(),
-        }
-        save_document(path, "attribution", _VERSION, body)
-
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Attribution:
         """Read what `save` wrote. No model is needed.
@@ -196,25 +171,15 @@ class Attribution(Displayed):
             >>> nbkit.Attribution.load("why.json").parts
             ['Hi.', 'Who are you?']
         """
-        data = load_document(path, "attribution", _VERSION)
-        with reading(path):
-            parts, tokens = list(map(str, data["parts"])), list(map(str, data["tokens"]))
-            segments = [Segment(**segment) for segment in data["segments"]]
-            if sorted(each.part for each in segments if each.part is not None) != list(range(len(parts))):
-                raise ValueError("its segments are not those of its parts")
-            return cls(
-                parts=parts,
-                tokens=tokens,
-                token_logprobs=np.array(data["token_logprobs"], np.float32).reshape(len(tokens)),
-                token_drops=np.array(data["token_drops"], np.float32).reshape(len(parts), len(tokens)),
-                token_alone=np.array(data["token_alone"], np.float32).reshape(len(parts), len(tokens)),
-                model=model_from_json(data["model"]),
-                notes=tuple(data["notes"]),
-                profile=ProfilingData.from_dict(data["profile"]),
-                _segments=segments,
-                _answer_start=int(data["answer_start"]),
-                _images=images_from_json(data["images"]),
-            )
+        return load_as(cls, path)
+
+    def _check(self) -> None:
+        require_shape("token_logprobs", self.token_logprobs, len(self.tokens))
+        for name in ("token_drops", "token_alone"):
+            require_shape(name, getattr(self, name), len(self.parts), len(self.tokens))
+        require_shape("images", self._images, sum(each.kind == "image" for each in self._segments))
+        if sorted(each.part for each in self._segments if each.part is not None) != list(range(len(self.parts))):
+            raise ValueError("its segments are not those of its parts")
 
     def __repr__(self) -> str:
         return f"<Attribution of {len(self.tokens)} tokens to {len(self.parts)} parts>"
@@ -262,7 +227,3 @@ def sources_of(attribution: Attribution) -> list[Source]:
         else:
             found.append(Source(range(start, stop), None, math.nan, math.nan))
     return found
-
-
-def _to_json(values: Any) -> Any:
-    return list(map(_to_json, values)) if isinstance(values, list) else spelt(values)

@@ -9,8 +9,9 @@ import numpy as np
 
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
-from nbkit.results.display import Displayed, draw
+from nbkit.results.display import draw
 from nbkit.results.profile import ProfilingData
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,7 +57,7 @@ def _memory_is_partial(row: BenchRow) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Benchmark(Displayed):
+class Benchmark(Result, format="benchmark"):
     """Speed and memory, measured over models and prompt lengths. `nbkit.bench` returns it.
 
     A notebook shows it as a table, with the best figures in bold.

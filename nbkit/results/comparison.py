@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import Token
-from nbkit.results.display import Displayed
+from nbkit.results.codec import require_shape
 from nbkit.results.generation import Generation
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,7 +48,7 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Comparison(Displayed):
+class Comparison(Result, format="comparison"):
     """How several models score the same text, token by token. `nbkit.compare` returns it.
 
     A notebook shows the summary, a heatmap of KL divergence for each model, and the tokens that differ most. If
@@ -154,6 +155,13 @@ class Comparison(Displayed):
         kinds = {"model": str, "position": int, "id": "Int64", "text": str, "logprob": float, "delta_logprob": float}
         kinds |= {"kl": float, "top1_agrees": "boolean"}
         return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)  # type: ignore[arg-type]
+
+    def _check(self) -> None:
+        require_shape("readings", self.readings, None)
+        for each in self.readings:
+            if each.kl:
+                require_shape("kl", each.kl, len(each.tokens or ()))
+            require_shape("cosine", each.cosine or (), len(each.relative_error or ()))
 
     def __repr__(self) -> str:
         return f"Comparison({', '.join(repr(reading.name) for reading in self.readings)})"

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from nbkit.core import checks
 from nbkit.core.identity import ModelInfo
-from nbkit.results.display import Displayed
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Direction(Displayed):
+class Direction(Result, format="direction"):
     """A vector to steer with. `LLM.direction` returns one, or make it from a `vector` and a `layer` of your own.
 
     Attributes:

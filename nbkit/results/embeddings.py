@@ -14,8 +14,10 @@ from nbkit.core import checks
 from nbkit.core.embedding import EmbeddingConfig, unit
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
-from nbkit.results.display import Displayed, draw
+from nbkit.results.codec import from_json, require_shape, stored_by, to_json
+from nbkit.results.display import draw
 from nbkit.results.profile import ProfilingData
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +38,7 @@ class Provenance:
     """The texts' labels, if they came with any."""
 
 
-class Embeddings(Displayed, np.ndarray[Any, np.dtype[np.float32]]):
+class Embeddings(Result, np.ndarray[Any, np.dtype[np.float32]], format="embeddings"):
     """A float32 NumPy array of shape (texts, dimensions) that also knows its texts. `Embedder.embed` returns it.
 
     It is read-only, so that each row stays with its text. An array made from it, by slicing, copying or arithmetic,
@@ -267,12 +269,34 @@ def embeddings_of(vectors: NDArray[np.float32], provenance: Provenance | None) -
     return Embeddings._of(vectors, provenance)  # noqa: SLF001
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Stored(Provenance):
+    vectors: NDArray[np.float32]
+
+    def _check(self) -> None:
+        require_shape("vectors", self.vectors, len(self.texts), self.vectors.shape[-1])
+        require_shape("truncated", self.truncated, len(self.texts))
+        require_shape("index", self.texts if self.index is None else self.index, len(self.texts))
+
+
+def _to_json(embeddings: Embeddings) -> Any:
+    return to_json(_Stored(**vars(embeddings._known()), vectors=np.asarray(embeddings)), _Stored)  # noqa: SLF001
+
+
+def _from_json(data: object) -> Embeddings:
+    fields = dict(vars(from_json(data, _Stored)))
+    return embeddings_of(fields.pop("vectors"), Provenance(**fields))
+
+
+stored_by(Embeddings, _to_json, _from_json)
+
+
 class _DerivedError(InputError, AttributeError):
     """Also an `AttributeError`, so that `hasattr` works."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Neighbours(Displayed):
+class Neighbours(Result, format="neighbours"):
     """The texts nearest to a query, nearest first. `Embeddings.nearest` and `Embedder.nearest` return it.
 
     Attributes:
@@ -338,6 +362,10 @@ class Neighbours(Displayed):
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def _check(self) -> None:
+        for name in ("texts", "similarities", "positions"):
+            require_shape(name, getattr(self, name), len(self))
 
     def __repr__(self) -> str:
         return f"Neighbours({reprlib.repr(self.query)}, indices={reprlib.repr(list(self.indices))})"

@@ -150,10 +150,3 @@ class AnswerFields:
 
 def ranked(shares: Shares) -> Shares:
     return dict(sorted(shares.items(), key=lambda item: -(item[1] or 0)))
-
-
-def shares_from_json(data: Mapping[str, Any]) -> dict[int, Shares]:
-    return {
-        int(start): {text: None if share is None else float(share) for text, share in shares.items()}
-        for start, shares in data.items()
-    }

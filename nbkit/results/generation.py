@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import math
 import os
 import reprlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,39 +16,41 @@ from nbkit.core.calls.reading import Reply, read_reply
 from nbkit.core.calls.tool_call import ToolCall
 from nbkit.core.calls.turns import assistant_message
 from nbkit.core.config import GenerationConfig
-from nbkit.core.constraints import Schema
 from nbkit.core.filled import spans_of, with_spans
+from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message
-from nbkit.core.options import derive
 from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
-from nbkit.media.audio import open_audio
-from nbkit.media.images import encoded
-from nbkit.results.fields import AnswerFields, Shares, shares_from_json
+from nbkit.results.codec import Notes, from_json, stored_by, to_json
+from nbkit.results.fields import AnswerFields, Shares
 from nbkit.results.profile import ProfilingData
+from nbkit.results.saving import load_as
 from nbkit.results.scored_text import ScoredText
-from nbkit.results.storage import (
-    images_from_json,
-    load_document,
-    messages_from_json,
-    messages_to_json,
-    model_from_json,
-    reading,
-    save_document,
-    token_from_json,
-    token_to_json,
-)
+from nbkit.results.storage import messages_from_json, messages_to_json
+from nbkit.results.stored_arrays import image_from_json, image_to_json
 
 if TYPE_CHECKING:
     import pandas as pd
     from PIL.Image import Image
 
-_VERSION = 4
+_AS_DECLARED: dict[str, Any] = {
+    "stop_reason": StopReason,
+    "model": ModelInfo,
+    "config": GenerationConfig,
+    "prompt_ids": list[int] | None,
+    "audio": list[Audio],
+    "notes": Notes,
+    "choice_probs": dict[str, float] | None,
+    "profile": ProfilingData,
+    "tokens": list[Token],
+    "end_token": Token | None,
+}
+"""The fields that are stored by their types, under their own names."""
 _NATURAL_ENDS = (StopReason.EOS, StopReason.STOP_SEQUENCE)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Generation(ScoredText):
+class Generation(ScoredText, format="generation", version=4):
     """A model's answer, with every token's probability. `LLM.generate` returns it.
 
     It is plain data that holds no model, so it can be pickled or saved. A notebook shows it as a heatmap.
@@ -236,20 +237,6 @@ class Generation(ScoredText):
             return [each for each in tokens if each.offset < answer.stop]
         return tokens
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write this generation as versioned JSON, with its images and audio.
-
-        Args:
-            path: The file to write or replace. A suffix of another format, such as `.csv`, is refused.
-
-        Examples:
-            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
-            >>> gen.save("answer.json")
-            >>> nbkit.Generation.load("answer.json").tokens == gen.tokens
-            True
-        """
-        save_document(path, "generation", _VERSION, generation_to_json(self))
-
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Generation:
         """Read what `save` wrote, in this release or an earlier one. No model is needed.
@@ -262,9 +249,7 @@ class Generation(ScoredText):
             >>> nbkit.Generation.load("answer.json").text
             ' four, five'
         """
-        data = load_document(path, "generation", _VERSION)
-        with reading(path):
-            return generation_from_json(data)
+        return load_as(cls, path)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from a release without media or formats has no such fields."""
@@ -278,56 +263,32 @@ class Generation(ScoredText):
 def generation_to_json(gen: Generation) -> dict[str, Any]:
     return {
         "text": gen.text,
-        "stop_reason": gen.stop_reason.value,
-        "model": vars(gen.model),
-        "config": {name: value for name, value in vars(gen.config).items() if name != "accept"},
         "prompt": gen.prompt,
         "prompt_data": spans_of(gen.prompt),
-        "prompt_ids": gen.prompt_ids,
         "messages": messages_to_json(messages_of(gen)),
-        "reply_format": asdict(reply_format(gen)),
-        "images": [encoded(image) for image in gen.images],
-        "audio": [base64.b64encode(sound.wav()).decode() for sound in gen.audio],
-        "notes": gen.notes,
-        "choice_probs": gen.choice_probs,
-        "option_shares": gen._shares,  # noqa: SLF001
-        "profile": gen.profile.to_dict(),
-        "tokens": [token_to_json(token) for token in gen.tokens],
-        "end_token": gen.end_token and token_to_json(gen.end_token),
+        "reply_format": to_json(reply_format(gen), ReplyFormat),
+        "images": list(map(image_to_json, gen.images)),
+        "option_shares": to_json(gen._shares, dict[int, Shares] | None),  # noqa: SLF001
+        **{name: to_json(getattr(gen, name), kind) for name, kind in _AS_DECLARED.items()},
     }
 
 
 def generation_from_json(data: Mapping[str, Any]) -> Generation:
-    """Call it in a `reading` block."""
-    config, stored = _stored_config(data["config"]), data.get("reply_format")
-    images = images_from_json(data.get("images", ()))
-    audio = [open_audio(base64.b64decode(sound)) for sound in data.get("audio", ())]
+    """Call it in a `reading` block. What an earlier version lacks has its default."""
+    data = {"audio": [], "choice_probs": None, **data}
+    fields = {name: from_json(data[name], kind) for name, kind in _AS_DECLARED.items()}
+    prompt, images = from_json(data["prompt"], str), list(map(image_from_json, data.get("images", ())))
     return Generation(
-        tokens=[token_from_json(token) for token in data["tokens"]],
-        stop_reason=StopReason(data["stop_reason"]),
-        model=model_from_json(data["model"]),
-        config=config,
-        _format=ReplyFormat(**stored) if stored else _unrecorded_format(data["prompt"], config),
-        prompt=with_spans(data["prompt"], ((int(a), int(b)) for a, b in data.get("prompt_data", ()))),
-        prompt_ids=data["prompt_ids"],
+        **fields,
+        _format=from_json(data.get("reply_format"), ReplyFormat | None) or _unrecorded_format(prompt, fields["config"]),
+        prompt=with_spans(prompt, from_json(data.get("prompt_data", []), list[tuple[int, int]])),
         images=images,
-        audio=audio,
-        _messages=messages_from_json(data.get("messages"), {"image": images, "audio": audio}),
-        notes=tuple(data["notes"]),
-        choice_probs=data.get("choice_probs"),
-        _shares=shares_from_json(data.get("option_shares") or {}) or None,
-        profile=ProfilingData.from_dict(data["profile"]),
-        end_token=data["end_token"] and token_from_json(data["end_token"]),
+        _messages=messages_from_json(data.get("messages"), {"image": images, "audio": fields["audio"]}),
+        _shares=from_json(data.get("option_shares"), dict[int, Shares] | None) or None,
     )
 
 
-def _stored_config(stored: dict[str, Any]) -> GenerationConfig:
-    """An earlier release took schemas that are now refused, and a single choice."""
-    schema, choices = stored.get("schema"), stored.get("choices")
-    single = isinstance(choices, list) and len(choices) == 1
-    schema = None if schema is None else Schema(schema)
-    config = GenerationConfig(**{**stored, "schema": schema, "choices": None if single else choices})
-    return derive(config, choices=tuple(stored["choices"])) if single else config
+stored_by(Generation, generation_to_json, generation_from_json)
 
 
 def _unrecorded_format(prompt: str, config: GenerationConfig) -> ReplyFormat:

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbkit.core.identity import ModelInfo
-from nbkit.results.display import Displayed, draw
+from nbkit.results.codec import require_shape
+from nbkit.results.display import draw
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +25,7 @@ Positions: TypeAlias = int | slice | Iterable[int] | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Layered(Displayed):
+class Layered(Result):
     """Numbers by layer, for one text.
 
     Attributes:
@@ -40,8 +42,9 @@ class Layered(Displayed):
     model: ModelInfo
     answer_start: int | None = None
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
         """List the inherited fields in the subclass's help too."""
+        super().__init_subclass__(**options)
         if cls.__doc__ and Layered.__doc__:
             heading = "Attributes:\n"
             inherited = inspect.cleandoc(Layered.__doc__).partition(heading)[2]
@@ -64,6 +67,11 @@ class Layered(Displayed):
             (True, False)
         """
         return draw(self, layers=layers, positions=positions)
+
+    def _check(self) -> None:
+        require_shape("ids", self.ids, len(self.tokens))
+        require_shape("layers", self.layers, None)
+        require_shape("tokens", self.tokens, None)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self.layers)} layers × {len(self.tokens)} tokens, {self.model.label}>"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from nbkit.results.codec import require_shape
 from nbkit.results.display import draw
 from nbkit.results.layered import Layered, by_position
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Lens(Layered):
+class Lens(Layered, format="lens"):
     """The logit lens of one text. `LLM.lens` returns it.
 
     Inside an image or a sound, its numbers are NaN, its ranks 0, its ids -1 and its texts empty.
@@ -86,3 +87,13 @@ class Lens(Layered):
             '␣Paris'
         """
         return draw(self, "plot", position=position)
+
+    def _check(self) -> None:
+        super()._check()
+        require_shape("targets", self.targets, len(self.tokens))
+        for name in ("logprobs", "ranks", "entropy"):
+            require_shape(name, getattr(self, name), len(self.layers), len(self.tokens))
+        for name in ("top_tokens", "top_ids", "top_logprobs"):
+            require_shape(name, getattr(self, name), *self.logprobs.shape, self.top_ids.shape[-1] or None)
+        if not all(isinstance(token, str) for token in self.top_tokens.flat):
+            raise TypeError("one of top_tokens is not text")

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbkit.core.identity import ModelInfo
-from nbkit.results.display import Displayed
+from nbkit.results.codec import require_shape
 from nbkit.results.profile import ProfilingData
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Occlusion(Displayed):
+class Occlusion(Result, format="occlusion"):
     """Which parts of an image an answer depends on. `VLM.occlusion` returns it.
 
     Each cell of a grid was covered in turn, and the same answer scored again.
@@ -77,6 +78,9 @@ class Occlusion(Displayed):
             place = {"row": row, "column": column, "x": left, "y": top, "width": right - left, "height": bottom - top}
             rows.append({**place, "drop": drops[row, column], "token": most_affected(self, row, column)})
         return pd.DataFrame(rows)
+
+    def _check(self) -> None:
+        require_shape("token_drops", self.token_drops, None, None, len(self.tokens) or None)
 
     def __repr__(self) -> str:
         return f"<Occlusion of {' × '.join(map(str, self.drops.shape))} cells>"

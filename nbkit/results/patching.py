@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nbkit.core import checks
 from nbkit.core.errors import InputError
+from nbkit.results.codec import require_shape
 from nbkit.results.layered import Layered, by_layer, by_position
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Patching(Layered):
+class Patching(Layered, format="patching"):
     """The effects of activation patching. `LLM.patch` returns it. Its `tokens` are the corrupted text's.
 
     Attributes:
@@ -82,6 +83,13 @@ class Patching(Layered):
         if self.by == "head":
             return by_layer(self, head=np.arange(self.effects.shape[1]), effect=self.effects)
         return by_position(self, clean_token=np.array(self.clean_tokens, object), effect=self.effects)
+
+    def _check(self) -> None:
+        super()._check()
+        if self.by not in ("layer", "head"):
+            raise ValueError("it is patched neither by layer nor by head")
+        require_shape("clean_tokens", self.clean_tokens, len(self.tokens))
+        require_shape("effects", self.effects, len(self.layers), None if self.by == "head" else len(self.tokens))
 
 
 def largest(values: NDArray[np.float64], most: int) -> list[tuple[int, int]]:

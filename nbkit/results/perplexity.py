@@ -13,8 +13,9 @@ import numpy as np
 from nbkit.core import checks
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import Token
-from nbkit.results.display import Displayed
+from nbkit.results.codec import require_shape
 from nbkit.results.profile import ProfilingData
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +25,7 @@ _ENOUGH_CONTEXT = 32
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Perplexity(Displayed):
+class Perplexity(Result, format="perplexity"):
     """How well a model predicts a long text. `nbkit.perplexity` returns it.
 
     Every figure is over the tokens that were scored, and is `None` if there are none.
@@ -158,6 +159,13 @@ class Perplexity(Displayed):
 
     def _scored(self) -> Any:
         return ~np.isnan(self._logprobs)
+
+    def _check(self) -> None:
+        require_shape("offsets", self._offsets, self.total_tokens + 1)
+        require_shape("sizes", self._sizes, self.total_tokens)
+        require_shape("logprobs", self._logprobs, self.total_tokens)
+        if not 0 < self.stride <= self.window:
+            raise ValueError("its stride does not fit its window")
 
     def __repr__(self) -> str:
         return f"Perplexity({self.perplexity}, bits_per_byte={self.bits_per_byte}, scored_tokens={self.scored_tokens})"

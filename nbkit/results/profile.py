@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
-from nbkit.results.display import Displayed, draw
+from nbkit.results.codec import record_codec, stored_by
+from nbkit.results.display import draw
+from nbkit.results.saving import Result
 from nbkit.results.storage import check_version
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ _DERIVED = ("prefill_speed", "decoding_speed", "real_time_factor")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfilingData(Displayed):
+class ProfilingData(Result, format="profile"):
     """Where the time of one request went. Every result that a model made has one as its `profile`.
 
     Times are in seconds, and what is unknown is `None`. A notebook shows it as a timeline.
@@ -142,3 +144,13 @@ class ProfilingData(Displayed):
             ['timeline', 'latency']
         """
         return draw(self, "plot")
+
+
+def _from_json(data: Any) -> ProfilingData:
+    check_version(data.get("version", _VERSION), _VERSION, "its profile")
+    read: ProfilingData = _FIELDS.read({key: data[key] for key in data if key not in ("version", *_DERIVED)})
+    return read
+
+
+_FIELDS = record_codec(ProfilingData)
+stored_by(ProfilingData, lambda profile: profile.to_dict() | _FIELDS.write(profile), _from_json)

@@ -2,36 +2,55 @@
 
 from __future__ import annotations
 
-import json
 import os
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, overload
 
-import numpy as np
-
 from nbkit.core import checks
 from nbkit.core.identity import ModelInfo
-from nbkit.results.display import Displayed
+from nbkit.results.codec import Codec, to_json
 from nbkit.results.forks import fork_tree
 from nbkit.results.generation import Generation, generation_from_json, generation_to_json, messages_of
 from nbkit.results.profile import ProfilingData
-from nbkit.results.storage import load_document, model_from_json, reading, save_document
+from nbkit.results.saving import Result, load_as
+from nbkit.results.stored_arrays import exactly
 from nbkit.results.votes import CUT_OFF, Vote, answer_keys, calls_key, ending, said, vote, voters
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_VERSION = 1
 _OF_THE_PROMPT = ("model", "prompt", "prompt_data", "prompt_ids")
 _WITH_MEDIA = ("messages", "images", "audio")
 
 Key = Callable[[Generation], object]
 
 
+def _to_json(answers: Sequence[Generation]) -> list[dict[str, Any]]:
+    """What the prompt decides is stored with the first only."""
+    stored = list(map(generation_to_json, answers[:1]))
+    for answer in answers[1:]:
+        later = generation_to_json(replace(answer, images=[], audio=[], _messages=None))
+        shared = {*_WITH_MEDIA, *(name for name in _OF_THE_PROMPT if later[name] == stored[0][name])}
+        stored.append({name: value for name, value in later.items() if name not in shared})
+    return stored
+
+
+def _from_json(data: object) -> tuple[Generation, ...]:
+    """Later answers share the first one's objects, so that a long prompt is in memory once."""
+    answers = list(map(generation_from_json, (stored := exactly(list, data))[:1]))
+    blank = {"model": to_json(ModelInfo(source="", backend=""), ModelInfo), "prompt": "", "prompt_ids": None}
+    for later in stored[1:]:
+        first = answers[0]
+        shared = {name: getattr(first, name) for name in ("model", "prompt", "prompt_ids") if name not in later}
+        answer = generation_from_json(blank | later)
+        answers.append(replace(answer, **shared, images=first.images, audio=first.audio, _messages=messages_of(first)))
+    return tuple(answers)
+
+
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Samples(Displayed, Sequence[Generation]):
+class Samples(Result, Sequence[Generation], format="samples"):
     """Several answers to one prompt, as a sequence of `Generation`. `LLM.sample` returns it.
 
     A notebook shows the distinct answers with their shares, and where they fork. Only finished answers are grouped.
@@ -52,7 +71,7 @@ class Samples(Displayed, Sequence[Generation]):
         (5, True)
     """
 
-    generations: tuple[Generation, ...]
+    generations: tuple[Generation, ...] = field(metadata={"codec": Codec(_to_json, _from_json)})
     n: int
     seed: int | None
     model: ModelInfo
@@ -192,29 +211,6 @@ class Samples(Displayed, Sequence[Generation]):
         }
         return pd.DataFrame({name: pd.Series(values, dtype=kind) for name, (kind, values) in columns.items()})
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the samples and their groups as versioned JSON. A key that JSON cannot hold is stored as its `repr`.
-
-        Args:
-            path: The file to write or replace. A suffix of another format, such as `.csv`, is refused.
-
-        Examples:
-            >>> llm.sample("Name a colour.", n=3, max_tokens=2).save("samples.json")
-            >>> len(nbkit.Samples.load("samples.json"))
-            3
-        """
-        body = {
-            "n": self.n,
-            "seed": self.seed,
-            "model": vars(self.model),
-            "profile": self.profile.to_dict(),
-            "notes": self.notes,
-            "groups": self._vote.groups,
-            "keys": None if self.key_values is None else list(map(_stored_key, self.key_values)),
-            "generations": _to_json(self),
-        }
-        save_document(path, "samples", _VERSION, body)
-
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Samples:
         """Read what `save` wrote. No model is needed.
@@ -227,22 +223,14 @@ class Samples(Displayed, Sequence[Generation]):
             >>> nbkit.Samples.load("samples.json").majority
             ' 4'
         """
-        data = load_document(path, "samples", _VERSION)
-        with reading(path):
-            answers, keys = _from_json(data["generations"]), data["keys"]
-            groups = [[checks.whole("a member", at, 0, len(answers) - 1) for at in each] for each in data["groups"]]
-            if not all(groups) or (keys is not None and len(keys) != len(answers)):
-                raise ValueError("its groups do not fit its samples")
-            return cls(
-                generations=tuple(answers),
-                n=int(data["n"]),
-                seed=data["seed"],
-                model=model_from_json(data["model"]),
-                profile=ProfilingData.from_dict(data["profile"]),
-                notes=tuple(map(str, data["notes"])),
-                key_values=None if keys is None else tuple(keys),
-                _vote=Vote(groups),
-            )
+        return load_as(cls, path)
+
+    def _check(self) -> None:
+        groups, keys = self._vote.groups, self.key_values
+        members = [at for group in groups for at in group]
+        fitting = all(groups) and len(set(members)) == len(members) and all(0 <= at < len(self) for at in members)
+        if not fitting or (keys is not None and len(keys) != len(self)):
+            raise ValueError("its groups do not fit its samples")
 
     def __repr__(self) -> str:
         agreed = "" if self.agreement is None else f": {self.agreement:.0%} say {reprlib.repr(self.majority)}"
@@ -268,30 +256,3 @@ def default_vote(answers: Sequence[Generation]) -> Vote:
 def _voting(answers: Sequence[Generation]) -> list[Generation | None]:
     counts = voters(list(map(ending, answers)))
     return [answer if counted else None for answer, counted in zip(answers, counts, strict=True)]
-
-
-def _to_json(answers: Sequence[Generation]) -> list[dict[str, Any]]:
-    """What the prompt decides is stored with the first only."""
-    stored = list(map(generation_to_json, answers[:1]))
-    for answer in answers[1:]:
-        later = generation_to_json(replace(answer, images=[], audio=[], _messages=None))
-        shared = {*_WITH_MEDIA, *(name for name in _OF_THE_PROMPT if later[name] == stored[0][name])}
-        stored.append({name: value for name, value in later.items() if name not in shared})
-    return stored
-
-
-def _from_json(stored: list[dict[str, Any]]) -> list[Generation]:
-    answers = list(map(generation_from_json, stored[:1]))
-    for later in stored[1:]:
-        first, answer = answers[0], generation_from_json({name: stored[0][name] for name in _OF_THE_PROMPT} | later)
-        answers.append(replace(answer, images=first.images, audio=first.audio, _messages=messages_of(first)))
-    return answers
-
-
-def _stored_key(key: object) -> object:
-    try:
-        return json.loads(
-            json.dumps(key.tolist() if isinstance(key, (np.generic, np.ndarray)) else key, allow_nan=False)
-        )
-    except (TypeError, ValueError):
-        return repr(key)

@@ -11,15 +11,16 @@ import numpy as np
 
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import Token
-from nbkit.results.display import Displayed, draw
+from nbkit.results.display import draw
 from nbkit.results.profile import ProfilingData
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class ScoredText(Displayed):
+class ScoredText(Result):
     """The base of `Generation` and `Scores`."""
 
     tokens: list[Token]

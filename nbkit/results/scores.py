@@ -11,7 +11,7 @@ from nbkit.results.scored_text import ScoredText
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Scores(ScoredText):
+class Scores(ScoredText, format="scores"):
     """How likely a model finds a given text, token by token. `LLM.score` returns it.
 
     A token that nothing precedes has `logprob=None`, and counts in no total.

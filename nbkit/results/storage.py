@@ -2,77 +2,105 @@
 
 from __future__ import annotations
 
-import base64
 import itertools
 import json
-import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+from nbkit.core import constraints
+from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.files import read_bytes, user_path, write_text
-from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message, Part
-from nbkit.core.tokens import Alternative, Token
-from nbkit.media.images import open_image
+from nbkit.core.options import derive
+from nbkit.results.allowance import TooLargeError, allowing, usual_allowance
+from nbkit.results.codec import FAULTS, fills_gaps, from_json, problem_of, stored_by
+from nbkit.results.stored_arrays import exactly
 
 _OTHER_FORMATS = re.compile(
-    r"\.(x?html?|xml|svg|pdf|png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|txt|text|md|rst|rtf|tex|log|[ct]sv|xlsx?|docx?|pptx?"
+    r"\.(x?html?|xml|svg|pdf|png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|txt|text|md|rst|rtf|tex|log|srt|vtt|[ct]sv|xlsx?|docx?|pptx?"
     r"|parquet|feather|arrow|h5|hdf5|db|sqlite3?|pkl|pickle|joblib|np[yz]|pth?|safetensors|ipynb|py|js|toml|ini|ya?ml"
     r"|zip|tar|t?gz|bz2|xz|zst)",
     re.IGNORECASE,
 )
 
 
-def save_document(path: str | os.PathLike[str], kind: str, version: int, body: Mapping[str, Any]) -> None:
+class Document(NamedTuple):
+    """A file's JSON, and its size in bytes."""
+
+    path: str | os.PathLike[str]
+    data: dict[str, Any]
+    size: int
+
+
+def save_document(path: str | os.PathLike[str], kind: str, version: int, body: Callable[[], Mapping[str, Any]]) -> None:
     if _OTHER_FORMATS.fullmatch(suffix := user_path(path).suffix):
-        others = " For a page, write heatmap().html; for a table, use to_frame()." if kind == "generation" else ""
+        others = "" if kind.endswith("config") else " For a page, end it in .html; for a table, use to_frame()."
         raise InputError(f"save writes JSON, which is not what {suffix} promises. End the name in .json.{others}")
-    document = {"format": f"nbkit.{kind}", "version": version, **body}
-    write_text(path, json.dumps(document, allow_nan=False) + "\n")
+    document = {"format": f"nbkit.{kind}", "version": version, **body()}
+    write_text(path, json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n")
 
 
-def load_document(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Any]:
-    data = read_bytes(path, kind)
+def load_document(path: str | os.PathLike[str], kind: str, version: int) -> Document:
+    content = read_bytes(path, kind)
+    if not isinstance(data := parsed(content, path), dict) or data.get("format") != f"nbkit.{kind}":
+        raise InputError(f"{path} is not a saved nbkit {kind}. Pass a file that save() wrote, or use open_result.")
+    check_version(data.get("version"), version, str(path))
+    return Document(path, data, len(content))
+
+
+def parsed(content: bytes, path: str | os.PathLike[str]) -> object:
     try:
-        document = json.loads(data)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not whole JSON ({error}). Copy or save it again.") from None
-    if not isinstance(document, dict) or document.get("format") != f"nbkit.{kind}":
-        raise InputError(f"{path} is not a saved nbkit {kind}. Pass a file that save() wrote.")
-    check_version(document.get("version"), version, str(path))
-    return document
+        raise InputError(f"{path} is damaged: it is not whole JSON ({error}). Copy or save it again.") from None
 
 
 @contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[None]:
-    """For a block that takes a loaded document apart. What it trips over is reported as damage to the file."""
+def reading(document: Document, *, older: bool = False, max_bytes: int | None = None) -> Iterator[None]:
+    """For a block that takes a document apart. What it trips over is reported as damage to the file."""
+    allowed, token = max_bytes or usual_allowance(document.size), fills_gaps.set(older)
     try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        problem = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise InputError(f"{path} is damaged: {problem}. Copy or save it again.") from None
+        with allowing(allowed):
+            yield
+    except TooLargeError:
+        raise InputError(
+            f"{document.path} has {document.size:,} bytes, and would unpack to more than {allowed:,}. "
+            "If you trust it, pass a larger max_bytes to nbkit.open_result."
+        ) from None
+    except (*FAULTS, RecursionError) as error:
+        raise InputError(f"{document.path} is damaged: {problem_of(error)}. Copy or save it again.") from None
+    finally:
+        fills_gaps.reset(token)
 
 
 def check_version(found: object, newest: int, what: str) -> None:
     if type(found) is not int or found < 1:
-        raise InputError(f"{what} has the format version {found!r}, which no nbkit writes. Copy or save it again.")
+        raise InputError(f"{what} has the format version {found!r:.40}, which no nbkit writes. Copy or save it again.")
     if found > newest:
         raise InputError(f"{what} has format version {found!r}, and this nbkit reads up to {newest}. Upgrade nbkit.")
 
 
-def model_from_json(data: Mapping[str, Any]) -> ModelInfo:
-    if not isinstance(changes := data.get("changes", []), list):
-        raise TypeError(f"{changes!r} is not a list of changes")
-    return ModelInfo(**{**data, "changes": tuple(map(_string, changes))})
+def _config_to_json(config: GenerationConfig) -> dict[str, Any]:
+    return {name: value for name, value in vars(config).items() if name != "accept"}
 
 
-def images_from_json(stored: Iterable[str]) -> list[Any]:
-    """They were within the limit when they were saved."""
-    return [open_image(base64.b64decode(image), max_pixels=2**40) for image in stored]
+def _config_from_json(data: object) -> GenerationConfig:
+    """An earlier release took schemas that are now refused, and a single choice."""
+    stored = exactly(dict, data)
+    schema, choices, grammar = stored.get("schema"), stored.get("choices"), stored.get("grammar")
+    from_json(stored.get("tools"), list[dict[str, Any]] | None)  # as text, these and a grammar could name a file
+    single = isinstance(choices, list) and len(choices) == 1
+    schema = None if schema is None else constraints.Schema(exactly(dict, schema))
+    config = GenerationConfig(**{**stored, "schema": schema, "choices": None if single else choices, "grammar": None})
+    config = derive(config, grammar=from_json(grammar, str | None))
+    return derive(config, choices=from_json(choices, tuple[str, ...])) if single else config
+
+
+stored_by(GenerationConfig, _config_to_json, _config_from_json)
 
 
 def messages_to_json(messages: list[Message] | None) -> list[Message] | None:
@@ -92,10 +120,10 @@ def messages_from_json(stored: list[Message] | None, media: Mapping[str, Sequenc
     def opened(part: Part) -> Part:
         return {
             "type": (kind := part["type"]),
-            kind: _string(part[kind]) if kind == "text" else media[kind][part[kind]],
+            kind: exactly(str, part[kind]) if kind == "text" else media[kind][part[kind]],
         }
 
-    return stored and _with_parts([{**each, "role": _string(each["role"])} for each in stored], opened)
+    return stored and _with_parts([{**each, "role": exactly(str, each["role"])} for each in stored], opened)
 
 
 def _with_parts(messages: list[Message], change: Callable[[Part], Part]) -> list[Message]:
@@ -103,47 +131,3 @@ def _with_parts(messages: list[Message], change: Callable[[Part], Part]) -> list
         {**each, "content": list(map(change, each["content"]))} if isinstance(each["content"], list) else each
         for each in messages
     ]
-
-
-def token_to_json(token: Token) -> dict[str, Any]:
-    return {
-        "id": token.id,
-        "text": token.text,
-        "offset": token.offset,
-        "logprob": spelt(token.logprob),
-        "entropy": spelt(token.entropy),
-        "rank": token.rank,
-        "top": [{"id": top.id, "text": top.text, "logprob": spelt(top.logprob)} for top in token.top],
-        "time_s": token.time_s,
-        "forced": token.forced,
-        "constrained_logprob": spelt(token.constrained_logprob),
-    }
-
-
-def token_from_json(data: Mapping[str, Any]) -> Token:
-    return Token(
-        id=data["id"],
-        text=_string(data["text"]),
-        offset=int(data["offset"]),
-        logprob=_number(data["logprob"]),
-        entropy=_number(data["entropy"]),
-        rank=None if data["rank"] is None else int(data["rank"]),
-        top=[Alternative(top["id"], _string(top["text"]), float(top["logprob"])) for top in data["top"]],
-        time_s=_number(data["time_s"]),
-        forced=bool(data.get("forced")),
-        constrained_logprob=_number(data.get("constrained_logprob")),
-    )
-
-
-def spelt(number: float | None) -> float | str | None:
-    return number if number is None or math.isfinite(number) else str(number)
-
-
-def _number(value: float | str | None) -> float | None:
-    return None if value is None else float(value)
-
-
-def _string(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{value!r} is not text")
-    return value

@@ -18,8 +18,10 @@ from nbkit.core.files import user_path, write_bytes
 from nbkit.core.identity import ModelInfo
 from nbkit.media.images import open_image
 from nbkit.media.reading import read_media
-from nbkit.results.display import Displayed, draw
+from nbkit.results.codec import NOT_STORED, require_shape
+from nbkit.results.display import draw
 from nbkit.results.profile import ProfilingData
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,7 +84,7 @@ class BoundingBox:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CVResult:
+class CVResult(Result, format="cv-result"):
     """One label, object, segment, line of text or embedding. What the task does not give is `None`.
 
     A function passed to `nbkit.load` may return these.
@@ -125,7 +127,7 @@ class CVResult:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class CVResults(Displayed, Sequence[CVResult]):
+class CVResults(Result, Sequence[CVResult], format="cv-results"):
     """What a vision model found in one image, as a sequence of `CVResult`. `CVModel.infer` returns it.
 
     A slice is a `CVResults` too. A notebook shows the image with the results drawn on it.
@@ -151,7 +153,7 @@ class CVResults(Displayed, Sequence[CVResult]):
     profile: ProfilingData
     notes: tuple[str, ...] = ()
     rotation: int = 0
-    _source: str | None = field(default=None, compare=False)
+    _source: str | None = field(default=None, compare=False, metadata=NOT_STORED)
     """The file that the image came from, if that is known."""
 
     @property
@@ -203,10 +205,11 @@ class CVResults(Displayed, Sequence[CVResult]):
         return cast("Image", draw(self, "annotated"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the annotated image. The original image is never replaced.
+        """Write the annotated image, these results as data, or a page. The original image is never replaced.
 
         Args:
-            path: A file name that ends in `.png`, `.jpg`, `.jpeg` or `.webp`.
+            path: A file name that ends in `.png`, `.jpg`, `.jpeg` or `.webp` for the annotated image; in `.json`
+                for what `nbkit.open_result` reopens; or in `.html` for a self-contained page.
 
         Examples:
             >>> results = classifier.infer("cat.png", top_k=2)
@@ -214,8 +217,11 @@ class CVResults(Displayed, Sequence[CVResult]):
             >>> nbkit.open_image("labelled.png").size == results.image.size
             True
         """
-        kind, file = picture_format(path), io.BytesIO()
         require_other_file(path, self._source)
+        if user_path(path).suffix.lower() in (".json", ".html", ".htm"):
+            super().save(path)
+            return
+        kind, file = picture_format(path, " For data, use .json; for a page, .html."), io.BytesIO()
         if self.task == "embed-image":
             raise InputError("An embedding cannot be drawn on its image. Use numpy.save(path, results[0].embedding).")
         try:
@@ -225,6 +231,13 @@ class CVResults(Displayed, Sequence[CVResult]):
         if not (self._source and Path(self._source).exists()) and self._is_in(path, file.getvalue()):
             raise _original_error(path)
         write_bytes(path, file.getvalue())
+
+    def _check(self) -> None:
+        for each in self:
+            if each.mask is not None:
+                require_shape("a mask", each.mask, self.image.height, self.image.width)
+        if self.rotation not in (0, 90, 180, 270):
+            raise ValueError("its rotation is not a quarter turn")
 
     def _is_in(self, path: str | os.PathLike[str], annotated: bytes) -> bool:
         """Whether `path` holds the original. An image from an array or bytes has no file name, so compare pixels."""
@@ -247,9 +260,10 @@ class CVResults(Displayed, Sequence[CVResult]):
         return f"<CVResults of {self.model.name}: {self.task}, {len(self)} found>"
 
 
-def picture_format(path: str | os.PathLike[str]) -> str:
+def picture_format(path: str | os.PathLike[str], others: str = "") -> str:
     if (kind := _SAVED_AS.get(user_path(path).suffix.lower())) is None:
-        raise InputError(f"{path} does not end in .png, .jpg or .webp. An annotated image is saved as one of those.")
+        cure = f"An annotated image is saved as one of those.{others}"
+        raise InputError(f"{path} does not end in .png, .jpg or .webp. {cure}")
     return kind
 
 

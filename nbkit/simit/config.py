@@ -11,6 +11,7 @@ from typing import Any
 from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.options import Options, build, option
+from nbkit.results.saving import FORMATS, Format
 from nbkit.results.storage import load_document, save_document
 
 _VERSION = 1
@@ -129,7 +130,7 @@ class SIMITConfig(Options):
             >>> json.loads(pathlib.Path("simit.json").read_text())["k_max"]
             2
         """
-        save_document(path, _KIND, _VERSION, vars(self))
+        save_document(path, _KIND, _VERSION, lambda: vars(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> SIMITConfig:
@@ -143,11 +144,14 @@ class SIMITConfig(Options):
             >>> nbkit.simit.SIMITConfig.load("simit.json").k_max
             2
         """
-        document = load_document(path, _KIND, _VERSION)
+        document = load_document(path, _KIND, _VERSION).data
         try:
             return build(cls, None, {key: document[key] for key in document if key not in ("format", "version")})
         except InputError as error:
             raise InputError(f"In {path}: {error}") from None
+
+
+FORMATS[SIMITConfig] = Format(_KIND, _VERSION, lambda body: build(SIMITConfig, None, body))
 
 
 def _odds(accuracy: float) -> float:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
-from nbkit.results.display import Displayed
 from nbkit.results.generation import Generation
+from nbkit.results.saving import Result
 from nbkit.simit.config import SIMITConfig
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Cost:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class SIMITResult(Displayed):
+class SIMITResult(Result, format="simit-result"):
     """SIMIT's answers to one question, and the examples that it imagined. It is plain data, and holds no model.
 
     Attributes:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nbkit.results.display import Displayed
+from nbkit.results.codec import require_shape
+from nbkit.results.saving import Result
 from nbkit.simit.config import SIMITConfig
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class HeldOut(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Tuning(Displayed):
+class Tuning(Result, format="tuning"):
     """The config that `SIMIT.tune` found, and how it did in a real run on the held-out rows.
 
     Attributes:
@@ -150,6 +151,10 @@ class Tuning(Displayed):
 
         labels = pd.Index([row.label for row in self._held_out])
         return pd.DataFrame([row[1:] for row in self._held_out], index=labels, columns=list(HeldOut._fields[1:]))
+
+    def _check(self) -> None:
+        require_shape("trials", self._trials, None)
+        require_shape("held_out", self._held_out, None)
 
     def __repr__(self) -> str:
         return f"Tuning({self.metric}: {self.plain_score:.3f} plain, {self.score:.3f} tuned, on held-out rows)"

@@ -18,6 +18,7 @@ from nbkit.views import (  # noqa: F401
     lens,
     neighbours,
     occlusion,
+    page,
     patching,
     perplexity,
     profile,

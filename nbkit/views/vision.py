@@ -47,6 +47,16 @@ def vision_view(results: CVResults, hints: Sequence[str] = ()) -> View:
     return report([markup.notes(remarks), body], [*remarks, *(part.text for part in parts)], line)
 
 
+@view_of(CVResult)
+def one_view(result: CVResult) -> View:
+    """Apart from its image, only its fields can be shown."""
+    known = {name: value for name, value in vars(result).items() if value is not None}
+    shown = {
+        name: f"array of shape {each.shape}" if hasattr(each, "shape") else str(each) for name, each in known.items()
+    }
+    return View(markup.card(markup.table([name, markup.escape(each)] for name, each in shown.items())), repr(result))
+
+
 def _is_placed(result: CVResult) -> bool:
     return result.bbox is not None or result.mask is not None
 

@@ -219,7 +219,7 @@ def test_bad_choices_are_refused_with_their_own_cause(choices, message):
         fixed({"a": 1}, n_ctx=100).generate("x", choices=choices)
 
 
-@pytest.mark.parametrize("name", ["a.html", "a.CSV", "a.txt", "a.png", "a.pkl", "a.json.gz"])
+@pytest.mark.parametrize("name", ["a.xml", "a.CSV", "a.txt", "a.png", "a.pkl", "a.json.gz"])
 def test_json_is_not_saved_under_another_formats_name(name, tmp_path):
     (tmp_path / name).write_text("mine")
     for result in (saying("a").llm().generate("x"), SIMITConfig()):

@@ -160,7 +160,7 @@ def test_saving_and_pickling_keep_samples_and_groups(rivers, tmp_path):
     for back in (Samples.load(path), pickle.loads(pickle.dumps(keyed))):
         assert list(back) == list(keyed)
         assert back._repr_mimebundle_() == keyed._repr_mimebundle_()
-    path.write_text(json.dumps({**json.loads(path.read_text()), "groups": [[600]]}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "vote": {"groups": [[600]]}}))
     with pytest.raises(NbkitError, match="damaged"):
         Samples.load(path)
 

@@ -1,0 +1,142 @@
+"""A result as one page that needs nothing else: its prompt, its view, its settings, its models and the versions."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+from nbkit.core.identity import ModelInfo
+from nbkit.results.display import draw, view_of
+from nbkit.results.redaction import without_credentials, without_home
+from nbkit.results.saving import Result
+from nbkit.views.markup import escape
+from nbkit.views.setups import Setup
+
+# Views are script-free and embed what they show. This makes the browser hold them to it.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:; form-action 'none'"
+_MOST_CHARS, _SHORT_CHARS = 100_000, 1200
+_EMBEDDED = re.compile(r"(?<= src=')(data:[\w/.+-]+;base64,[\w+/=]*)(?=')")
+_TITLES = {"CVResults": "Vision", "CVResult": "Vision", "ProfilingData": "Profile", "SIMITResult": "SIMIT"}
+
+
+@view_of(Result, "page")
+def page(result: Result, versions: Mapping[str, str]) -> str:
+    setups: list[Setup] = draw(result, "setups")
+    title = _TITLES.get(kind := type(result).__name__, kind)
+    about = escape(" · ".join(dict.fromkeys(each.model.label for each in setups if each.model)))
+    prompts, texts = _prompts(setups), {_flat(each.prompt) for each in setups}
+    # A short prompt is what its answer is read against. A long one would push the answer off the screen.
+    leads = len(texts) == 1 and len(text := texts.pop()) <= _SHORT_CHARS and text.count("\n") < 12
+    leads = leads and hasattr(type(result), "text") | isinstance(result, Sequence)
+    view = draw(result).html
+    parts = [
+        f"<header><h1>{escape(title)}</h1><p>{about}</p></header>",
+        prompts + _section("Result", view) if leads and prompts else f"<main>{view}</main>{prompts}",
+        _section("Settings", _facts(setups, [each.settings for each in setups])),
+        _section("Model" + "s" * (len(setups) > 1), _facts(setups, [_of_model(each.model) for each in setups])),
+        f"<footer>Saved with {escape(', '.join(f'{name} {each}' for name, each in versions.items()))}.</footer>",
+    ]
+    return _without_secrets(
+        "<!doctype html>\n<html lang='en'><head><meta charset='utf-8'>"
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        "<meta name='viewport' content='width=device-width, initial-scale=1'>"
+        f"<title>{escape(title)}{about and ': '}{about}</title>"
+        f"<style>{files(__package__).joinpath('page.css').read_text()}</style></head>\n"
+        f"<body>{''.join(parts)}</body></html>\n"
+    )
+
+
+def _without_secrets(html: str) -> str:
+    pieces = _EMBEDDED.split(html)
+    pieces[::2] = [without_home(without_credentials(each), "~") for each in pieces[::2]]
+    return "".join(pieces)
+
+
+def _section(heading: str, body: str) -> str:
+    return f"<section><h2>{heading}</h2>{body}</section>" if body else ""
+
+
+def _prompts(setups: Iterable[Setup]) -> str:
+    """Each distinct one once, under the names of the runs that had it."""
+    groups: dict[str, list[Setup]] = {}
+    for each in setups:
+        if each.prompt:
+            groups.setdefault("".join(_said(*turn) for turn in _turns(each.prompt)), []).append(each)
+    body = ""
+    for said, group in groups.items():
+        names = f"<div class='part'>{escape(', '.join(each.name for each in group))}</div>"
+        body += names * (len(groups) > 1) + said
+        if len(rendered := {each.rendered for each in group}) == 1 and (exact := rendered.pop()):
+            body += f"<details class='exact'><summary>As the model read it</summary>{_said('', exact)}</details>"
+    return _section("Prompt" + "s" * (len(groups) > 1), body)
+
+
+def _turns(prompt: str | list[Any] | None) -> list[tuple[str, str]]:
+    """Each message's role and text. A lone question needs no role."""
+    if not isinstance(prompt, list):
+        return [("", prompt or "")]
+    turns = [(str(each.get("role", "")), _content(each)) for each in prompt]
+    return [("", turns[0][1])] if len(turns) == 1 and turns[0][0] == "user" else turns
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    def text(part: Any) -> str:
+        if not isinstance(part, Mapping):
+            return part if isinstance(part, str) else "[image] "
+        return str(part.get("text", "")) if part.get("type") == "text" else f"[{part.get('type')}] "
+
+    content, calls = message.get("content") or "", message.get("tool_calls")
+    whole = "".join(map(text, content)) if isinstance(content, list) else str(content)
+    return "\n".join(filter(None, [whole, calls and _shown(calls)]))
+
+
+def _flat(prompt: str | list[Any] | None) -> str:
+    return "\n".join(text for _, text in _turns(prompt))
+
+
+def _said(role: str, text: str) -> str:
+    return f"<div class='said'>{role and f'<b>{escape(role)}</b>'}<div dir='auto'>{_bounded(text)}</div></div>"
+
+
+def _bounded(text: str) -> str:
+    if (over := len(text) - _MOST_CHARS) <= 0:
+        return escape(text)
+    half = _MOST_CHARS // 2
+    return f"{escape(text[:half])}\n<i>[{over:,} characters are left out]</i>\n{escape(text[-half:])}"
+
+
+def _of_model(model: ModelInfo | None) -> dict[str, Any]:
+    if model is None:
+        return {}
+    facts = {"source": model.source, "revision": model.revision, "changes": "\n".join(model.changes)}
+    facts |= {"backend": model.backend, "precision": model.precision, "device": model.device}
+    return {name: value for name, value in facts.items() if value} | (
+        {"context": f"{model.n_ctx:,} tokens"} if model.n_ctx else {}
+    )
+
+
+def _facts(setups: Sequence[Setup], facts: Sequence[Mapping[str, Any]]) -> str:
+    """What all runs share is said once. What differs has a row for each run."""
+    cells = {name: [_shown(each.get(name)) for each in facts] for fact in facts for name in fact}
+    shared = "".join(_row(name, values[:1]) for name, values in cells.items() if len(set(values)) == 1)
+    differing = {name: values for name, values in cells.items() if len(set(values)) > 1}
+    tables = [shared] if shared else []
+    if differing:
+        rows = [_row(each.name, values) for each, *values in zip(setups, *differing.values(), strict=True)]
+        tables.insert(0, f"<thead>{_row('', differing)}</thead>{''.join(rows)}")
+    return "<br>".join(f"<div class='wide'><table class='facts'>{each}</table></div>" for each in tables)
+
+
+def _row(name: str, values: Iterable[str]) -> str:
+    return f"<tr><th>{escape(name)}</th>{''.join(f'<td>{_bounded(each)}</td>' for each in values)}</tr>"
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, (list, tuple, dict)):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return f"{value:g}" if isinstance(value, float) else str(value)
