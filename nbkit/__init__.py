@@ -35,9 +35,11 @@ from nbkit.results.attention import Attention
 from nbkit.results.attribution import Attribution
 from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
+from nbkit.results.confusion import Confusion
 from nbkit.results.direction import Direction
 from nbkit.results.embeddings import Embeddings, Neighbours
 from nbkit.results.evaluation import Evaluation
+from nbkit.results.experiment import Experiment
 from nbkit.results.generation import Generation
 from nbkit.results.lens import Lens
 from nbkit.results.occlusion import Occlusion
@@ -67,11 +69,13 @@ __all__ = [
     "Capabilities",
     "Chat",
     "Comparison",
+    "Confusion",
     "Direction",
     "Embedder",
     "EmbeddingConfig",
     "Embeddings",
     "Evaluation",
+    "Experiment",
     "Generation",
     "GenerationConfig",
     "Lens",

@@ -8,6 +8,10 @@ from typing import Any, cast
 from nbkit import metrics
 from nbkit.core import checks
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.results.baselines import METRICS
+
+# A result keeps only its metric's name, and needs the function for a baseline.
+METRICS.update({name: getattr(metrics, name) for name in metrics.__all__})
 
 
 def metric_named(metric: object) -> Callable[[Any, Any], float]:
