@@ -43,6 +43,7 @@ from nbkit.results.experiment import Experiment
 from nbkit.results.generation import Generation
 from nbkit.results.lens import Lens
 from nbkit.results.occlusion import Occlusion
+from nbkit.results.opening import open_result
 from nbkit.results.patching import Patching
 from nbkit.results.perplexity import Perplexity
 from nbkit.results.profile import ProfilingData
@@ -105,6 +106,7 @@ __all__ = [
     "metrics",
     "open_audio",
     "open_image",
+    "open_result",
     "open_video",
     "perplexity",
     "playground",
