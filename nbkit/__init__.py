@@ -9,6 +9,7 @@ from nbkit import metrics, simit, views  # noqa: F401  (importing views fills th
 from nbkit.analysis.bench.api import bench
 from nbkit.analysis.compare import compare
 from nbkit.analysis.evaluate.api import evaluate
+from nbkit.analysis.evaluate.grade import grade
 from nbkit.analysis.perplexity import perplexity
 from nbkit.core.audio import Audio
 from nbkit.core.calls.tool_call import ToolCall
@@ -102,6 +103,7 @@ __all__ = [
     "convert",
     "evaluate",
     "explore",
+    "grade",
     "load",
     "metrics",
     "open_audio",

@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython.core import completer
 
+from nbkit import metrics
 from nbkit.core.tools import MODES
 from nbkit.engines.llamacpp.convert import QUANTS
 from nbkit.engines.registry import backend_names
@@ -21,6 +22,7 @@ from nbkit.sources.task import TASKS
 _VALUES: dict[str, Iterable[str]] = {
     "quant": [*QUANTS, "int4", "int8", "4bit", "8bit"],
     "task": TASKS,
+    "metric": metrics.__all__,
     "dtype": ("float32", "bfloat16", "float16"),
     "device": ("cpu", "cuda", "mps"),
 }

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbkit.core import interrupts, placeholders
-from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.magics.cell import Cell
 from nbkit.magics.samples import sampling_config
 from nbkit.magics.settings import CONFIGURABLE
-from nbkit.magics.variables import images_named
+from nbkit.magics.variables import images_named, value_named
 from nbkit.models.base import client_of
 from nbkit.models.mapping.prompts import as_frame, shows_pictures
 from nbkit.models.mapping.run import MapRun, unanswered_frame
@@ -25,7 +25,7 @@ def over(cell: Cell) -> None:
     """
     variables = cell.variables
     cell.refuse_with("over", ("chat", "explore", "occlusion", "lens", "profile", "format", "by"))
-    frame, checkpoint = as_frame(frame_named(typed := cell.take("over"), variables)), cell.take("checkpoint")
+    frame, checkpoint = as_frame(value_named("--over", typed := cell.take("over"), variables)), cell.take("checkpoint")
     if cell.variable == typed:
         raise InputError(f"-o {typed} would replace the frame with its answers. Choose another name.")
     columns = [str(column) for column in frame.columns]
@@ -67,14 +67,6 @@ def over(cell: Cell) -> None:
     finally:
         if kept:
             cell.show(view.ended(cell.variable or "_gen"))
-
-
-def frame_named(typed: str, variables: Mapping[str, Any]) -> Any:
-    if not (named := placeholders.whole(typed if typed.startswith("{{") else f"{{{{{typed}}}}}")):
-        raise InputError(f"--over takes a variable, and nothing is evaluated. Put {typed} in one first.")
-    if (name := named.name) not in variables:
-        raise InputError(f"--over {name} names no variable.{did_you_mean(name, variables) or ' Define it first.'}")
-    return named.value(variables)
 
 
 def images_meant(word: str, columns: Sequence[str], variables: Mapping[str, Any]) -> list[Any]:

@@ -176,6 +176,15 @@ def _label(word: str, item: object) -> str:
     return str(item)
 
 
+def value_named(flag: str, typed: str, variables: Mapping[str, Any]) -> Any:
+    """What the variable, or the part of one, that follows a flag holds. It may have braces."""
+    if not (named := placeholders.whole(typed if typed.startswith("{{") else f"{{{{{typed}}}}}")):
+        raise InputError(f"{flag} takes a variable, and nothing is evaluated. Put {typed} in one first.")
+    if (name := named.name) not in variables:
+        raise InputError(f"{flag} {name} names no variable.{did_you_mean(name, variables) or ' Define it first.'}")
+    return named.reach(variables)
+
+
 def images_named(word: str, variables: Mapping[str, Any]) -> list[Any]:
     """What one `--image` means: a variable, with or without braces; or else a path or a URL."""
     if whole := placeholders.whole(word):

@@ -49,8 +49,10 @@ def read_ground_truth(
     metric: Metric | None,
     options: Any,
     examples: pd.DataFrame | None,
+    *,
+    written: bool = False,
 ) -> GroundTruth:
-    """`used` names the template's columns. The other arguments are `evaluate`'s."""
+    """`used` names the template's columns, and `written` means the answers exist already. See `evaluate`."""
     if isinstance(settings.get("choices"), str):
         raise InputError("choices lists the answers that every row may get. Name a column of options with options=.")
     choices = () if settings.get("choices") is None else constraints.choices("choices", settings["choices"])
@@ -60,7 +62,7 @@ def read_ground_truth(
     else:
         names, vague = list(options) if isinstance(options, (list, tuple)) else [options], False
     shown = not {tables.normalized(name) for name in names}.isdisjoint(map(tables.normalized, used))
-    generated = shown or any(settings.get(name) is not None for name in CONSTRAINTS)
+    generated = written or shown or any(settings.get(name) is not None for name in CONSTRAINTS)
     for_options = metric in _FOR_OPTIONS and not (generated and metric is metrics.exact_match)
     if options is not None and names and not for_options:
         raise InputError('options is for multiple-choice sets. Pass metric="multiple_choice" with it, or leave it out.')
@@ -121,7 +123,7 @@ def _is_multiple_choice(
     if "text" not in column.fitting and column.mostly(*_BY_PLACE):
         raise InputError(
             "The answers are the options' numbers, and the model may answer with a letter or a number. Pass "
-            'metric="multiple_choice" if the template asks for a letter, or metric="exact_match" if for that number.'
+            'metric="multiple_choice" if it is asked for a letter, or metric="exact_match" if for that number.'
         )
     return True
 

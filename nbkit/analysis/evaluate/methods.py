@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +21,7 @@ from nbkit.models.llm import LLM
 from nbkit.models.mapping.api import MapCall
 from nbkit.models.mapping.prompts import RowPrompts
 from nbkit.models.mapping.run import MapRun, progress_reporter
+from nbkit.models.mapping.template import Template
 from nbkit.views.markup import counted
 
 if TYPE_CHECKING:
@@ -38,38 +39,45 @@ class Method(NamedTuple):
 
     run: Callable[[], object]
     answers: Callable[[], pd.DataFrame | None]
+    config: GenerationConfig
     name: str = ""
     notes: Sequence[str] = ()
 
 
-def by_generation(llm: LLM, frame: pd.DataFrame, template: str, settings: dict[str, Any], truth: GroundTruth) -> Method:
+def by_generation(
+    llm: LLM,
+    frame: pd.DataFrame,
+    template: Template,
+    settings: dict[str, Any],
+    truth: GroundTruth,
+    variables: Mapping[str, Any] | None,
+) -> Method:
     """As `LLM.map` would, and greedy unless the caller says otherwise or takes a vote."""
     if (samples := settings.get("samples")) is None and "temperature" in llm.capabilities.options:
         settings = {"temperature": 0, **settings}
-    (key, voted_on), earlier, notes = vote_key(truth, settings), llm.last_map, []
-    calls: list[MapCall] = []
-
-    def run() -> None:
-        calls.append(MapCall(client_of(llm), frame, template, key, _GRADES, **settings))
-        calls[0].run()
+    (key, voted_on), notes = vote_key(truth, settings), []
+    call = MapCall(client_of(llm), frame, template, key, _GRADES, variables, **settings)
 
     def answers() -> pd.DataFrame | None:
+        if call.progress.ending is None:
+            return None
         if samples is not None:
             notes.append(f"Each answer is the majority of {counted(samples, 'sample')}, which voted on {voted_on}.")
-        notes.extend(note for call in calls for note in call.progress.caveats())
-        return None if llm.last_map is earlier else llm.last_map
+        notes.extend(call.progress.caveats())
+        return call.progress.result
 
-    return Method(run, answers, notes=notes)
+    return Method(call.run, answers, call.progress.layout.config, notes=notes)
 
 
 def by_likelihood(
     llm: LLM,
     frame: pd.DataFrame,
-    template: str,
+    template: Template,
     settings: dict[str, Any],
     prompts: RowPrompts,
     questions: Sequence[Question],
     examples: FewShotExamples | None,
+    variables: Mapping[str, Any] | None,
 ) -> Method:
     """MMLU's method. Without a system message, thinking or images, it applies no chat template."""
     options = _scoring_options(llm, settings, prompts)
@@ -78,9 +86,11 @@ def by_likelihood(
         solved = examples.before(prompts, at, question, subject) if examples and not question.error else ""
         before.append(None if question.error else heading(subject) + solved)
     around: dict[str, Any] = {_BEFORE: before, _AFTER: list(map(listing, questions))}
-    frame, template = frame.assign(**around), f"{{{{{_BEFORE}}}}}{template}{{{{{_AFTER}}}}}"
+    frame, template = frame.assign(**around), template.around(f"{{{{{_BEFORE}}}}}", f"{{{{{_AFTER}}}}}")
     config, (images, checkpoint) = build(GenerationConfig, None, options), map(settings.get, _RUN_OPTIONS)
-    run = MapRun(client_of(llm), frame, template, config, options, images=images, checkpoint=checkpoint)
+    run = MapRun(
+        client_of(llm), frame, template, config, options, images=images, variables=variables, checkpoint=checkpoint
+    )
     letters = [list(question.options) for question in questions]
 
     def answers() -> pd.DataFrame | None:
@@ -97,7 +107,7 @@ def by_likelihood(
         notes.append(f"The rows have from {min(counts)} to {max(counts)} options.")
     name = f"log-likelihood, {shots}-shot" + ("" if options["raw"] else ", in the chat template")
     scorer = partial(score_rows, run.client, run.config, letters)
-    return Method(lambda: run.run(progress_reporter(run.progress), scorer), answers, name, notes)
+    return Method(lambda: run.run(progress_reporter(run.progress), scorer), answers, run.config, name, notes)
 
 
 def _scoring_options(llm: LLM, settings: dict[str, Any], prompts: RowPrompts) -> dict[str, Any]:
@@ -107,9 +117,13 @@ def _scoring_options(llm: LLM, settings: dict[str, Any], prompts: RowPrompts) ->
     for name, value in settings.items():
         if name not in PROMPT_OPTIONS + _RUN_OPTIONS and value is not None and (name, value) != ("temperature", 0):
             raise InputError(f"These options are scored by log-likelihood, which takes no {name}. {instead}")
+    if prompts.template.is_chat and prompts.template.turns[-1]["role"] == "assistant":
+        raise InputError(
+            f"An option's letter is scored as the whole reply, so end the messages with the user's. {instead}"
+        )
     options = {name: settings[name] for name in PROMPT_OPTIONS if settings.get(name) is not None}
-    pictures = settings.get("images") is not None or any(not isinstance(p, str) for p in _first_parts(prompts))
-    options.setdefault("raw", not (pictures or options.keys() & TEMPLATE_OPTIONS))
+    plain = settings.get("images") is None and all(isinstance(part, str) for part in _first_parts(prompts))
+    options.setdefault("raw", plain and not (prompts.template.is_chat or options.keys() & TEMPLATE_OPTIONS))
     if "top_logprobs" in llm.capabilities.options:
         options["top_logprobs"] = MAX_TOP_LOGPROBS if llm.capabilities.logits else _SERVER_ALTERNATIVES
     return options

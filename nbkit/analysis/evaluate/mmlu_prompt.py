@@ -59,7 +59,7 @@ class FewShotExamples:
 
 def _text(prompts: RowPrompts, at: int) -> str | None:
     try:
-        parts: list[Any] = prompts.parts(at)
+        parts: list[Any] = prompts.question(at)
     except InputError:
         return None
     if not all(isinstance(part, str) for part in parts):

@@ -49,12 +49,17 @@ def template_columns(template: TemplateLike, frame: pd.DataFrame) -> list[str]:
 
 def column(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame") -> list[Any]:
     """The cells of the one column with this name."""
+    return list(frame[column_name(frame, name, keyword, table)].array)
+
+
+def column_name(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame") -> Any:
+    """As the frame spells it."""
     if len(found := _columns_named(frame, name)) != 1:
         typed = name if isinstance(name, (str, int)) else f"this {type(name).__name__}"
         others = [str(each) for each in frame.columns if each != typed]
         hint = did_you_mean(str(typed), others) or f" Its columns are {', '.join(others[:20])[:400]}."
         raise InputError(f"The {table} must have one column called {typed}.{hint} Name the column with {keyword}=.")
-    return list(frame[found[0]].array)
+    return found[0]
 
 
 def option_columns(frame: pd.DataFrame, answers: object) -> tuple[list[Any], bool]:
