@@ -61,9 +61,9 @@ def test_runs_are_named_by_whichever_came_in_a_dict():
 
 
 def test_progress_names_the_run():
-    labels = []
+    labels, llm = [], echoing().llm()
     with progress.listening(lambda state: labels.append(state.label.partition(":")[0])):
-        nbkit.evaluate(echoing().llm(), ROWS, PROMPTS)
+        nbkit.evaluate(llm, ROWS, PROMPTS)
     assert list(dict.fromkeys(labels)) == ["right, run 1 of 2", "half, run 2 of 2"]
 
 

@@ -93,7 +93,7 @@ def evaluate(
         Labels(answers, answers_as, metric, options, by),
         _with_config(**settings),
     )
-    settings["samples"] = samples
+    settings = {"samples": samples, **settings}
     checkpoint = settings.pop("checkpoint", None)
     tasks = tasks_of(template, lambda each: Task(frame, each, labels, settings, examples=examples, shots=shots))
     return Grid(llm, tasks).run(checkpoint)
