@@ -18,11 +18,11 @@ from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.files import user_path
 from nbkit.models.mapping.keys import Setup
+from nbkit.results.checkpoint_frame import FORMAT, VERSION
 from nbkit.results.rows import Draws, Row
 from nbkit.results.storage import check_version
 
-_FORMAT, _VERSION = "nbkit.map", 1
-_HEADER = json.dumps({"format": _FORMAT, "version": _VERSION}).encode() + b"\n"
+_HEADER = json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n"
 _LONGEST_HEADER = 4096
 _SYNC_S = 1.0
 
@@ -52,9 +52,10 @@ class Checkpoint:
             self._check(header)
             self._read(lines, header)
 
-    def add(self, key: str, row: Row | Draws, time_s: float, run: str | None, setup: Setup | None) -> None:
+    def add(self, key: str, position: int, row: Row | Draws, time_s: float, run: str | None, setup: Setup | None) -> None:
         """When this returns, the row outlives the process."""
-        data = {"key": key, **({} if run is None else {"run": run}), **row.to_json(), "time_s": round(time_s, 6)}
+        place = {"key": key, **({} if run is None else {"run": run}), "row": position}
+        data = {**place, **row.to_json(), "time_s": round(time_s, 6)}
         if setup:
             data |= setup.to_json()
             self._note(setup, run)
@@ -83,9 +84,9 @@ class Checkpoint:
             found = json.loads(header)
         except (ValueError, RecursionError):
             found = None
-        if not isinstance(found, dict) or found.get("format") != _FORMAT:
+        if not isinstance(found, dict) or found.get("format") != FORMAT:
             raise InputError(f"{self._name} is not a checkpoint of nbkit's, and was left as it is. Name a new file.")
-        check_version(found.get("version"), _VERSION, self._name)
+        check_version(found.get("version"), VERSION, self._name)
 
     def _read(self, lines: io.BufferedReader, line: bytes) -> None:
         for line in lines:

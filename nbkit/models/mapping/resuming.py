@@ -80,7 +80,7 @@ class SavedRows:
         if any(each.error is None for each in answers):
             self._added += 1
             # The setup goes with two rows, so that no one damaged line loses it.
-            self._file.add(key, row, time_s, self._run.name, self._setup if self._added <= 2 else None)
+            self._file.add(key, position, row, time_s, self._run.name, self._setup if self._added <= 2 else None)
 
     def explain(self) -> None:
         """Say why, if the file has rows and none has been taken."""
