@@ -12,7 +12,9 @@ import numpy as np
 
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.filled import as_data, joined
-from nbkit.core.messages import is_image
+from nbkit.core.messages import is_from, is_image
+from nbkit.core.tables.kinds import as_frame
+from nbkit.core.tables.reading import column_cells
 
 _NAME = r"[^\W\d]\w*"
 _STEP = re.compile(rf"""\.({_NAME})|\["([^"\n]*)"\]|\['([^'\n]*)'\]|\[(-?\d{{1,18}})\]""")
@@ -139,6 +141,11 @@ def _text_for(placeholder: Placeholder, variables: Mapping[str, Any]) -> str:
 def _as_text(value: Any) -> str:
     """`str(value)`, but without the "..." that array libraries put in place of most of a large value."""
     library = type(value).__module__.partition(".")[0]
+    if library in ("polars", "pyarrow", "datasets"):
+        if (cells := column_cells(value)) is not None:
+            return str(cells)
+        if is_from(value, library, "DataFrame", "LazyFrame", "Table", "Dataset"):
+            return _as_text(as_frame(value))
     if library == "pandas" and hasattr(value, "to_string"):
         import pandas as pd
 

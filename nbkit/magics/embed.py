@@ -11,6 +11,7 @@ from IPython.display import display
 from nbkit.core import checks, placeholders
 from nbkit.core.embedding import EmbeddingConfig, Item, checked_items, columns_of, index_of
 from nbkit.core.errors import InputError
+from nbkit.core.tables.reading import is_column
 from nbkit.magics.arguments import Command, Flag
 from nbkit.magics.cell import Cell
 from nbkit.magics.flags import LITERAL, PROFILE_FLAGS, flags_of, output_flag
@@ -84,7 +85,7 @@ def _items(cell: Cell) -> tuple[list[Item], pd.Index | None]:
     for line in filter(None, map(str.strip, cell.body.split("\n"))):
         whole = None if cell.literal else placeholders.whole(line)
         value = _value(cell, whole) if whole else None
-        is_list = isinstance(value, (Collection, Iterator)) and not isinstance(value, str)
+        is_list = is_column(value) or (isinstance(value, (Collection, Iterator)) and not isinstance(value, str))
         groups.append(value if is_list else [line if cell.literal else _filled(cell, line)])
     checked = [checked_items(group) for group in groups]
     if not any(checked):
@@ -94,7 +95,7 @@ def _items(cell: Cell) -> tuple[list[Item], pd.Index | None]:
 
 def _filled(cell: Cell, text: str) -> str:
     for piece in placeholders.split(text):
-        if not isinstance(piece, str) and getattr(_value(cell, piece), "ndim", 0) > 0:
+        if not isinstance(piece, str) and (is_column(value := _value(cell, piece)) or getattr(value, "ndim", 0) > 0):
             raise InputError(
                 f"{piece.text} is a whole column, which would become one text. "
                 "Put it alone on a line of the cell. --prefix puts words before each of its texts."

@@ -7,13 +7,14 @@ from typing import Any
 
 from nbkit.core import interrupts, placeholders
 from nbkit.core.errors import InputError
+from nbkit.core.tables.kinds import table_of
 from nbkit.core.tokens import StopReason
 from nbkit.magics.cell import Cell
 from nbkit.magics.samples import sampling_config
 from nbkit.magics.settings import CONFIGURABLE
 from nbkit.magics.variables import images_named, value_named
 from nbkit.models.base import client_of
-from nbkit.models.mapping.prompts import as_frame, shows_pictures
+from nbkit.models.mapping.prompts import shows_pictures
 from nbkit.models.mapping.run import MapRun, unanswered_frame
 from nbkit.models.mapping.voting import Voting
 
@@ -25,10 +26,10 @@ def over(cell: Cell) -> None:
     """
     variables = cell.variables
     cell.refuse_with("over", ("chat", "explore", "occlusion", "lens", "profile", "format", "by"))
-    frame, checkpoint = as_frame(value_named("--over", typed := cell.take("over"), variables)), cell.take("checkpoint")
+    frame, checkpoint = table_of(value_named("--over", typed := cell.take("over"), variables)), cell.take("checkpoint")
     if cell.variable == typed:
         raise InputError(f"-o {typed} would replace the frame with its answers. Choose another name.")
-    columns = [str(column) for column in frame.columns]
+    columns = frame.names
     images = [image for word in cell.take("images", ()) for image in images_meant(word, columns, variables)]
     if not cell.literal:
         refuse_columns_in_system(cell.options.get("system", ""), columns)
@@ -63,7 +64,7 @@ def over(cell: Cell) -> None:
             finally:
                 # A mistake that no row got past leaves the earlier answers where they are.
                 if kept := bool(run.progress.done) or run.progress.ending in (StopReason.COMPLETED, StopReason.USER):
-                    cell.keep("_gen", run.progress.result)
+                    cell.keep("_gen", run.answers)
     finally:
         if kept:
             cell.show(view.ended(cell.variable or "_gen"))

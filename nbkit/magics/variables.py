@@ -12,8 +12,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbkit.core import checks, placeholders
+from nbkit.core.embedding import columns_of
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.placeholders import Placeholder
+from nbkit.core.tables.reading import column_cells
 from nbkit.magics.arguments import Bare
 from nbkit.results.direction import Direction
 
@@ -157,7 +159,9 @@ def _items(flag: str, word: str, value: Any) -> list[Any]:
     """The items of a collection, or a single value alone."""
     if typing.get_origin(value) is typing.Literal:
         return list(typing.get_args(value))
-    if getattr(value, "ndim", 1) > 1:
+    if (cells := column_cells(value)) is not None:
+        return cells
+    if getattr(value, "ndim", 1) > 1 or columns_of(value) is not None:
         raise InputError(f"In {flag}, {word} is a table. Name one of its columns.")
     if isinstance(value, Mapping):
         raise InputError(f"In {flag}, {word} is a dict. Put its keys or its values in a list first.")

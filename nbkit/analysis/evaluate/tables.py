@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import numbers
 import re
 from itertools import takewhile
 from string import ascii_lowercase
 from typing import TYPE_CHECKING, Any
 
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.tables.kinds import as_frame
+from nbkit.core.tables.reading import class_names
 from nbkit.metrics.values import is_missing
-from nbkit.models.mapping.prompts import as_frame
 from nbkit.models.mapping.template import Template, TemplateLike
 
 if TYPE_CHECKING:
@@ -36,7 +38,9 @@ def tidied(given: Any, template: TemplateLike | None, table: str) -> pd.DataFram
     if not any(filled):
         raise InputError(f"{table} has no rows. Give some.")
     if len(frame.columns) == 1 and (separator := re.search(r"[;\t]", str(frame.columns[0]))):
-        raise InputError(f"The {table} has only one column. Read its file with sep={separator[0]!r}.")
+        raise InputError(
+            f"The {table} has only one column. Read its file with sep={separator[0]!r} (in Polars, separator=)."
+        )
     used = [] if template is None else template_columns(template, frame)
     matches = {name: _columns_named(frame, name) for name in used}
     spelt = {found[0]: name for name, found in matches.items() if len(found) == 1 and str(found[0]) not in used}
@@ -49,7 +53,19 @@ def template_columns(template: TemplateLike, frame: pd.DataFrame) -> list[str]:
 
 def column(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame") -> list[Any]:
     """The cells of the one column with this name."""
-    return list(frame[column_name(frame, name, keyword, table)].array)
+    cells = frame[column_name(frame, name, keyword, table)]
+    if keyword == "answers" and class_names(cells) and cells.isna().all():
+        raise InputError(
+            f"No row of the {table} has a label in {name}. A test split often hides them as -1: use another split."
+        )
+    return list(cells.array)
+
+
+def predictions(frame: pd.DataFrame, name: object, answers: object) -> list[Any]:
+    """The cells of a column of them. Where the answers were a `ClassLabel`, a class's number stands for its name."""
+    names: dict[object, str] = dict(enumerate(class_names(frame[column_name(frame, answers, "answers")]) or ()))
+    cells = column(frame, name, "predictions")
+    return [names.get(cell, cell) if isinstance(cell, numbers.Real) else cell for cell in cells]
 
 
 def column_name(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame") -> Any:

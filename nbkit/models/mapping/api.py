@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbkit.core import checks, interrupts, progress
 from nbkit.core.config import GenerationConfig, SamplerConfig, changed_options
 from nbkit.core.errors import InputError
 from nbkit.core.options import build
+from nbkit.core.tables.kinds import table_of
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.cluster import RayExecutor
 from nbkit.models.mapping.run import MapRun, progress_reporter, unanswered_frame
 from nbkit.models.mapping.template import TemplateLike
 from nbkit.models.mapping.voting import VoteKey, Voting
 from nbkit.views.live import LiveOutput, in_kernel, passing_progress
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class MapCall:
@@ -27,7 +25,7 @@ class MapCall:
     def __init__(
         self,
         client: LLMClient,
-        frame: pd.DataFrame,
+        frame: Any,
         template: TemplateLike,
         key: VoteKey | None = None,
         taken: Collection[str] = (),
@@ -53,10 +51,12 @@ class MapCall:
         asked = {*options, *(changed_options(config) if config else ())}
         if (voting := Voting.of(samples, vote_on, checked)) and not voting.key:
             voting = Voting(voting.samples, key)
+        table = None
         try:
+            table = table_of(frame)
             self._run = MapRun(
                 client,
-                frame,
+                table,
                 template,
                 checked,
                 asked,
@@ -69,12 +69,12 @@ class MapCall:
             )
             self._cluster = RayExecutor(self._run, workers, address).run if executor else None
         except KeyboardInterrupt:
-            client.last_map = unanswered_frame(frame, checked, voting)
+            client.last_map = None if table is None else unanswered_frame(table, checked, voting)
             raise
         self.progress = self._run.progress
 
     @interrupts.watched()
-    def run(self) -> pd.DataFrame:
+    def run(self) -> Any:
         run, state = self._run, self.progress
         if not in_kernel() or progress.listener() is not None:
             with passing_progress():

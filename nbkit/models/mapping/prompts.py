@@ -16,15 +16,20 @@ from nbkit.core import placeholders
 from nbkit.core.errors import InputError, NbkitError, did_you_mean
 from nbkit.core.messages import is_image
 from nbkit.core.placeholders import Placeholder
-from nbkit.media import reading
+from nbkit.core.tables.kinds import as_frame as as_frame
+from nbkit.core.tables.kinds import table_of
+from nbkit.core.tables.reading import Stored, file_in, is_column, is_stored_file
+from nbkit.media import reading, video
 from nbkit.media.images import open_image
-from nbkit.media.parts import MAX_MEDIA, PartReader
+from nbkit.media.parts import MAX_MEDIA, Opened, PartReader
 from nbkit.models.mapping.cells import CellWriter
 from nbkit.models.mapping.template import Picture, Piece, Template, TemplateLike, Turn, last_user_content
 
 if TYPE_CHECKING:
     import pandas as pd
     from PIL.Image import Image
+
+_PICTURES = ("Image", "Video")  # among a dataset's features
 
 
 class ImageFile(NamedTuple):
@@ -65,7 +70,7 @@ class RowPrompts:
 
     def __init__(
         self,
-        frame: pd.DataFrame,
+        frame: Any,
         template: TemplateLike,
         reader: PartReader,
         *,
@@ -73,11 +78,11 @@ class RowPrompts:
         variables: Mapping[str, Any] | None = None,
         literal: bool = False,
     ) -> None:
-        frame, self.template = as_frame(frame), Template.of(template)
-        self.index = frame.index
+        self._table, self.template = table_of(frame), Template.of(template)
+        self.index = self._table.index
         self._reader = reader
-        self._names = [str(column) for column in frame.columns]
-        self._frame = frame
+        # An empty list lacks no column.
+        self._names = self._table.names or ([] if len(self._table) else list(dict.fromkeys(self.template.columns(()))))
         listed = [] if images is None else list(images) if isinstance(images, (list, tuple)) else [images]
         named = [str(each) for each in listed if self._is_column(each)]
         pieces = [each for piece in self.template.pieces for each in self._split(piece, literal)]
@@ -183,14 +188,17 @@ class RowPrompts:
     def _slot(self, placeholder: Placeholder, *, pictures: bool) -> _Slot:
         if self._names.count(placeholder.name) > 1:
             raise InputError(f"The frame has several columns called {placeholder.name}. Rename or drop all but one.")
-        column = self._frame.iloc[:, self._names.index(placeholder.name)]
+        column = self._table.column(placeholder.name)
+        if not placeholder.steps and (kind := _stored_kind(column)) not in (None, "dict", *_PICTURES):
+            cure = "Transcribe it first." if kind == "Audio" else "Turn it into one of those first."
+            raise InputError(f"{placeholder.name} is a column of {kind}, and a template takes text and images. {cure}")
         pictures = pictures or (not placeholder.steps and _column_has_images(column))
         return _Slot(placeholder, column.array, CellWriter(column, placeholder), pictures)
 
     def _shared_images(self, source: Any) -> Parts:
         if isinstance(source, str) and not reading.is_url(source) and not set(source) & set("./\\"):
             raise self._no_column(f"The image {source}", source, "column")
-        if hasattr(source, "iloc"):
+        if hasattr(source, "iloc") or is_column(source):
             raise InputError("images takes the name of a column, not the column itself. Pass its name.")
         return self._opened(source)
 
@@ -200,6 +208,7 @@ class RowPrompts:
 
     def _value(self, slot: _Slot, position: int) -> Any:
         name, value = slot.placeholder.name, slot.cells[position]
+        value = value.read() if isinstance(value, Stored) else value
         if _is_missing(value) or _is_missing(value := slot.placeholder.value({name: value})):
             raise InputError(f"{name}{slot.placeholder.steps} is missing in this row. Fill it in, or drop the row.")
         return value
@@ -213,8 +222,11 @@ class RowPrompts:
         return [part for source in sources for part in self._read(source, name)]
 
     def _read(self, source: Any, column: str) -> Parts:
-        if _is_dataset_image(source):
-            source = source["bytes"] or source["path"]
+        if is_stored_file(source):
+            if source["bytes"] and _kind_by_name(source["path"]) == "video":
+                frames = video.open_video(source["bytes"], max_pixels=self._reader.max_pixels)
+                return self._opened([Opened(frame) for frame in frames])
+            source = file_in(source)
         if not reading.is_encoded(source) or _kind_by_name(source) == "video":
             return self._opened([source])
         return [ImageFile(reading.name_of(source, f"picture in {column}"), reading.read_media(source, "image"))]
@@ -237,12 +249,11 @@ class RowPrompts:
         return []
 
 
-def shows_pictures(frame: pd.DataFrame, template: str) -> bool:
+def shows_pictures(frame: Any, template: str) -> bool:
     """Whether the template names a column that holds images."""
-    names = [str(column) for column in frame.columns]
-    pieces = placeholders.split(template, names)
+    pieces = placeholders.split(template, (table := table_of(frame)).names)
     whole = {piece.name for piece in pieces if isinstance(piece, Placeholder) and not piece.steps}
-    return any(_column_has_images(frame.iloc[:, place]) for place, name in enumerate(names) if name in whole)
+    return any(_column_has_images(table.column(name)) for name in table.names if name in whole)
 
 
 def _as_text(slot: _Slot, value: object) -> list[str]:
@@ -262,17 +273,13 @@ def _naming_errors(placeholder: Placeholder) -> Iterator[None]:
 
 
 def _column_has_images(column: pd.Series[Any]) -> bool:
+    if kind := _stored_kind(column):
+        return kind in _PICTURES
     return column.dtype == object and any(_is_images(cell) for cell in column if not isinstance(cell, str))
 
 
-def as_frame(frame: Any, name: str = "The frame") -> pd.DataFrame:
-    import pandas as pd
-
-    if isinstance(frame, pd.Series) and frame.name is not None:
-        return frame.to_frame()
-    if not isinstance(frame, pd.DataFrame):
-        raise InputError(f"{name} must be a pandas DataFrame, not a {type(frame).__name__}. Convert it first.")
-    return frame
+def _stored_kind(column: pd.Series[Any]) -> str | None:
+    return first.kind if column.dtype == object and isinstance(first := _first(column.array), Stored) else None
 
 
 def _is_missing(value: Any) -> bool:
@@ -298,16 +305,11 @@ def _is_images(value: object) -> bool:
     sources = _listed(value)
     return bool(sources) and all(
         is_image(each)
-        or _is_dataset_image(each)
+        or is_stored_file(each)
         or isinstance(each, (bytes, io.BytesIO))
         or (isinstance(each, os.PathLike) and _kind_by_name(each) in ("image", "video"))
         for each in sources
     )
-
-
-def _is_dataset_image(value: object) -> bool:
-    """How Hugging Face data sets keep a picture in a table."""
-    return isinstance(value, dict) and value.keys() == {"bytes", "path"}
 
 
 def _kind_by_name(source: object) -> str:

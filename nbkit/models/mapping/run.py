@@ -7,16 +7,17 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from nbkit.core import interrupts, progress
 from nbkit.core.config import GenerationConfig, with_temperature
 from nbkit.core.errors import NbkitError
+from nbkit.core.tables.kinds import Table, table_of
 from nbkit.core.tokens import StopReason
 from nbkit.models.client import LLMClient
 from nbkit.models.mapping.answering import Record, Tasks, Tick, answer_rows, check_turns
 from nbkit.models.mapping.checkpoint import checked_path, open_checkpoint
-from nbkit.models.mapping.prompts import Parts, RowPrompts, as_frame
+from nbkit.models.mapping.prompts import Parts, RowPrompts
 from nbkit.models.mapping.resuming import RunCheckpoint, SavedRows
 from nbkit.models.mapping.template import TemplateLike
 from nbkit.models.mapping.voting import Voting
@@ -26,9 +27,6 @@ from nbkit.results.row_frames import FrameLayout
 from nbkit.results.rows import Draws, Row
 from nbkit.views.map_progress import MapProgress, MapView
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 Executor: TypeAlias = Callable[[Tasks, Record, Tick], None]
 """A way to answer rows: by generating here, on a cluster, or by scoring."""
 
@@ -37,13 +35,14 @@ class MapRun:
     """The constructor checks the arguments, and starts nothing.
 
     `config` is checked already. The model must honour the options that were `asked` for, and may leave out the rest.
+    `frame` is any kind of table, and `progress.result` is a pandas frame whatever it is.
     No field's column gets the name of one of the frame's, of its index, or one that is `taken`.
     """
 
     def __init__(
         self,
         client: LLMClient,
-        frame: pd.DataFrame,
+        frame: Any,
         template: TemplateLike,
         config: GenerationConfig,
         asked: Collection[str] = (),
@@ -57,14 +56,16 @@ class MapRun:
     ) -> None:
         self.client, self.config = client, client.settle(_for_rows(config, voting, asked), asked)
         self.samples, self._voting = voting.samples if voting else None, voting
-        self.prompts = RowPrompts(frame, template, client.reader(), images=images, variables=variables, literal=literal)
+        self._table = table = table_of(frame)
+        self.prompts = RowPrompts(table, template, client.reader(), images=images, variables=variables, literal=literal)
         if turns := self.prompts.template.turns:
             check_turns(client, turns, self.config)
-        layout = _layout(frame, self.config, voting, taken)
+        layout = _layout(table, self.config, voting, taken)
         self.progress = MapProgress(client.info, layout, self.prompts.index, self.prompts.hints, bool(checkpoint))
         self._checkpoint = checkpoint if isinstance(checkpoint, RunCheckpoint) else checked_path(checkpoint)
         self._saved: SavedRows | None = None
         self._viewed = False
+        self.answers: Any = None
 
     def view(self, hints: Sequence[str] = ()) -> MapView:
         """A view of this run. Without one, its remarks are warnings."""
@@ -72,17 +73,22 @@ class MapRun:
         return MapView(self.progress, self.prompts.texts, self.prompts.images, hints)
 
     @interrupts.held()
-    def run(self, tick: Tick = lambda: None, executor: Executor | None = None) -> pd.DataFrame:
-        """Answer every row. `tick` is called often. However it ends, the result is left in the model's `last_map`."""
+    def run(self, tick: Tick = lambda: None, executor: Executor | None = None) -> Any:
+        """Answer every row. `tick` is called often.
+
+        However it ends, the result is left in `answers` and in the model's `last_map`, as the kind of table given.
+        """
         began = False
 
         def step() -> None:
             interrupts.check()
             tick()
 
-        def result(reason: StopReason) -> pd.DataFrame | None:
+        def result(reason: StopReason) -> Any:
             # A checkpoint that cannot be opened leaves the earlier result where it is.
-            return None if reason is StopReason.ERROR and not began else self.progress.end(reason)
+            if began or reason is not StopReason.ERROR:
+                self.answers = self._table.like(self.progress.end(reason))
+            return self.answers
 
         with ExitStack() as files, keeping(result, lambda frame: setattr(self.client, "last_map", frame)) as kept:
             if (saved := self._checkpoint) is not None:
@@ -92,6 +98,8 @@ class MapRun:
                 files.callback(setattr, self, "_saved", None)  # it holds every saved row
             if (self.samples or 0) > 1 and (note := greedy_note(self.config)):
                 self._remark(note)
+            if self._table.caveat:
+                self._remark(self._table.caveat)
             began = True
             answer = executor or partial(answer_rows, self.client, self.config, self.samples)
             answer(self._tasks(step), self._record, step)
@@ -146,10 +154,10 @@ def progress_reporter(state: MapProgress) -> Tick:
     return report
 
 
-def unanswered_frame(frame: pd.DataFrame, config: GenerationConfig, voting: Voting | None = None) -> pd.DataFrame:
+def unanswered_frame(table: Table, config: GenerationConfig, voting: Voting | None = None) -> Any:
     """The result of a run that was interrupted before it began."""
-    index = as_frame(frame).index
-    return _layout(frame, _for_rows(config, voting), voting).frame([None] * len(index), index, StopReason.USER)
+    layout = _layout(table, _for_rows(config, voting), voting)
+    return table.like(layout.frame([None] * len(table), table.index, StopReason.USER))
 
 
 def _for_rows(config: GenerationConfig, voting: Voting | None, asked: Collection[str] = ()) -> GenerationConfig:
@@ -159,9 +167,6 @@ def _for_rows(config: GenerationConfig, voting: Voting | None, asked: Collection
     return with_temperature(config, greedy=config.schema is not None)
 
 
-def _layout(
-    frame: pd.DataFrame, config: GenerationConfig, voting: Voting | None, taken: Collection[str] = ()
-) -> FrameLayout:
-    frame = as_frame(frame)
-    names = [*taken, *map(str, frame.columns), *(str(name) for name in frame.index.names if name is not None)]
+def _layout(table: Table, config: GenerationConfig, voting: Voting | None, taken: Collection[str] = ()) -> FrameLayout:
+    names = [*taken, *table.names, *(str(name) for name in table.index.names if name is not None)]
     return FrameLayout(config, voting.samples if voting else None, names)
