@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from nbkit.core.identity import ModelInfo
 from nbkit.results.display import view_of
-from nbkit.results.evaluation import Evaluation, cut_off, failed, view_details
-from nbkit.views import markup, plots
-from nbkit.views.markup import BLUE, ORANGE, QUIET, RULE, WASH, View, block, counted, escape
+from nbkit.results.evaluation import Evaluation, commonest_reference, cut_off, failed, view_details
+from nbkit.views import graded_rows, markup, plots
+from nbkit.views.error_bars import error_bar
+from nbkit.views.graded_rows import SHOWN_GROUPS, flat, footer_of, group_name, share
+from nbkit.views.markup import BLUE, ORANGE, QUIET, RULE, SMALL, WASH, View, block, counted, escape
 from nbkit.views.plots import INK, NARROW_PX
-from nbkit.views.report_parts import footer_line, heading, headline, partial_note, quiet, report, swatch
+from nbkit.views.report_parts import heading, headline, partial_note, quiet, report, swatch
 from nbkit.views.scales import percent
 
-_OPEN_ROWS = 8
-_PROMPT_CHARS, _ANSWER_CHARS = 420, 200
 _KEPT = "The figures are for the rows finished until then, which are kept in nbkit.Evaluation.last."
 _COLUMN_PX = 72
 _GREY = "rgba(128,128,128,.55)"
@@ -33,6 +29,8 @@ def evaluation_view(result: Evaluation) -> View:
     figures = {result.metric: markup.number(result.score, ".1%")}
     if result.interval:
         figures[f"95% interval ({interval_method})"] = "{:.1%} to {:.1%}".format(*result.interval)
+    if result.baseline is not None:
+        figures[f"baseline (always {_guess(result)})"] = f"{result.baseline:.1%}"
     if result.samples and (shares := frame["agreement"].dropna()).size:
         figures["mean agreement"] = f"{shares.mean():.1%}"
     if result.truncated:
@@ -52,81 +50,98 @@ def evaluation_view(result: Evaluation) -> View:
     shown = shown.assign(label=list(map(str, shown.index)), cut=cut_off(shown))
     shown = shown.assign(votes=list(map(_votes, shown["agreement"], shown["voters"])) if result.samples else "")
     rows = [row | given._asdict() for row, given in zip(shown.to_dict("records"), inputs.values(), strict=True)]
-    parts = [headline(figures), f"<div style='margin-top:6px'>{markup.notes(remarks)}</div>"]
+    warnings = _against_baseline(result)
+    above = "".join(block(f"<b>{escape(each)}</b>", f"{SMALL};color:{ORANGE}") for each in warnings)
+    parts, groups = [headline(figures), f"<div style='margin-top:6px'>{above}{markup.notes(remarks)}</div>"], ""
+    if result.grouped_by is not None:
+        table, groups = _groups(result.by(result.grouped_by))
+        parts += [heading(f"By {escape(flat(result.grouped_by, 40))}"), table]
     if plot := _calibration_columns(result.calibration()):
         parts += [heading("Calibration"), plot]
     if rows:
-        parts += [heading("Answers, with the confident mistakes first"), _table(rows)]
-    text = [", ".join(f"{name} {value}" for name, value in figures.items()), *remarks, _plain(rows[:_OPEN_ROWS])]
+        parts += [heading(f"Answers, with the {'confident ' * _any_confidence(rows)}mistakes first"), _table(rows)]
+    text = [
+        ", ".join(f"{name} {value}" for name, value in figures.items()),
+        *warnings,
+        *remarks,
+        groups,
+        _plain(rows[: graded_rows.OPEN_ROWS]),
+    ]
     return report(parts, text, footer_of(result.model, facts))
 
 
-def footer_of(model: ModelInfo | None, facts: Sequence[object]) -> str:
-    """Answers that were given to `grade` have no model."""
-    return footer_line(model, facts) if model else " · ".join(fact for fact in facts if isinstance(fact, str))
+def _against_baseline(result: Evaluation) -> list[str]:
+    """A warning, unless the whole interval is above the baseline."""
+    score, interval, baseline = result.score, result.interval, result.baseline
+    if score is None or interval is None or not baseline or interval.low > baseline:
+        return []
+    how = "no better" if score <= baseline + 1e-9 else "not clearly better"
+    return [f"This is {how} than always answering {_guess(result)}."]
+
+
+def _guess(result: Evaluation) -> str:
+    return f"“{flat(commonest_reference(result) or '', 24)}”"
+
+
+def _groups(table: Any) -> tuple[str, str]:
+    """As HTML and as text. Of many groups, the largest are shown."""
+    shown = table.iloc[sorted((-table["rows"].to_numpy()).argsort(kind="stable")[:SHOWN_GROUPS])]
+    head = [flat(str(table.index.name), 24), "rows", "score", "95% interval", "baseline"]
+    html, text = [[quiet(escape(name)) for name in head]], [head]
+    for label, (rows, score, low, high, baseline) in zip(shown.index, shown.to_numpy().tolist(), strict=True):
+        span = f"{low:.0%} to {high:.0%}" if rows else ""
+        text.append(line := [group_name(label), f"{rows:,.0f}", share(score), span, share(baseline)])
+        colour = ORANGE if score <= baseline + 1e-9 else BLUE
+        bar = error_bar(score, low, high, colour, mark=None if math.isnan(baseline) else baseline) if rows else ""
+        html.append([escape(line[0]), line[1], f"<b>{line[2]}</b>", f"{bar} {quiet(span)}", line[4]])
+    key = "The upright line is the group's own baseline."
+    rest = f"These are the {len(shown)} largest of {len(table):,} groups. by() has them all." * (
+        len(table) > len(shown)
+    )
+    return markup.table(html) + markup.notes([f"{key} {rest}".strip()]), f"{markup.aligned(text)}\n{rest}".strip()
 
 
 def _table(rows: list[Any]) -> str:
-    answered = [row for row in rows if not _text(row["error"])] or rows
-    texts = (itemgetter("text"), _answer, _expected)
+    answered = [row for row in rows if not graded_rows.error(row)] or rows
+    texts = (itemgetter("text"), graded_rows.answer, graded_rows.expected)
     needs = [min(60, max(18, *(len(text(row)) for row in answered))) for text in texts]
     if any(row["pictures"] for row in rows):
         needs[0] = max(needs[0], 40)
-    widths = ["8%", *(f"{71 * need // sum(needs)}%" for need in needs), "21%"]
-    cell = f"vertical-align:top;padding:6px 8px 6px 0;line-height:1.45;border-top:1px solid {RULE}"
-    table = partial(markup.table, cell=cell, widths=widths)
-    head = [quiet(name) for name in ("row", "input", "answer", "expected", "confidence")]
-    lines = list(map(_cells, rows))
-    rest = lines[_OPEN_ROWS:]
-    return table([head, *lines[:_OPEN_ROWS]]) + (markup.fold(f"{len(rest)} more", table(rest)) if rest else "")
+    room = 71 if _any_confidence(rows) else 92
+    widths = ["8%", *(f"{room * need // sum(needs)}%" for need in needs), "21%"]
+    head = _heads(rows)
+    return graded_rows.folded_table(head, [_cells(row)[: len(head)] for row in rows], widths)
+
+
+def _any_confidence(rows: list[Any]) -> bool:
+    return any(row["votes"] or not math.isnan(row["confidence"]) for row in rows)
+
+
+def _heads(rows: list[Any]) -> list[str]:
+    return ["row", "input", "answer", "expected", *["confidence"] * _any_confidence(rows)]
 
 
 def _cells(row: Any) -> list[str]:
-    colour = BLUE if row["score"] == 1 else ORANGE
-    answer = _short(_answer(row), _ANSWER_CHARS) or quiet("empty")
-    pictures = row["pictures"] and markup.styled(row["pictures"]) + markup.unstyled("[image] ", inline=True)
-    confidence = escape(_confidence(row))
+    colour, confidence = BLUE if row["score"] == 1 else ORANGE, escape(_confidence(row))
     if not math.isnan(row["confidence"]):
         confidence = f"{markup.bar(row['confidence'], colour, width='40px')} {confidence}"
     return [
-        quiet(_short(row["label"], 24)),
-        pictures + "".join(f"<div>{line}</div>" for line in _short(row["text"], _PROMPT_CHARS).split("\n")),
-        f"<b style='color:{colour}'>{_mark(row)}</b> {answer}" + f" {quiet('(cut off)')}" * row["cut"],
-        _short(_expected(row), _ANSWER_CHARS),
+        graded_rows.label_cell(row),
+        graded_rows.input_cell(row),
+        graded_rows.answer_cell(row, colour),
+        graded_rows.expected_cell(row),
         confidence + (row["votes"] and f"<div>{quiet(row['votes'])}</div>"),
     ]
 
 
 def _plain(rows: list[Any]) -> str:
-    def flat(text: str, most: int) -> str:
-        return _cut(" ".join(text.split()), most)
-
-    lines = []
+    lines, head = [], _heads(rows)
     for row in rows:
-        label, given, answer = flat(row["label"], 12), flat(row["text"], 40), flat(_answer(row), 30)
+        answer = f"{graded_rows.mark(row)} {flat(graded_rows.answer(row), 30)}"
         confidence = ", ".join(filter(None, [_confidence(row), row["votes"]]))
-        lines.append([label, given, f"{_mark(row)} {answer}", flat(_expected(row), 20), confidence])
-    return markup.aligned([["row", "input", "answer", "expected", "confidence"], *lines]) if lines else ""
-
-
-def _mark(row: Any) -> str:
-    if _text(row["error"]):
-        return "error"
-    return {0: "✗", 1: "✓"}.get(row["score"]) or f"{row['score']:.2f}"
-
-
-def _answer(row: Any) -> str:
-    return _text(row["error"]) or _with_option(_text(row["output"]), row)
-
-
-def _expected(row: Any) -> str:
-    counts = Counter(map(str, row["references"]))
-    return " · ".join(_with_option(text, row) + f" ×{count}" * (count > 1) for text, count in counts.items())
-
-
-def _with_option(text: str, row: Any) -> str:
-    """An option's letter with its text."""
-    return f"{text}. {row['options'][text]}" if text in row["options"] else text
+        line = [flat(row["label"], 12), flat(row["text"], 40), answer, flat(graded_rows.expected(row), 20), confidence]
+        lines.append(line[: len(head)])
+    return markup.aligned([head, *lines]) if lines else ""
 
 
 def _confidence(row: Any) -> str:
@@ -136,19 +151,6 @@ def _confidence(row: Any) -> str:
 
 def _votes(agreement: float, voters: int) -> str:
     return "" if math.isnan(agreement) else f"{round(agreement * voters)} of {counted(voters, 'vote')}"
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def _cut(text: str, most: int) -> str:
-    """Both ends are kept, since a question often follows its passage, and an answer its reasoning."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) :]}"
-
-
-def _short(text: str, most: int) -> str:
-    return escape(_cut("\n".join(line for line in text.strip().split("\n") if line.strip()), most))
 
 
 @plots.plot_of(Evaluation)
