@@ -63,6 +63,6 @@ def rows_needed(deltas: Any, comparisons: int) -> int | None:
     level, power = NormalDist().inv_cdf(1 - ALPHA / comparisons / 2), NormalDist().inv_cdf(POWER)
     rows = ((level * math.sqrt(np.mean(deltas**2)) + power * float(deltas.std())) / mean) ** 2
     sizes = np.abs(deltas[deltas != 0])
-    rows = min(max(rows + 2 * float(sizes.min()) / mean, len(deltas) + 1), 1e15)
+    rows = min(max(rows + float(sizes.min()) / mean, len(deltas) + 1), 1e15)
     step = 10 ** max(0, int(math.log10(rows)) - 1)
     return int(math.ceil(rows / step) * step)
