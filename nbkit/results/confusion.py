@@ -14,7 +14,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.matching import words
 from nbkit.results.baselines import METRICS, Baselines
-from nbkit.results.display import Displayed
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +35,7 @@ class Classified(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Confusion(Displayed):
+class Confusion(Result, format="confusion"):
     """Which class was answered for which, over an evaluation's scored rows. `Evaluation.confusion` returns it.
 
     Attributes:
@@ -77,6 +77,15 @@ class Confusion(Displayed):
             [[1.0, 0.5], [0.5, 1.0]]
         """
         return class_figures(self.matrix)
+
+    def _check(self) -> None:
+        counts, names = self.matrix.to_numpy(), list(self.matrix.columns)
+        if counts.dtype.kind not in "iu" or (counts < 0).any() or not counts.any():
+            raise ValueError("its matrix does not hold counts")
+        expected = list(self.matrix.index.get_level_values(-1))
+        classes = names[: len(set(expected))]
+        if expected != classes * (len(expected) // len(classes)) or not all(isinstance(each, str) for each in names):
+            raise ValueError("the rows and the columns of its matrix do not fit")
 
     def __repr__(self) -> str:
         whole = pooled(self)

@@ -16,16 +16,20 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
 from nbkit.results import baselines, intervals
 from nbkit.results.confusion import Confusion, classified, counted
-from nbkit.results.display import Displayed, draw
+from nbkit.results.display import draw
 from nbkit.results.rows import NOT_DONE
+from nbkit.results.saving import Result
+from nbkit.results.stored_values import pictures_in
 
 if TYPE_CHECKING:
     import pandas as pd
+    from PIL.Image import Image
     from plotly.graph_objects import Figure
 
 BINS = 10
 SHOWN_ROWS = 30
 MOST_GROUPS = 1000
+THUMBNAIL_SIDE = 80
 
 
 def cut_off(rows: pd.DataFrame) -> Any:
@@ -62,15 +66,15 @@ def plain_columns(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 class Glimpse(NamedTuple):
-    """What the view shows of a row's input. `pictures` is HTML, and `options` are keyed by letter."""
+    """What the view shows of a row's input. `pictures` are small copies, and `options` are keyed by letter."""
 
     text: str
-    pictures: str
+    pictures: tuple[Image, ...]
     options: Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Evaluation(Displayed):
+class Evaluation(Result, format="evaluation"):
     """A model's answers to labelled rows, and their score. `nbkit.evaluate` returns it.
 
     A row that the model failed on scores 0. One that cannot be scored, or was not reached, counts in no figure.
@@ -115,6 +119,8 @@ class Evaluation(Displayed):
     """By position, in the table's order."""
     _columns: pd.DataFrame | None = None
     """The `plain_columns` of the frame that was evaluated."""
+    _answers: str | None = None
+    """Which of them holds the accepted answers."""
     _letters: tuple[str | None, ...] | None = None
     """In a multiple-choice set, the option that each answer was taken to name."""
     _guesses: baselines.Guesses | None = None
@@ -344,6 +350,34 @@ class Evaluation(Displayed):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_baselines", "_baseline")}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release kept a row's pictures as HTML."""
+        old = {at: each for at, each in state["_shown"].items() if isinstance(each.pictures, str)}
+        new = {at: each._replace(pictures=pictures_in(each.pictures)) for at, each in old.items()}
+        vars(self).update(state, _shown={**state["_shown"], **new})
+
+    def _check(self) -> None:
+        from pandas.api.types import is_float_dtype
+
+        rows, size = self._rows, len(self._rows)
+        needed = ["output", "references", "score", "confidence", "stop_reason", "error"]
+        needed += ["agreement", "voters"] * bool(self.samples)
+        if lacking := [name for name in needed if list(rows.columns).count(name) != 1]:
+            raise ValueError(f"its rows need one column called {lacking[0]}")
+        if not all(is_float_dtype(rows[name]) for name in ("score", "confidence")):
+            raise ValueError("a score or a confidence is not a number")
+        if not size or not rows["score"].dropna().between(0, 1).all() or (rows["confidence"] < 0).any():
+            raise ValueError("it has no rows, or a score or a confidence is out of range")
+        if not all(isinstance(each, list) for each in rows["references"]):
+            raise ValueError("a row's references are not a list")
+        sizes = [len(each) for each in (self._columns, self._letters) if each is not None]
+        if any(each != size for each in sizes) or not all(0 <= at < size for at in self._shown):
+            raise ValueError("its parts have different numbers of rows")
+        if self._guesses and {len(each) for each in self._guesses.values()} != {len(self._baselines.lists)}:
+            raise ValueError("its baseline does not fit its references")
+        if self.grouped_by is not None and self.grouped_by not in input_columns(self):
+            raise ValueError("the column that it is grouped by is missing")
+
     def _scores(self) -> Any:
         return self._rows["score"].dropna().to_numpy()
 
@@ -383,6 +417,12 @@ def input_columns(evaluation: Evaluation) -> dict[str, pd.Series[Any]]:
     rows, others = rows_of(evaluation), evaluation._columns  # noqa: SLF001
     shown = {name: rows[name] for name in template_columns(evaluation)}
     return shown | ({} if others is None else {name: others[name] for name in others.columns})
+
+
+def question_columns(evaluation: Evaluation) -> dict[str, pd.Series[Any]]:
+    """The `input_columns` without the accepted answers, unless the template showed those."""
+    hidden = {evaluation._answers} - {*template_columns(evaluation)}  # noqa: SLF001
+    return {name: cells for name, cells in input_columns(evaluation).items() if name not in hidden}
 
 
 def column_of(evaluation: Evaluation, name: object, keyword: str) -> pd.Series[Any]:

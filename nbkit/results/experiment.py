@@ -12,9 +12,10 @@ import numpy as np
 from nbkit.core import checks
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.results import intervals, paired_tests
-from nbkit.results.display import Displayed, draw
-from nbkit.results.evaluation import Evaluation, groups, input_columns, rows_of, template_columns
+from nbkit.results.display import draw
+from nbkit.results.evaluation import Evaluation, groups, question_columns, rows_of, template_columns
 from nbkit.results.pairing import Pairs, paired
+from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,7 +33,7 @@ class Paired(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class Experiment(Displayed):
+class Experiment(Result, format="experiment"):
     """Several runs on the same rows, each compared with the first. `nbkit.evaluate` returns it for a dict.
 
     `experiment[name]` is a run's `Evaluation`.
@@ -139,7 +140,7 @@ class Experiment(Displayed):
         name, first = self._other(name), self[self.reference]
         pairs, deltas = self._paired[name]
         ours, theirs = pairs.reference[deltas != 0], pairs.other[deltas != 0]
-        inputs = input_columns(first)
+        inputs = question_columns(first)
         columns = {each: inputs[each].iloc[ours] for each in template_columns(first) or inputs}
         columns["references"] = rows_of(first)["references"].iloc[ours]
         for column in ("output", "score"):
@@ -222,6 +223,11 @@ class Experiment(Displayed):
     def __repr__(self) -> str:
         scores = (f"{name}={run.score and round(run.score, 4)}" for name, run in self.runs.items())
         return f"Experiment({self[self.reference].metric}: {', '.join(scores)})"
+
+    def _check(self) -> None:
+        if not self.runs or self.on == ():
+            raise ValueError("it has no runs, or nothing to pair them by")
+        paired_rows(self)
 
     def _other(self, name: str | None) -> str:
         others = list(self.runs)[1:]

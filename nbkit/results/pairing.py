@@ -15,7 +15,7 @@ import numpy as np
 
 from nbkit.core.errors import InputError
 from nbkit.results.baselines import distinct_references
-from nbkit.results.evaluation import Evaluation, column_of, input_columns, rows_of, template_columns, view_details
+from nbkit.results.evaluation import Evaluation, column_of, question_columns, rows_of, template_columns, view_details
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,7 +62,7 @@ def paired(runs: dict[str, Evaluation], on: Sequence[str] | None) -> Pairs:
 
 def _by_name(first: Evaluation, second: Evaluation, on: Sequence[str], both: str) -> Pairs:
     def cells(run: Evaluation, name: str) -> Any:
-        return rows_of(run).index if name == INDEX and name not in input_columns(run) else column_of(run, name, "on")
+        return rows_of(run).index if name == INDEX and name not in question_columns(run) else column_of(run, name, "on")
 
     keys, size = _combined([_codes(cells(first, name), cells(second, name)) for name in on]), first.total_rows
     if not _unique(keys, size):
@@ -90,6 +90,8 @@ def _by_contents(first: Evaluation, second: Evaluation, references: Any, both: s
         pairs = _joined(_numbered(keys, size, references), size)  # a question that is asked twice is the same one
     elif not _unique(index, size) and _unique(labelled := _combined([index, keys]), size):
         pairs = _joined(labelled, size)._replace(blind=True)
+    if pairs is not None:
+        _refuse_changed_rows(columns, pairs, size, both)
     if pairs is not None and len(pairs.other):
         return pairs
     for name, codes in columns.items():
@@ -109,11 +111,27 @@ def _by_contents(first: Evaluation, second: Evaluation, references: Any, both: s
     )
 
 
+def _refuse_changed_rows(columns: dict[str, Any], pairs: Pairs, size: int, both: str) -> None:
+    """If one column matches the rows that were left over, another changed, and the rest are no fair sample."""
+    for name, codes in columns.items():
+        ours, theirs = np.delete(codes[:size], pairs.reference), np.delete(codes[size:], pairs.other)
+        count = int(np.isin(ours, theirs).sum())
+        if 2 * count > min(len(ours), len(theirs)) and _mostly_distinct(codes, size):
+            same = _joined(_numbered(codes, size), size)
+            changed = [
+                other for other, each in columns.items() if (each[same.reference] != each[size + same.other]).any()
+            ]
+            raise InputError(
+                f"In {both}, rows with the same {name} differ in {', '.join(changed)[:200]}. "
+                f"If they are the same questions, pass on={name!r}."
+            )
+
+
 def _identifying(first: Evaluation, second: Evaluation) -> dict[str, Any]:
     """The codes of the columns that a row is known by: the templates', then other text, then whole numbers."""
     from pandas.api.types import is_float_dtype, is_numeric_dtype
 
-    ours, theirs, size = input_columns(first), input_columns(second), first.total_rows
+    ours, theirs, size = question_columns(first), question_columns(second), first.total_rows
     shared = [name for name in ours if name in theirs]
     shown = [name for name in shared if name in (*template_columns(first), *template_columns(second))]
     rest = [name for name in shared if name not in (*shown, *_WRITTEN_BY_MAP) and not is_float_dtype(ours[name])]
@@ -195,4 +213,4 @@ def _row(run: Evaluation, at: int) -> str:
 
 
 def _cell(run: Evaluation, name: str, at: int) -> str:
-    return reprlib.repr(input_columns(run)[name].iloc[at : at + 1].tolist()[0])
+    return reprlib.repr(question_columns(run)[name].iloc[at : at + 1].tolist()[0])

@@ -11,7 +11,7 @@ from nbkit.results.evaluation import (
     Evaluation,
     Glimpse,
     cut_off,
-    input_columns,
+    question_columns,
     rows_of,
     template_columns,
     view_details,
@@ -67,8 +67,8 @@ def _row(run: Evaluation, at: int, given: Glimpse) -> dict[Any, Any]:
 
 
 def _glimpse(run: Evaluation, at: int) -> Glimpse:
-    cells = {name: column.iloc[at] for name, column in input_columns(run).items()}
+    cells = {name: column.iloc[at] for name, column in question_columns(run).items()}
     texts = [str(cells[name]) for name in template_columns(run)]
-    if not texts:  # without a template, the longest text is likely the question
-        texts = sorted((cell for cell in cells.values() if isinstance(cell, str)), key=len)[-1:]
-    return Glimpse("\n".join(texts[:_MOST_INPUTS]), "", {})
+    if not texts:  # without a template, the first text is likely the question
+        texts = [cell for cell in cells.values() if isinstance(cell, str)][:1]
+    return Glimpse("\n".join(texts[:_MOST_INPUTS]), (), {})

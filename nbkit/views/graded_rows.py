@@ -8,8 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbkit.core.identity import ModelInfo
+from nbkit.results.evaluation import THUMBNAIL_SIDE
 from nbkit.views import markup
 from nbkit.views.markup import RULE, escape
+from nbkit.views.pictures import thumbnail
 from nbkit.views.report_parts import footer_line, quiet
 
 OPEN_ROWS, SHOWN_GROUPS = 8, 30
@@ -29,8 +31,9 @@ def label_cell(row: Any) -> str:
 
 
 def input_cell(row: Any) -> str:
-    pictures = row["pictures"] and markup.styled(row["pictures"]) + markup.unstyled("[image] ", inline=True)
-    return str(pictures) + "".join(f"<div>{line}</div>" for line in _short(row["text"], _PROMPT_CHARS).split("\n"))
+    pictures = "".join(thumbnail(image, THUMBNAIL_SIDE) for image in row["pictures"])
+    pictures = pictures and markup.styled(pictures) + markup.unstyled("[image] ", inline=True)
+    return pictures + "".join(f"<div>{line}</div>" for line in _short(row["text"], _PROMPT_CHARS).split("\n"))
 
 
 def answer_cell(row: Any, colour: str) -> str:

@@ -22,12 +22,18 @@ def fitted(size: tuple[int, int], side: int) -> tuple[int, int]:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def data_url(image: Image, side: int) -> str:
-    """An RGB image at no more than `side` pixels: a drawing as PNG, and a photograph as JPEG."""
+def shrunk(image: Image, side: int) -> Image:
+    """A copy that fits in a square, without its metadata."""
     from PIL.Image import Resampling
 
     small = image.resize(fitted(image.size, side), Resampling.LANCZOS, reducing_gap=3)
     small.info = {}
+    return small
+
+
+def data_url(image: Image, side: int) -> str:
+    """An RGB image at no more than `side` pixels: a drawing as PNG, and a photograph as JPEG."""
+    small = shrunk(image, side)
     if small.getcolors(_FEW_COLOURS):
         return f"data:image/png;base64,{encoded(small)}"
     return f"data:image/jpeg;base64,{encoded(small, 'JPEG', quality=82)}"

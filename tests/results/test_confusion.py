@@ -12,7 +12,7 @@ import sklearn.metrics
 import nbkit
 from nbkit.core.errors import InputError
 from nbkit.results.display import draw
-from tests.analysis.test_evaluate import SAY, flat, parrot, table
+from tests.analysis.test_evaluate import SAY, parrot, table
 from tests.support.kernel import ROOT
 
 
@@ -121,7 +121,12 @@ def test_confusion_is_scikit_learns(classes):
 @pytest.mark.parametrize(
     ("answers", "outputs", "metric", "cells"),
     [
-        (["cat", "Cat", "cat", "dog"], ["CAT.", "the dog", "fox", "dog"], "exact_match", "cat>cat cat>dog cat>fox dog>dog"),
+        (
+            ["cat", "Cat", "cat", "dog"],
+            ["CAT.", "the dog", "fox", "dog"],
+            "exact_match",
+            "cat>cat cat>dog cat>fox dog>dog",
+        ),
         (["cat", "cat", "dog"], ["It is a dog.", "A cat!", "x" * 30], "contains", "cat>cat cat>dog dog>(other)"),
         ([True, False, False], ["yes", "yes", "No"], "exact_match", "False>False False>True True>True"),
         (["A", "B", "B"], ["The answer is B", "(b)", ""], "multiple_choice", "A>B B>B B>(other)"),
@@ -129,7 +134,7 @@ def test_confusion_is_scikit_learns(classes):
         (["cat", "dog"], ["Cat", "dog"], same, "cat>(other) dog>dog"),
         ([10, 2, None], ["2.0", "2", "2"], "exact_match", "2>2 10>2"),
     ],
-)  # fmt: skip
+)
 def test_answers_are_classed_as_the_metric_reads_them(answers, outputs, metric, cells):
     result = graded(answers, outputs, metric=metric)
     counts = result.confusion().matrix.stack()
@@ -140,8 +145,8 @@ def test_answers_are_classed_as_the_metric_reads_them(answers, outputs, metric, 
 def test_rows_that_failed_and_options_named_by_their_text():
     result = nbkit.evaluate(parrot(), table((0.9, "a", "a"), (0.9, "!", "a")), SAY)
     assert result.confusion().matrix.to_dict("index") == {"a": {"a": 1, "(failed)": 1}}
-    frame = pd.DataFrame({"choices": [["Rome", "Oslo"], ["Oslo", "Rome"]], "answer": ["B", "A"]})
-    result = nbkit.evaluate(flat().llm(), frame, "{{choices}}", choices=["Rome"], metric="multiple_choice")
+    frame = pd.DataFrame({"choices": [["Rome", "Oslo"], ["Oslo", "Rome"]], "answer": ["B", "A"], "output": "Rome"})
+    result = nbkit.grade(frame, metric="multiple_choice")
     assert result.confusion().matrix.to_numpy().tolist() == [[0, 1], [1, 0]]
 
 

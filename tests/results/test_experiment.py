@@ -93,6 +93,7 @@ def test_a_run_on_part_of_the_rows_is_compared_on_that_part():
     [
         (OLD[:10], NEW[10:].reset_index(drop=True), "share no row: in row 0, question is 'q0' and 'q10'"),
         (OLD[:10], NEW[10:], "share no row"),
+        (OLD.assign(reply=OLD["output"]), NEW.assign(reply=NEW["output"]), "the same question differ in reply"),
         (OLD, NEW.assign(answer=["y"] * 19 + ["n"]), r"references in 1 of 20 rows: row 19 has \['y'\] and \['n'\]"),
         (OLD.assign(question=["a", "b"] * 10), NEW.assign(question=["b", "a"] * 10), "cannot be matched"),
         (OLD[["answer", "output"]].set_axis([0] * 20), NEW[["answer", "output"]][1:].set_axis([0] * 19), "repeats"),
@@ -105,7 +106,7 @@ def test_rows_that_may_not_be_the_same_are_refused(old, new, cause):
 
 def test_on_pairs_rows_whose_inputs_differ():
     old, new = OLD.assign(passage=OLD["question"] + "?"), SHUFFLED.assign(passage=SHUFFLED["question"] + "!")
-    with pytest.raises(InputError, match=r"passage is 'q0\?' and 'q0!'.*on="):
+    with pytest.raises(InputError, match="the same question differ in passage.*on='question'"):
         of(old, new)
     assert tally(of(old, new, on="index")) == tally(of(old, new.reset_index(drop=True), on="question")) == [9, 2, 20]
     for on, cause in (("answer", "some values repeat"), ("questoin", "question"), (3, "on must be")):
@@ -119,8 +120,10 @@ def test_runs_of_models_are_paired_by_what_their_templates_show():
     new = nbkit.evaluate(parrot(), frame[::-1].reset_index(drop=True), "{{sure}}|{{also}}|")
     assert Experiment.of({"old": old, "new": new}).flips()["say"].tolist() == ["c", "d"]
     likeliest = nbkit.evaluate(flat().llm(), MMLU, "{{question}}")
-    written = nbkit.evaluate(flat().llm(), MMLU, "{{question}} {{choices}}", choices=["D"])
-    assert tally(Experiment.of({"old": likeliest, "new": written})) == [1, 1, 3]
+    written = nbkit.evaluate(
+        flat().llm(), MMLU, "{{question}} {{choices}}", choices=["A", "B", "C", "D"], temperature=0
+    )
+    assert tally(Experiment.of({"old": likeliest, "new": written})) == [0, 0, 3]
 
 
 def test_different_metrics_are_refused_or_else_pointed_out():
@@ -132,7 +135,12 @@ def test_different_metrics_are_refused_or_else_pointed_out():
 
 def test_bad_arguments():
     run = nbkit.grade(OLD)
-    for runs, cause in (({}, "a dict of"), ([run], "a dict of"), ({"a": OLD}, "an Evaluation"), ({1: run, "1": run}, "same name")):  # fmt: skip
+    for runs, cause in (
+        ({}, "a dict of"),
+        ([run], "a dict of"),
+        ({"a": OLD}, "an Evaluation"),
+        ({1: run, "1": run}, "same name"),
+    ):
         with pytest.raises(InputError, match=cause):
             Experiment.of(runs)
     with pytest.raises(KeyError, match="no run called 'neww'"):
@@ -142,7 +150,9 @@ def test_bad_arguments():
             right(1, 2, 3).flips(name)
 
 
-@pytest.mark.parametrize(("done", "paired", "said"), [(10, [9, 0, 10], "by 90.0 points on 10 rows"), (0, [0], "no other run")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("done", "paired", "said"), [(10, [9, 0, 10], "by 90.0 points on 10 rows"), (0, [0], "no other run")]
+)
 def test_an_interrupted_run_counts_as_far_as_it_got(done, paired, said):
     whole = nbkit.grade(NEW)
     rows = whole.to_frame().assign(score=lambda rows: rows["score"].where(rows.index < done))
@@ -162,10 +172,10 @@ def test_an_interrupted_run_counts_as_far_as_it_got(done, paired, said):
         ([50, 50], "B scores the same as A on each of 100 rows."),
         ([50, 56], "B is better than A, by 6.0 points on 100 rows."),
         ([50, 40], "B is worse than A, by 10.0 points on 100 rows."),
-        ([50, 45], "B scores 5.0 points below A, but on 100 rows that may be chance: about 200 rows would settle it."),
+        ([50, 45], "B scores 5.0 points below A, but on 100 rows that may be chance: about 180 rows would settle it."),
         (
             [50, 56, 51],
-            "No run is clearly better or worse than A; about 190 rows would settle B, the furthest from it.",
+            "No run is clearly better or worse than A; about 180 rows would settle B, the furthest from it.",
         ),
         ([50, 70, 30, 51, 80], "E and B are better than A; C is worse; D is not clearly different."),
     ],
@@ -180,7 +190,9 @@ def test_groups_show_what_the_whole_hides():
     half = ["first"] * 10 + ["second"] * 10
     experiment = of(OLD.assign(half=half), SHUFFLED.assign(half=pd.Series(half)), by="half")
     table = experiment.by("half").loc["new"]
-    assert table[["reference_score", "score", "delta"]].to_numpy() == pytest.approx(np.array([[0.1, 1, 0.9], [1, 0.8, -0.2]]))  # fmt: skip
+    assert table[["reference_score", "score", "delta"]].to_numpy() == pytest.approx(
+        np.array([[0.1, 1, 0.9], [1, 0.8, -0.2]])
+    )
     assert table["p_value"].tolist() == pytest.approx([2 * 2 / 2**9, 0.5])
     assert "10.0% → 100.0%" in draw(experiment).text
 
@@ -209,3 +221,35 @@ def test_the_view_of_many_runs_and_long_answers_is_small():
     frame = pd.DataFrame({"question": [f"{at} " * 500 for at in range(40)], "answer": "y"})
     runs = {f"run {n}": nbkit.grade(frame.assign(output=["y"] * n + ["no " * 500] * (40 - n))) for n in range(40)}
     assert len(draw(Experiment.of(runs)).html) < 400_000
+
+
+def test_an_experiment_and_its_parts_reopen_whole(tmp_path):
+    half = pd.Series(["first"] * 10 + [None] * 10)
+    experiment = of(
+        OLD.assign(half=half), SHUFFLED.assign(half=half), "question", by="half", metric=lambda a, b: a in b
+    )
+    for result in (experiment, experiment["new"], experiment["new"].confusion(by="half")):
+        result.save(tmp_path / "result.json")
+        result.save(tmp_path / "result.html")
+        reopened = nbkit.open_result(tmp_path / "result.json")
+        pd.testing.assert_frame_equal(reopened.to_frame(), result.to_frame())
+        assert draw(reopened).html == draw(result).html
+        assert draw(result).html in (tmp_path / "result.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda run: {"_rows": run.to_frame().drop(columns="score")}, "column called score"),
+        (lambda run: {"_rows": run.to_frame().assign(score=2.0)}, "out of range"),
+        (lambda run: {"_rows": run.to_frame()[:5]}, "different numbers of rows"),
+        (lambda _: {"grouped_by": "gone"}, "grouped by is missing"),
+        (lambda _: {"_guesses": {"y": []}}, "baseline does not fit"),
+        (lambda _: {"metric": "anls"}, "different metrics"),
+    ],
+)
+def test_a_file_whose_parts_do_not_fit_is_refused(tmp_path, damage, cause):
+    run = nbkit.grade(OLD)
+    Experiment(runs={"a": run, "b": replace(run, **damage(run))}).save(tmp_path / "result.json")
+    with pytest.raises(InputError, match=cause):
+        nbkit.open_result(tmp_path / "result.json")

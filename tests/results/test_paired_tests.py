@@ -61,7 +61,9 @@ def test_holms_correction():
     assert paired_tests.holm([0.9, 0.6]) == [1, 1]
 
 
-@pytest.mark.parametrize(("kind", "runs", "rows"), [("binary", 2, 200), ("graded", 2, 30), ("binary", 6, 200), ("graded", 4, 14)])  # fmt: skip
+@pytest.mark.parametrize(
+    ("kind", "runs", "rows"), [("binary", 2, 200), ("graded", 2, 30), ("binary", 6, 200), ("graded", 4, 14)]
+)
 def test_about_5_percent_of_equally_good_runs_at_most_are_called_different(kind, runs, rows):
     random, called = np.random.default_rng(0), 0
     for _ in range(1000):

@@ -12,16 +12,23 @@ from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
 from nbkit.metrics.lookup import metric_named
 from nbkit.results import baselines
-from nbkit.results.evaluation import MOST_GROUPS, SHOWN_ROWS, Evaluation, Glimpse, plain_columns, worst_first
+from nbkit.results.evaluation import (
+    MOST_GROUPS,
+    SHOWN_ROWS,
+    THUMBNAIL_SIDE,
+    Evaluation,
+    Glimpse,
+    plain_columns,
+    worst_first,
+)
 from nbkit.views.markup import counted
-from nbkit.views.pictures import thumbnail
+from nbkit.views.pictures import shrunk
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Shown: TypeAlias = Callable[[int], tuple[str, Sequence[Any]]]
 """The text and the first images of a row's input, by its position."""
-_THUMBNAIL_SIDE = 80
 
 
 class Labels(NamedTuple):
@@ -86,6 +93,7 @@ class Labelled:
             grouped_by=self._grouped_by,
             _rows=self._with_inputs(rows),
             _columns=self._columns,
+            _answers=str(tables.column_name(self._frame, self._labels.answers, "answers")),
             _letters=tuple(each if isinstance(each, str) else None for each in predictions)
             if truth.questions
             else None,
@@ -122,7 +130,7 @@ class Labelled:
 
     def _glimpse(self, shown: Shown, at: int) -> Glimpse:
         text, images = shown(at)
-        pictures = "".join(thumbnail(image, _THUMBNAIL_SIDE) for image in images)
+        pictures = tuple(shrunk(image, THUMBNAIL_SIDE * 3 // 2) for image in images)
         return Glimpse(text, pictures, self.truth.questions[at].options if self.truth.questions else {})
 
 
