@@ -106,7 +106,7 @@ def test_rows_that_may_not_be_the_same_are_refused(old, new, cause):
 
 def test_on_pairs_rows_whose_inputs_differ():
     old, new = OLD.assign(passage=OLD["question"] + "?"), SHUFFLED.assign(passage=SHUFFLED["question"] + "!")
-    with pytest.raises(InputError, match="the same question differ in passage.*on='question'"):
+    with pytest.raises(InputError, match=r"the same question differ in passage.*on='question'"):
         of(old, new)
     assert tally(of(old, new, on="index")) == tally(of(old, new.reset_index(drop=True), on="question")) == [9, 2, 20]
     for on, cause in (("answer", "some values repeat"), ("questoin", "question"), (3, "on must be")):
