@@ -107,3 +107,16 @@ def test_a_mistake_is_one_line(kernel, line, message):
     cell = kernel.run(f"%%generate echo {line}\n{{{{the_text}}}}")
     assert not cell.ok
     assert message in cell.printed("stderr")
+
+
+def test_a_cell_gives_the_kind_of_table_that_it_was_given_even_after_an_interrupt(kernel):
+    kernel.check("import polars as pl\npolar, dicts = pl.DataFrame({'n': range(120)}), [{'n': 1}, {}]")
+    assert "Row 1: n is missing" in kernel.check("%%generate echo --over dicts\nx{{n}}").text
+    assert kernel.value("[row['output'] for row in _gen]") == ["x1", None]
+    kernel.check("""%%generate echo --over dicts --choices {{polar['n']}} -o out\n{{n}}""")
+    assert kernel.value("'p_119' in out[0]")
+    kernel.interrupt_when("%%generate slow --over polar -o out\nrow {{n}}", is_under_way)
+    assert kernel.value("out is slow.last_map and polar.hstack(out)['output'].gather([0, 119]).to_list()") == [
+        "row 0",
+        None,
+    ]

@@ -52,7 +52,9 @@ class Checkpoint:
             self._check(header)
             self._read(lines, header)
 
-    def add(self, key: str, position: int, row: Row | Draws, time_s: float, run: str | None, setup: Setup | None) -> None:
+    def add(
+        self, key: str, position: int, row: Row | Draws, time_s: float, run: str | None, setup: Setup | None
+    ) -> None:
         """When this returns, the row outlives the process."""
         place = {"key": key, **({} if run is None else {"run": run}), "row": position}
         data = {**place, **row.to_json(), "time_s": round(time_s, 6)}

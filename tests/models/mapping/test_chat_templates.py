@@ -1,5 +1,7 @@
 """A template that is a list of chat messages."""
 
+import math
+
 import pandas as pd
 import pytest
 
@@ -127,3 +129,15 @@ def test_its_columns_its_text_and_text_around_the_last_question():
     shown = "system: In {{the language}}.\n\nuser: a\n\nassistant: b\n\nuser: <[image: {{p}}]{{word}}>"
     assert str(template.around("<", ">")) == shown
     assert str(Template.of("\n\n{{word}}").around("", ">")) == "\n\n{{word}}>"
+
+
+def test_options_and_examples_go_around_the_last_question(reference, tokenizer):
+    exam = [
+        {"topic": "pets", "q": q, "choices": ["cat", "dog"], "answer": a} for q, a in [("Barks?", 1), ("Purrs?", 0)]
+    ]
+    with nbkit.load(reference, tokenizer=tokenizer) as smol:
+        row = nbkit.evaluate(smol, exam, chat("On {{topic}}.", "{{q}}"), shots=1).to_frame().iloc[0]
+    asked = "On pets.\n\nPurrs?\nA. cat\nB. dog\nAnswer: A\n\nBarks?\nA. cat\nB. dog\nAnswer:"
+    text = tokenizer.apply_chat_template(chat("On pets.", asked), add_generation_prompt=True, tokenize=False)
+    a, b = greedy(reference, tokenizer.encode(text), 1)[1][0, tokenizer.convert_tokens_to_ids(["A", "B"])].tolist()
+    assert row.p_A == pytest.approx(1 / (1 + math.exp(b - a)), abs=1e-3)

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
+import polars as pl
 import psutil
 import pytest
 
@@ -103,8 +104,9 @@ def test_a_worker_runs_the_variant_and_not_its_parent(tiny_folder, logged, tmp_p
 def test_workers_draw_the_samples_and_the_caller_counts_their_votes(llm):
     schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
     options = {"schema": schema, "samples": 5, "seed": 0, "vote_on": lambda text: "1" in text}
-    result = llm.map(FRAME[:6], "one {{n}}", executor="ray", workers=1, **options)
-    assert_same(result, llm.map(FRAME[:6], "one {{n}}", **options))
+    rows, template = FRAME[:6].reset_index(drop=True), [{"role": "user", "content": "one {{n}}"}]
+    result = llm.map(pl.from_pandas(rows), template, executor="ray", workers=1, **options).to_pandas()
+    assert_same(result, llm.map(pl.from_pandas(rows), template, **options).to_pandas())
     assert result[["agreement", "p_field_n"]].count().tolist() == [5, 5]
 
 
