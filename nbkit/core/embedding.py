@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.options import Options, option
+from nbkit.core.tables.reading import column_cells
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,8 +45,8 @@ def checked_items(given: object) -> list[Item]:
     """One text, or one list of token ids, counts as a list of one."""
     if (columns := columns_of(given)) is not None:
         raise InputError(f"A table is not a list of texts. Pass one of its columns: {reprlib.repr(columns)}.")
-    is_column = index_of(given) is not None
-    given = given.tolist() if hasattr(given, "tolist") else given
+    is_column = (cells := column_cells(given)) is not None or index_of(given) is not None
+    given = cells if cells is not None else given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str):
         return [checks.text("The text", given)]
     if isinstance(given, _NOT_LISTS) or not isinstance(given, Iterable):

@@ -14,13 +14,14 @@ from nbkit.core import interrupts, placeholders
 from nbkit.core.config import PROMPT_OPTIONS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.options import options_of
+from nbkit.core.tables.kinds import as_frame
 from nbkit.magics.arguments import Command, Flag
 from nbkit.magics.cell import Cell
 from nbkit.magics.flags import LITERAL, PROMPT_FLAGS, flags_of, variable_name
 from nbkit.magics.map import images_meant, refuse_columns_in_system
 from nbkit.magics.variables import value_named
 from nbkit.models.llm import LLM
-from nbkit.models.mapping.prompts import as_frame, shows_pictures
+from nbkit.models.mapping.prompts import shows_pictures
 from nbkit.results.display import draw
 from nbkit.results.evaluation import Evaluation
 from nbkit.results.experiment import Experiment

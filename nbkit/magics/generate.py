@@ -65,7 +65,7 @@ GENERATE = Command(
         Flag("--chat NAME", "Carry on the conversation in this variable.", variable_name),
         Flag("--tool-result", "With `--chat`: the body is the result of the tool call that the model last made."),
         Flag("--explore", "Add the explorer, to branch on any token."),
-        Flag("--over FRAME", "Run the body on every row of this DataFrame, filling in `{{column}}`."),
+        Flag("--over FRAME", "Run the body on every row of this table, filling in `{{column}}`."),
         Flag("--checkpoint FILE", "With `--over`: keep finished rows in this file, and resume from it."),
         Flag("--imagine", "When unsure of an image, imagine solved examples first (SIMIT)."),
         Flag("--imagine-with CONFIG", "The same, with a `SIMITConfig` or `SIMIT`: a variable or a saved file."),

@@ -11,6 +11,7 @@ from nbkit.core import checks
 from nbkit.core.audio import Audio
 from nbkit.core.errors import InputError
 from nbkit.core.messages import Content, Part, is_image, text_of
+from nbkit.core.tables.reading import column_cells, file_in, is_column
 from nbkit.media import video
 from nbkit.media.audio import open_audio
 from nbkit.media.images import check_size, open_image, pixel_limit
@@ -48,6 +49,8 @@ class PartReader:
         sources = given if isinstance(given, (list, tuple)) else [given]
         if hasattr(given, "iloc") or getattr(given, "ndim", 0) == 4:  # a column, or a batch
             sources = list(given)  # type: ignore[call-overload]
+        elif is_column(given):
+            sources = file_in(column_cells(given))
         return [part for source in sources for part in self._opened(_kind_of(source), source)]
 
     def _parts(self, name: str, given: Any) -> list[Part]:

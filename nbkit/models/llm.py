@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbkit.core import checks, interrupts, progress
 from nbkit.core.config import PROMPT_OPTIONS, SCORE_OPTIONS, GenerationConfig, SamplerConfig
@@ -20,6 +20,7 @@ from nbkit.models.attribution.run import attribute
 from nbkit.models.client import LLMClient
 from nbkit.models.inside.methods import Inspectable
 from nbkit.models.mapping.api import MapCall
+from nbkit.models.mapping.template import TemplateLike
 from nbkit.models.run import Run
 from nbkit.models.sampling import sample
 from nbkit.models.signatures import takes_fields_of
@@ -31,9 +32,6 @@ from nbkit.results.generation import Generation
 from nbkit.results.samples import Samples
 from nbkit.results.scores import Scores
 from nbkit.views.live import LiveOutput, passing_progress
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _QUIET_S = 1.0  # a batch shorter than this shows no progress
 
@@ -101,7 +99,7 @@ class LLM(Inspectable):
 
     @property
     def last_map(self) -> Any:
-        """The latest frame from `map`. After an interrupt or an error, it holds the rows that were finished.
+        """The latest table from `map`. After an interrupt or an error, it holds the rows that were finished.
 
         Examples:
             >>> frame = pd.DataFrame({"country": ["France"]})
@@ -283,8 +281,8 @@ class LLM(Inspectable):
     @interrupts.watched()
     def map(
         self,
-        frame: pd.DataFrame,
-        template: str,
+        frame: Any,
+        template: TemplateLike,
         *,
         images: Any = None,
         samples: int | None = None,
@@ -295,16 +293,17 @@ class LLM(Inspectable):
         address: str | None = None,
         config: SamplerConfig | None = None,
         **options: Any,
-    ) -> pd.DataFrame:
-        """Answer a prompt for each row of a DataFrame, as a batch.
+    ) -> Any:
+        """Answer a prompt for each row of a table, as a batch.
 
         A row that fails has its cause in `error`, and the others go on. Under `choices` or `schema`, each row gets the
         likeliest answer unless you pass a temperature or `samples`. After an interrupt, `last_map` holds the finished
         rows.
 
         Args:
-            frame: The rows.
-            template: The prompt, with `{{column}}` where a row's value goes. Nothing in it is evaluated.
+            frame: The rows: a pandas or Polars frame, an Arrow table, a Hugging Face dataset, or a list of dicts.
+            template: The prompt, as a text or as chat messages, with `{{column}}` where a row's value goes. Nothing in
+                it is evaluated.
             images: The column, or a list of columns, whose strings are paths or URLs of pictures. An entry that is no
                 column is an image for every row.
             samples: Draw this many answers for each row, up to 1,000, as `sample` does, and keep their majority.
@@ -318,10 +317,10 @@ class LLM(Inspectable):
             config: Options to start from. Keywords override it.
 
         Returns:
-            A frame on the same index, with `output`, `confidence`, `stop_reason`, `generated_tokens` and `error`. It
-            also has `p_<choice>` under `choices`, `tool_calls` with `tools`, and `seed` where one is drawn for each
-            row. A `schema` adds `value`, and `<field>` and `p_<field>` for each top-level field. `samples` adds
-            `agreement`, `voters` and `cut_off`.
+            The answers, as the kind of table that was given, in the same order and on the same index. It has
+            `output`, `confidence`, `stop_reason`, `generated_tokens` and `error`, and also `p_<choice>` under
+            `choices`, `tool_calls` with `tools`, and `seed` where one is drawn for each row. A `schema` adds `value`,
+            and `<field>` and `p_<field>` for each top-level field. `samples` adds `agreement`, `voters` and `cut_off`.
 
         Examples:
             >>> places = pd.DataFrame({"country": ["France", "Italy"]})

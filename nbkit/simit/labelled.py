@@ -1,4 +1,4 @@
-"""Reading labelled questions from a DataFrame. A bad row is refused before the model is run on any."""
+"""Reading labelled questions from a table. A bad row is refused before the model is run on any."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from nbkit.analysis.evaluate.grading import Key, Metric
 from nbkit.analysis.evaluate.references import READINGS, read_references
 from nbkit.core import checks
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.tables.kinds import as_frame
+from nbkit.core.tables.reading import file_in
 
 
 class Row(NamedTuple):
@@ -21,10 +23,7 @@ def labelled_rows(
     frame: Any, columns: Sequence[str], parts: Callable[[Any, str], list[Any]], metric: Metric, reading: str | None
 ) -> list[Row]:
     """`columns` names the pictures, the questions and the accepted answers."""
-    import pandas as pd
-
-    if not isinstance(frame, pd.DataFrame):
-        checks.refuse("frame", "a DataFrame", frame)
+    frame = as_frame(frame)
     for column in columns:
         if list(frame.columns).count(column) != 1:
             hint = did_you_mean(str(column), map(str, frame.columns)) or " Name it with image=, question= or answers=."
@@ -39,7 +38,7 @@ def labelled_rows(
         try:
             if key.error:
                 raise InputError(key.error)
-            rows.append(Row(label, parts(image, question), key))
+            rows.append(Row(label, parts(file_in(image), question), key))
         except InputError as error:
             raise InputError(f"Row {label!r} cannot be used. {error}") from None
     return rows

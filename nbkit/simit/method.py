@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbkit.core import checks
 from nbkit.core.errors import InputError
@@ -17,9 +17,6 @@ from nbkit.simit.config import SIMITConfig
 from nbkit.simit.pipeline import CONCURRENCY, Pipeline
 from nbkit.simit.result import SIMITResult
 from nbkit.simit.tuned import Tuning
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class SIMIT:
@@ -97,13 +94,13 @@ class SIMIT:
         return pipeline.run(prompts, options, partial(setattr, self, "last"), concurrency=concurrency)
 
     @takes_fields_of(tuning.Search)
-    def tune(self, frame: pd.DataFrame, **options: Any) -> Tuning:
+    def tune(self, frame: Any, **options: Any) -> Tuning:
         """Search for the best budget and band, adopt them as `config`, and score them on held-out rows.
 
         It needs Optuna. Any keyword that is not listed here is an option of `answer`.
 
         Args:
-            frame: Two or more labelled questions, one a row.
+            frame: Two or more labelled questions, one a row, in any kind of table that `LLM.map` takes.
 
         Examples:
             >>> simit = nbkit.simit.SIMIT(vlm, nbkit.simit.SIMITConfig(k_max=0, max_tokens=1))

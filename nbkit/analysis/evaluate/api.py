@@ -12,8 +12,8 @@ from nbkit.analysis.evaluate.labelled import Labels
 from nbkit.analysis.evaluate.task import Task
 from nbkit.core.config import GenerationConfig, changed_options
 from nbkit.core.options import build
+from nbkit.core.tables.kinds import as_frame
 from nbkit.models.llm import LLM
-from nbkit.models.mapping.prompts import as_frame
 from nbkit.models.mapping.template import TemplateLike
 from nbkit.results.evaluation import Evaluation
 from nbkit.results.experiment import Experiment

@@ -12,9 +12,9 @@ from nbkit.analysis.evaluate import grading, tables
 from nbkit.analysis.evaluate.grid import by_name
 from nbkit.analysis.evaluate.labelled import Labelled, Labels
 from nbkit.core.errors import InputError
+from nbkit.core.tables.kinds import as_frame
 from nbkit.core.tokens import StopReason
 from nbkit.metrics.values import as_text, is_missing
-from nbkit.models.mapping.prompts import as_frame
 from nbkit.results.evaluation import Evaluation
 from nbkit.results.experiment import Experiment
 
@@ -79,17 +79,17 @@ def grade(
     runs = {}
     for name, column in columns.items():
         Evaluation.last = table.graded(
-            _as_answers(frame, column), [], shown, model=None, stop_reason=StopReason.COMPLETED, time_s=None
+            _as_answers(frame, column, answers), [], shown, model=None, stop_reason=StopReason.COMPLETED, time_s=None
         )
         runs[name] = table.require_a_score(Evaluation.last)
     return runs[""] if "" in runs else Experiment.of(runs)
 
 
-def _as_answers(frame: pd.DataFrame, name: object) -> pd.DataFrame:
+def _as_answers(frame: pd.DataFrame, name: object, answers: object) -> pd.DataFrame:
     """A column of predictions, in the form that `map` gives."""
     import pandas as pd
 
-    outputs = [None if is_missing(cell) else _text(cell) for cell in tables.column(frame, name, "predictions")]
+    outputs = [None if is_missing(cell) else _text(cell) for cell in tables.predictions(frame, name, answers)]
     columns: dict[str, Any] = {"output": outputs, **dict.fromkeys(_OF_MAP, [None] * len(outputs))}
     if name == "output" and all(list(frame.columns).count(each) == 1 for each in _OF_MAP):
         columns |= {each: [None if tables.is_blank(cell) else cell for cell in frame[each]] for each in _OF_MAP}

@@ -16,7 +16,6 @@ from nbkit.core import placeholders
 from nbkit.core.errors import InputError, NbkitError, did_you_mean
 from nbkit.core.messages import is_image
 from nbkit.core.placeholders import Placeholder
-from nbkit.core.tables.kinds import as_frame as as_frame
 from nbkit.core.tables.kinds import table_of
 from nbkit.core.tables.reading import Stored, file_in, is_column, is_stored_file
 from nbkit.media import reading, video

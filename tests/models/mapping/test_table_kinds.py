@@ -16,9 +16,13 @@ import pytest
 from datasets import ClassLabel, Dataset, Features, Value
 
 import nbkit
-from nbkit import NbkitError
+from nbkit import NbkitError, metrics
 from nbkit.core import placeholders
+from nbkit.core.embedding import checked_items
 from nbkit.core.tables.kinds import table_of
+from nbkit.media.images import open_image
+from nbkit.media.parts import PartReader
+from nbkit.simit.labelled import labelled_rows
 from tests.support import seeing
 from tests.support.echo import echoing
 from tests.support.interrupting import requests_of
@@ -240,3 +244,24 @@ with echoing().llm() as llm:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert done.stdout == "['a', 'b'] 0.5\n", done.stderr
+
+
+def test_grade_takes_every_kind_and_a_classs_number_for_its_name(kind):
+    assert nbkit.grade(kind(WORDS), predictions="word").to_frame().score.tolist() == [1, 0, 0]
+    assert nbkit.grade(labelled([1, 0, 0], output=[1, 1, 0])).to_frame().score.tolist() == [1, 0, 1]
+
+
+def test_a_column_of_any_kind_is_texts_to_embed_and_its_numbers_are_no_token_ids():
+    table = pa.table({"text": ["a", "b"], "n": [1, 2]})
+    for each in (table, pl.from_arrow(table), Dataset(table)):
+        assert checked_items(each["text"]) == ["a", "b"]
+        with pytest.raises(NbkitError, match="Text 0 must be a string"):
+            checked_items(each["n"])
+
+
+def test_a_datasets_pictures_go_to_simit_and_to_images():
+    data = Dataset.from_dict({"image": [seeing.circle("red")] * 2, "question": ["Red?"] * 2, "answer": ["yes"] * 2})
+    rows = labelled_rows(data, data.column_names, lambda image, _: [open_image(image)], metrics.exact_match, None)
+    assert rows[0].parts[0].tobytes() == seeing.circle("red").tobytes()
+    for column in (data["image"], data.data["image"], pl.from_arrow(data.data["image"])):
+        assert [part["image"].tobytes() for part in PartReader().images(column)] == [rows[0].parts[0].tobytes()] * 2
