@@ -9,6 +9,7 @@ import numpy as np
 
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
+from nbkit.results.codec import from_json
 from nbkit.results.display import draw
 from nbkit.results.profile import ProfilingData
 from nbkit.results.saving import Result
@@ -170,6 +171,11 @@ class Benchmark(Result, format="benchmark"):
             ('8',)
         """
         return draw(self, "plot")
+
+    def _check(self) -> None:
+        kinds = {"cpu": str | None, "gpu": str | None, "system": str, "cores": int, "memory_bytes": int}
+        for name, kind in kinds.items():
+            from_json(self.hardware[name], kind)
 
     def __repr__(self) -> str:
         return f"Benchmark({', '.join(dict.fromkeys(repr(row.name) for row in self.rows))}, rows={len(self.rows)})"

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from nbkit.core import checks
 from nbkit.core.config import GenerationConfig
 from nbkit.core.tokens import StopReason
 from nbkit.results.allowance import usual_allowance
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "nbkit.map", 1
 _LONGEST_HEADER = 4096
+_LABELS = {"run": object, "row": "Int64"}
 _ALWAYS = {
     "output": object,
     "confidence": "float64",
@@ -59,7 +61,8 @@ def checkpoint_frame(content: bytes, name: str) -> pd.DataFrame:
     if 8 * len(shares) * len(records) > usual_allowance(len(content)) / 4:
         warnings.warn(f"The rows of {name} have too many different choices, so these have no columns.", stacklevel=3)
         shares = []
-    kinds: dict[str, Any] = ({"run": object} if "run" in used else {}) | _ALWAYS | dict.fromkeys(shares, "float64")
+    kinds: dict[str, Any] = {key: kind for key, kind in _LABELS.items() if key in used}
+    kinds |= _ALWAYS | dict.fromkeys(shares, "float64")
     kinds |= {key: kind for key, kind in _IF_ANY.items() if key in used}
     return pd.DataFrame({key: pd.Series([each.get(key) for each in records], dtype=kinds[key]) for key in kinds})
 
@@ -69,13 +72,18 @@ def _record(data: dict[str, Any]) -> dict[str, Any]:
     probs = {**(row.choice_probs or {}), **(row.field_probs or {})}
     return {
         "run": from_json(data.get("run"), str | None),
+        "row": _count(data.get("row")),
         "time_s": from_json(data.get("time_s"), float | None),
         **{name: getattr(row, name) for name in (*_ALWAYS, "seed", "tool_calls")},
         "confidence": from_json(row.confidence, float | None),
-        "generated_tokens": None if row.generated_tokens is None else min(row.generated_tokens, 2**63 - 1),
+        "generated_tokens": _count(row.generated_tokens),
         **{f"p_{name}": float(p) for name, p in probs.items()},
         **votes,
     }
+
+
+def _count(number: object) -> int | None:
+    return None if number is None else checks.whole("A count", number, 0, 2**63 - 1)
 
 
 def _voted(draws: Draws) -> tuple[Row, dict[str, Any]]:
@@ -91,8 +99,6 @@ def _voted(draws: Draws) -> tuple[Row, dict[str, Any]]:
     groups = vote([calls_key(row.calls()) if row.tool_calls and not row.error else key for row, key in both]).groups
     sizes = {group[0]: sum(draws.counts[at] for at in group) for group in groups}
     best, total = max(sorted(sizes), key=sizes.__getitem__, default=0), sum(sizes.values())
-    if total >= 2**63:
-        raise ValueError("a count is out of range")
     samples = [(row.output, count) for row, count in zip(draws.rows, draws.counts, strict=True)]
     agreement = sizes[best] / total if total else None
-    return draws.standing_for_all(best), {"agreement": agreement, "voters": total, "samples": samples}
+    return draws.standing_for_all(best), {"agreement": agreement, "voters": _count(total), "samples": samples}

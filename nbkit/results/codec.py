@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from enum import Enum
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,10 @@ from nbkit.results.redaction import redacted, restored
 from nbkit.results.stored_arrays import exactly
 from nbkit.results.stored_values import any_array_from_json, any_array_to_json, value_from_json, value_to_json
 
-_DESCRIPTIONS = {"source", "device", "changes", "name", "notes", "remarks", "error", "limit", "reason"}
-"""Fields of text that nbkit wrote, which may name a file or a URL. What a model read or wrote is never changed."""
+_DESCRIPTIONS = {"source", "device", "changes", "name", "notes", "remarks", "error", "limit", "reason", "runs"}
+"""Fields whose texts or keys may name a file or a URL. What a model read or wrote is never changed."""
+Description = Annotated[str, "may name a file or a URL"]
+"""Such a text under any other name."""
 
 fills_gaps: ContextVar[bool] = ContextVar("fills gaps", default=False)
 """Whether a missing key takes its field's default, as it must in a file of an earlier version."""
@@ -135,6 +137,8 @@ _BY_CLASS: dict[Any, Codec] = {
 @cache
 def _codec(kind: Any) -> Codec:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if kind == Description:
+        return _as_description(_codec(str))
     if origin in _BY_CLASS:
         return _BY_CLASS[origin]
     if origin in (_Frame, _Series, _Index):
@@ -162,7 +166,7 @@ def _codec(kind: Any) -> Codec:
 
 def record_codec(kind: Any) -> Codec:
     """By its fields. If the class has a `_check` method, that is called on what is read."""
-    hints, fields = typing.get_type_hints(kind, localns=_STAND_INS), {}
+    hints, fields = typing.get_type_hints(kind, localns=_STAND_INS, include_extras=True), {}
     for name, metadata in _declared(kind):
         key = name.lstrip("_")
         if codec := metadata["codec"] if "codec" in metadata else _codec(hints[name]):
@@ -207,18 +211,13 @@ def _declared(kind: Any) -> list[tuple[str, Mapping[str, Any]]]:
 
 def _as_description(codec: Codec) -> Codec:
     def each(change: Callable[[str], str], data: Any) -> Any:
+        if isinstance(data, dict):
+            return {change(key): item for key, item in data.items()}
         if isinstance(data, list):
             return [change(item) if isinstance(item, str) else item for item in data]
         return change(data) if isinstance(data, str) else data
 
     return Codec(lambda value: each(redacted, codec.write(value)), lambda data: codec.read(each(restored, data)))
-
-
-class Notes:
-    """Stands for a tuple of nbkit's own remarks, in a format that is written by hand."""
-
-
-_BY_CLASS[Notes] = _as_description(Codec(list, lambda data: from_json(data, tuple[str, ...])))
 
 
 def _of_pandas(origin: type) -> Codec:

@@ -366,6 +366,8 @@ class Neighbours(Result, format="neighbours"):
     def _check(self) -> None:
         for name in ("texts", "similarities", "positions"):
             require_shape(name, getattr(self, name), len(self))
+        for label in self.indices if len(self._index_names) > 1 else ():
+            require_shape("a label", label, len(self._index_names))
 
     def __repr__(self) -> str:
         return f"Neighbours({reprlib.repr(self.query)}, indices={reprlib.repr(list(self.indices))})"

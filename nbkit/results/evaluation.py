@@ -15,6 +15,7 @@ from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
 from nbkit.results import baselines, intervals
+from nbkit.results.codec import Description
 from nbkit.results.confusion import Confusion, classified, counted
 from nbkit.results.display import draw
 from nbkit.results.rows import NOT_DONE
@@ -68,7 +69,7 @@ def plain_columns(frame: pd.DataFrame) -> pd.DataFrame:
 class Glimpse(NamedTuple):
     """What the view shows of a row's input. `pictures` are small copies, and `options` are keyed by letter."""
 
-    text: str
+    text: Description
     pictures: tuple[Image, ...]
     options: Mapping[str, str]
 

@@ -21,7 +21,7 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message
 from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
-from nbkit.results.codec import Notes, from_json, stored_by, to_json
+from nbkit.results.codec import Description, from_json, stored_by, to_json
 from nbkit.results.fields import AnswerFields, Shares
 from nbkit.results.profile import ProfilingData
 from nbkit.results.saving import load_as
@@ -39,7 +39,7 @@ _AS_DECLARED: dict[str, Any] = {
     "config": GenerationConfig,
     "prompt_ids": list[int] | None,
     "audio": list[Audio],
-    "notes": Notes,
+    "notes": tuple[Description, ...],
     "choice_probs": dict[str, float] | None,
     "profile": ProfilingData,
     "tokens": list[Token],

@@ -70,8 +70,9 @@ class Layered(Result):
 
     def _check(self) -> None:
         require_shape("ids", self.ids, len(self.tokens))
-        require_shape("layers", self.layers, None)
         require_shape("tokens", self.tokens, None)
+        if min(self.layers, default=-1) < 0:
+            raise ValueError("its layers are missing or negative")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self.layers)} layers × {len(self.tokens)} tokens, {self.model.label}>"

@@ -80,7 +80,8 @@ class Occlusion(Result, format="occlusion"):
         return pd.DataFrame(rows)
 
     def _check(self) -> None:
-        require_shape("token_drops", self.token_drops, None, None, len(self.tokens) or None)
+        require_shape("token_drops", self.token_drops, None, None, len(self.tokens))
+        require_shape("tokens", self.tokens, None)
 
     def __repr__(self) -> str:
         return f"<Occlusion of {' × '.join(map(str, self.drops.shape))} cells>"

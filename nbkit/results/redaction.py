@@ -7,9 +7,8 @@ import re
 
 _URL = re.compile(r"""(?<=\w://)[^\s<>"']+""")
 _USER = re.compile(r"^[^/?#]*@")
-_SECRET = re.compile(
-    r"([?&;#][\w.-]{0,40}?(?:key|token|sig|secret|passw|pwd|credential|auth)[\w.-]{0,40}=)[^&#]+", re.I
-)
+_SECRET_NAME = r"(?:[\w.-]{0,40}[_.-]|api|access|auth|client)?(?:key|token|sig|signature|secret|passw(?:or)?d|pwd|auth)"
+_SECRET = re.compile(rf"([?&;#](?:{_SECRET_NAME}|[\w-]{{0,40}}credentials?)=)[^&#]+", re.IGNORECASE)
 # A text that has the mark already gets one more backslash in it, so that the two are told apart.
 _MARK = re.compile(r"<home(\\*)>")
 
@@ -28,17 +27,21 @@ def without_home(text: str, mark: str) -> str:
 
 
 def redacted(text: str) -> str:
-    """As it is stored. `restored` puts the reader's home folder back."""
-    return without_home(_MARK.sub(r"<home\\\1>", without_credentials(text)), "<home>")
+    """One of nbkit's own texts, as it is stored. `restored` puts the reader's home folder back."""
+    return _marked(without_credentials(text))
+
+
+def redacted_cell(text: str) -> str:
+    """A user's text. A URL within it may be an answer's own, so only one that is the whole text is changed."""
+    return redacted(text) if "://" in text and re.fullmatch(r"\w[\w+]*://\S+", text) else _marked(text)
 
 
 def restored(text: str) -> str:
-    return _MARK.sub(lambda mark: f"<home{mark[1][1:]}>" if mark[1] else _home(), text)
+    return _MARK.sub(lambda mark: f"<home{mark[1][1:]}>" if mark[1] else _home(), text) if "<" in text else text
 
 
-def is_location(text: str) -> bool:
-    """Whether the whole text is a path or a URL."""
-    return "\n" not in text and bool(re.match(r"[/\\]|<home|[A-Za-z]:[/\\]|\w+://\S+$", text))
+def _marked(text: str) -> str:
+    return without_home(_MARK.sub(r"<home\\\1>", text) if "<" in text else text, "<home>")
 
 
 def _home() -> str:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from nbkit.results.allowance import spend
-from nbkit.results.redaction import redacted, restored
+from nbkit.results.redaction import redacted
 from nbkit.results.stored_arrays import exactly, is_plain_dtype, plain_dtype
 from nbkit.results.stored_values import objects_from_json, value_from_json, value_to_json, zone_from_json, zone_to_json
 
@@ -27,7 +27,9 @@ _MESSAGES = "error"
 
 
 def frame_to_json(frame: pd.DataFrame) -> dict[str, Any]:
-    columns = [_column_to_json(cells.array, _is_messages(name)) for name, cells in frame.items()]
+    columns = [
+        _column_to_json(cells.array, isinstance(name, str) and name == _MESSAGES) for name, cells in frame.items()
+    ]
     labels = {"index": index_to_json(frame.index), "columns": index_to_json(frame.columns)}
     return {**labels, "data": columns, "attrs": value_to_json(frame.attrs)}
 
@@ -36,7 +38,7 @@ def frame_from_json(data: Any) -> pd.DataFrame:
     index, names = index_from_json(exactly(dict, data)["index"]), index_from_json(data["columns"])
     if len(names) != len(exactly(list, data["data"])):
         raise ValueError("a table has more or fewer names than columns")
-    columns = [_column_from_json(each, _is_messages(name)) for name, each in zip(names, data["data"], strict=True)]
+    columns = list(map(_column_from_json, data["data"]))
     if any(len(each) != len(index) for each in columns):
         raise ValueError("a table's columns are not as long as its index")
     frame = pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(len(index))).set_axis(index).set_axis(names, axis=1)
@@ -56,7 +58,9 @@ def series_from_json(data: Any) -> pd.Series[Any]:
 
 def index_to_json(index: pd.Index[Any]) -> dict[str, Any]:
     if isinstance(index, pd.MultiIndex):
-        return {"levels": [index_to_json(index.get_level_values(level)) for level in range(index.nlevels)]}
+        unnamed = index.set_names([None] * index.nlevels)  # a level's name may be another's number
+        levels = [unnamed.get_level_values(at).rename(name) for at, name in enumerate(index.names)]
+        return {"levels": list(map(index_to_json, levels))}
     name = {"name": value_to_json(index.name)}
     if isinstance(index, pd.RangeIndex):
         return name | {"range": [index.start, index.stop, index.step]}
@@ -77,10 +81,6 @@ def index_from_json(data: Any) -> pd.Index[Any]:
         with suppress(ValueError):  # a calendar of holidays is not stored
             index.freq = exactly(str, data["freq"])
     return index  # type: ignore[no-any-return]
-
-
-def _is_messages(name: object) -> bool:
-    return isinstance(name, str) and name == _MESSAGES
 
 
 def _column_to_json(cells: Any, messages: bool = False) -> dict[str, Any]:
@@ -108,7 +108,7 @@ def _column_to_json(cells: Any, messages: bool = False) -> dict[str, Any]:
     return {"dtype": name if typed else "object", "values": stored}
 
 
-def _column_from_json(data: Any, messages: bool = False) -> pd.Series[Any]:
+def _column_from_json(data: Any) -> pd.Series[Any]:
     name = exactly(str, exactly(dict, data)["dtype"])
     if name == "interval":
         ends = index_from_json(data["left"]), index_from_json(data["right"])
@@ -122,10 +122,7 @@ def _column_from_json(data: Any, messages: bool = False) -> pd.Series[Any]:
     if name != "object" and not _MASKED.fullmatch(name) and not _ARROW.fullmatch(name):
         cells = pd.Series(_numbers(stored, plain_dtype(name)))
         return cells.dt.tz_localize("UTC").dt.tz_convert(zone_from_json(data["zone"])) if "zone" in data else cells
-    values = objects_from_json(stored)
-    for at, each in enumerate(stored if messages else ()):
-        values[at] = restored(each) if isinstance(each, str) else values[at]
-    return pd.Series(values, dtype=_known_here(name))
+    return pd.Series(objects_from_json(stored), dtype=_known_here(name))
 
 
 def _known_here(name: str) -> Any:

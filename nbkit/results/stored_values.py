@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from nbkit.core.messages import is_from
 from nbkit.media.images import open_image
-from nbkit.results.redaction import is_location, redacted, restored
+from nbkit.results.redaction import redacted, redacted_cell, restored
 from nbkit.results.stored_arrays import (
     array_from_json,
     array_to_json,
@@ -45,13 +45,13 @@ def value_to_json(value: Any) -> Any:
     if isinstance(value, Enum):
         return value_to_json(value.value)
     if isinstance(value, str):
-        return redacted(value) if is_location(value) else value
+        return redacted_cell(value)
     if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
         return value
     if isinstance(value, list):
         return list(map(value_to_json, value))
     if isinstance(value, Mapping) and all(
-        isinstance(key, str) and key != "$" and not is_location(key) for key in value
+        isinstance(key, str) and key != "$" and key == redacted_cell(key) for key in value
     ):
         return {key: value_to_json(each) for key, each in value.items()}
     if tagged := _tagged(value):
@@ -67,7 +67,7 @@ def value_to_json(value: Any) -> Any:
 
 def value_from_json(data: Any) -> Any:
     if isinstance(data, str):
-        return restored(data) if is_location(data) else data
+        return restored(data)
     if isinstance(data, list):
         return list(map(value_from_json, data))
     if not isinstance(data, dict):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
@@ -11,13 +12,15 @@ from typing import Any
 from nbkit.core.identity import ModelInfo
 from nbkit.results.display import draw, view_of
 from nbkit.results.redaction import without_credentials, without_home
+from nbkit.results.samples import Samples
 from nbkit.results.saving import Result
+from nbkit.results.scored_text import ScoredText
 from nbkit.views.markup import escape
 from nbkit.views.setups import Setup
 
 # Views are script-free and embed what they show. This makes the browser hold them to it.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:; form-action 'none'"
-_MOST_CHARS, _SHORT_CHARS = 100_000, 1200
+_MOST_CHARS, _SHORT_CHARS, _MOST_ROWS = 100_000, 1200, 10
 _EMBEDDED = re.compile(r"(?<= src=')(data:[\w/.+-]+;base64,[\w+/=]*)(?=')")
 _TITLES = {"CVResults": "Vision", "CVResult": "Vision", "ProfilingData": "Profile", "SIMITResult": "SIMIT"}
 
@@ -27,16 +30,17 @@ def page(result: Result, versions: Mapping[str, str]) -> str:
     setups: list[Setup] = draw(result, "setups")
     title = _TITLES.get(kind := type(result).__name__, kind)
     about = escape(" · ".join(dict.fromkeys(each.model.label for each in setups if each.model)))
-    prompts, texts = _prompts(setups), {_flat(each.prompt) for each in setups}
-    # A short prompt is what its answer is read against. A long one would push the answer off the screen.
-    leads = len(texts) == 1 and len(text := texts.pop()) <= _SHORT_CHARS and text.count("\n") < 12
-    leads = leads and hasattr(type(result), "text") | isinstance(result, Sequence)
-    view = draw(result).html
+    prompts, view = _prompts(setups), draw(result).html
+    # An answer is read against its prompt. A long prompt would push it off the screen, and so follows it.
+    answers = isinstance(result, (ScoredText, Samples))
+    leads = answers and len(text := _flat(setups[0].prompt)) <= _SHORT_CHARS and text.count("\n") < 12
+    models = [_of_model(each.model) for each in setups]
+    several = any(each != models[0] for each in models)
+    settings = _section("Settings", _facts(setups, [each.settings for each in setups]))
     parts = [
         f"<header><h1>{escape(title)}</h1><p>{about}</p></header>",
         prompts + _section("Result", view) if leads and prompts else f"<main>{view}</main>{prompts}",
-        _section("Settings", _facts(setups, [each.settings for each in setups])),
-        _section("Model" + "s" * (len(setups) > 1), _facts(setups, [_of_model(each.model) for each in setups])),
+        f"<aside>{settings}{_section('Models' if several else 'Model', _facts(setups, models))}</aside>",
         f"<footer>Saved with {escape(', '.join(f'{name} {each}' for name, each in versions.items()))}.</footer>",
     ]
     return _without_secrets(
@@ -121,13 +125,15 @@ def _of_model(model: ModelInfo | None) -> dict[str, Any]:
 def _facts(setups: Sequence[Setup], facts: Sequence[Mapping[str, Any]]) -> str:
     """What all runs share is said once. What differs has a row for each run."""
     cells = {name: [_shown(each.get(name)) for each in facts] for fact in facts for name in fact}
-    shared = "".join(_row(name, values[:1]) for name, values in cells.items() if len(set(values)) == 1)
+    shared = [_row(name, values[:1]) for name, values in cells.items() if len(set(values)) == 1]
     differing = {name: values for name, values in cells.items() if len(set(values)) > 1}
-    tables = [shared] if shared else []
+    columns = math.ceil(len(shared) / _MOST_ROWS)
+    size = math.ceil(len(shared) / columns) if shared else 1
+    html = "".join(f"<table>{''.join(shared[at : at + size])}</table>" for at in range(0, len(shared), size))
     if differing:
         rows = [_row(each.name, values) for each, *values in zip(setups, *differing.values(), strict=True)]
-        tables.insert(0, f"<thead>{_row('', differing)}</thead>{''.join(rows)}")
-    return "<br>".join(f"<div class='wide'><table class='facts'>{each}</table></div>" for each in tables)
+        html = f"<div class='wide'><table><thead>{_row('', differing)}</thead>{''.join(rows)}</table></div>{html}"
+    return html and f"<div class='facts'>{html}</div>"
 
 
 def _row(name: str, values: Iterable[str]) -> str:
@@ -137,6 +143,6 @@ def _row(name: str, values: Iterable[str]) -> str:
 def _shown(value: object) -> str:
     if value is None:
         return "–"
-    if isinstance(value, (list, tuple, dict)):
+    if isinstance(value, (list, tuple, dict)) or (isinstance(value, str) and value != value.strip()):
         return json.dumps(value, ensure_ascii=False, default=str)
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:.12g}" if isinstance(value, float) else str(value)

@@ -16,7 +16,8 @@ from nbkit.results.layered import Layered
 from nbkit.results.samples import Samples
 from nbkit.results.saving import Result
 
-_SETTINGS = ("metric", "samples", "task", "window", "stride", "layer", "by", "track", "foil", "new_tokens", "repeats")
+_SETTINGS: tuple[str, ...] = ("metric", "samples", "task", "window", "stride", "new_tokens", "repeats")
+_SETTINGS += ("layer", "track", "by", "answer", "foil")
 """Fields of a result that are arguments of the call that made it."""
 
 
