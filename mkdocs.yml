@@ -52,6 +52,7 @@ nav:
       - Overview: index.md
       - magics.md
       - python.md
+      - saving.md
       - from-ai.md
       - hosting.md
   - Guides:
