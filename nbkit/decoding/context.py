@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 from nbkit.core.identity import short_digest
+from nbkit.sources.adapters import AdapterFiles
 
 _NAMED_HEADS = 8
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """A LoRA adapter's files, in the engine's own format."""
+    """A LoRA adapter, known by the digest of its files, since people train again into the same folder.
 
-    path: Path
-    scale: float = 1.0
+    `path` is its weights in the engine's own format.
+    """
+
+    digest: str
+    scale: float
+    files: AdapterFiles = field(compare=False, repr=False)
+    path: Path = field(compare=False)
 
     def __str__(self) -> str:
-        return f"adapter {self.path.name} × {self.scale:g}"
+        return f"adapter {self.files.name}{f' × {self.scale:g}' * (self.scale != 1)} ({self.digest[:6]})"
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,31 @@ Context: TypeAlias = tuple[Adapter | Steering | HeadsOff, ...]
 """The changes under which a request runs; `()` for the plain model. Only equal contexts share cached tokens."""
 
 
+Scales: TypeAlias = tuple[tuple[str, float], ...]
+"""The adapters that a call runs under: each one's digest, and its scale."""
+
+
+def adapters_of(context: Context) -> list[Adapter]:
+    return [change for change in context if isinstance(change, Adapter)]
+
+
+def scales_of(context: Context) -> Scales:
+    """In one order, however they were stacked. An adapter that was stacked twice has the sum of its scales."""
+    scales: dict[str, float] = {}
+    for adapter in adapters_of(context):
+        scales[adapter.digest] = scales.get(adapter.digest, 0.0) + adapter.scale
+    return tuple(sorted(scales.items()))
+
+
+def edits_in(context: Context) -> Context:
+    """The changes to activations, which leaves out the adapters."""
+    return tuple(change for change in context if not isinstance(change, Adapter))
+
+
 def overflow_cure(context: Context) -> str:
     """What to do about numbers that are NaN or infinite under this context."""
     if any(isinstance(change, Steering) for change in context):
         return "Steer with less strength, or load the model in float32."
+    if adapters_of(context):
+        return "Lower the adapter's scale, check its weights, or load the model in float32."
     return "Load it in float32, or check its weights."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from nbkit.core.filled import joined
@@ -103,10 +103,13 @@ class AppliesContexts(Protocol):
     """An engine that honours `Feed.context`. A sequence changes its context only while it is empty."""
 
     mixes_contexts: bool
-    """Whether the feeds of one call may have different contexts."""
+    """Whether the feeds of one call may have different contexts. They always have the same adapters."""
 
     def prepare(self, context: Context) -> None:
         """Load what the context needs. Raise an `InputError` if it does not fit this model."""
+
+    def keep_adapters(self, digests: Collection[str]) -> None:
+        """Free all other adapters. No request is under them any more."""
 
 
 @runtime_checkable
@@ -126,7 +129,7 @@ class Inspects(Protocol):
     def unembed(self, stream: Floats) -> Sequence[Array]:
         """Rows of the stream, at most two chunks, through the model's own final norm, unembedding, and scale or cap.
 
-        Returns their float32 logit rows, which are valid until the next call.
+        It runs under the adapters of the last feed. Returns their float32 logit rows, which are valid until the next call.
         """
 
     def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:

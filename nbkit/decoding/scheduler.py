@@ -15,7 +15,7 @@ import numpy as np
 from nbkit.core.errors import EngineError, NbkitError, detached
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array
-from nbkit.decoding.context import Context
+from nbkit.decoding.context import scales_of
 from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, PacksCaches, Rescales, RunsAhead
 from nbkit.decoding.jobs import Job
 from nbkit.decoding.logprobs import NotFiniteError
@@ -106,10 +106,11 @@ class Scheduler:
         self._make_room()
         decoding = [sequence for sequence in self._unfinished() if sequence.fed >= sequence.n_prefill]
         decoding.sort(key=lambda sequence: self._running[sequence].number)
-        batches: dict[Context, Batch] = {}
+        batches: dict[object, Batch] = {}
         for sequence in decoding:
             tokens = sequence.ids[-1:] + (self._draft(sequence) if len(decoding) == 1 else [])
-            batch = batches.setdefault(sequence.context if self._splits_by_context else (), {})
+            context = sequence.context
+            batch = batches.setdefault(context if self._splits_by_context or not context else scales_of(context), {})
             batch[sequence] = Feed(self._running[sequence].number, tokens, len(tokens), sequence.context)
         yield from batches.values()
         budget = _CHUNKS_A_STEP * self.engine.chunk

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
 from nbkit.core import interrupts, progress
 from nbkit.core.config import GenerationConfig, ModelConfig
-from nbkit.core.errors import InputError
+from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Prompt, media_in
 from nbkit.core.options import derive
@@ -22,13 +23,13 @@ from nbkit.core.thinking import detect_format
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.captures import Anatomy, Capture, Reduce
 from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_choices
-from nbkit.decoding.context import Context
+from nbkit.decoding.context import Context, adapters_of
 from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
 from nbkit.decoding.edits import Sweep
-from nbkit.decoding.engine import AppliesContexts, Engine, Inspects
+from nbkit.decoding.engine import AppliesContexts, Engine, Inspects, Vocabulary
 from nbkit.decoding.fields import FieldSequence
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
-from nbkit.decoding.multimodal import Attachments, MediaCache, tile_at
+from nbkit.decoding.multimodal import Attachments, MediaCache, MediaProcessor, tile_at
 from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, require_room
 from nbkit.decoding.rules import Rules, Suppression
 from nbkit.decoding.scheduler import Scheduler
@@ -70,6 +71,8 @@ _KEPT = re.compile(r"The numbers of (?:the first|tokens \d+ to) (\d+)(?: tokens)
 class EngineRunner(Runner):
     encoder: PromptEncoder
     context: Context = ()
+    vocabularies: Mapping[str, Vocabulary] = MappingProxyType({})
+    """By digest, those of its adapters that read text otherwise than the base does."""
 
     def __init__(
         self,
@@ -87,6 +90,7 @@ class EngineRunner(Runner):
         self._owner = Owner(lambda: Scheduler(open_engine(), reuse=reuse, keeps=keeps), Scheduler.step)
         self._load_time_s: float | None = time.perf_counter() - started
         self._reuse = reuse
+        self._adapted: dict[object, set[str]] = {}  # for each open variant, its adapters' digests
         try:
             self._describe(self._owner.call(lambda scheduler: scheduler.engine), template, declared or {})
         except BaseException:
@@ -94,21 +98,25 @@ class EngineRunner(Runner):
             raise
 
     def _describe(self, engine: Engine, template: str | None, declared: Mapping[str, Any]) -> None:
-        self.info, self.weight_bytes, self._vocabulary = engine.info, engine.weight_bytes, engine.vocabulary
-        self.model = ModelFacts(engine.ops, engine.vocabulary, engine.n_ctx)
+        self.info, self.weight_bytes = engine.info, engine.weight_bytes
         self._n_ctx, self._max_prompt, self._pool = engine.n_ctx, engine.max_prompt, engine.pool
         self.chunk = engine.chunk
-        declared = {**getattr(engine.vocabulary, "declared", {}), **declared}
-        self.recommended = recommended(declared)
-        self._suppression = Suppression(declared, engine.vocabulary.size, engine.vocabulary.end_ids)
-        self.suppresses_tokens = self._suppression.active
-        self._media = MediaCache(engine.media_processor, remember=self._reuse) if engine.media_processor else None
-        self.encoder = PromptEncoder(engine.vocabulary, engine.n_ctx, template, self._media)
-        self._grammars = cache(partial(_grammars, self.encoder))
+        self._template, self._declared = template, {**getattr(engine.vocabulary, "declared", {}), **declared}
+        self.recommended = recommended(self._declared)
+        self.base_vocabulary = engine.vocabulary
+        self._read_with(ModelFacts(engine.ops, engine.vocabulary, engine.n_ctx), engine.media_processor)
         kinds = engine.media_processor.kinds if engine.media_processor else frozenset()
         self._capabilities = replace(
             IN_PROCESS, inside=isinstance(engine, Inspects), images="image" in kinds, audio="audio" in kinds
         )
+
+    def _read_with(self, model: ModelFacts, media: MediaProcessor | None) -> None:
+        self.model, self._vocabulary = model, model.vocabulary
+        self._suppression = Suppression(self._declared, model.vocabulary.size, model.vocabulary.end_ids)
+        self.suppresses_tokens = self._suppression.active
+        self._media = MediaCache(media, remember=self._reuse) if media else None
+        self.encoder = PromptEncoder(model.vocabulary, self._n_ctx, self._template, self._media)
+        self._grammars = cache(partial(_grammars, self.encoder))
 
     @property
     def capabilities(self) -> Capabilities:
@@ -251,10 +259,15 @@ class EngineRunner(Runner):
         self._start(job, lambda scheduler: scheduler.add_task(job, run(cast(Inspects, scheduler.engine))))
         return job
 
-    def with_context(self, context: Context) -> EngineRunner:
+    def with_context(self, context: Context, vocabularies: Mapping[str, Vocabulary] | None = None) -> EngineRunner:
         """A runner on the same weights and thread, whose requests all have this context."""
-        self._owner.call(lambda scheduler: cast(AppliesContexts, scheduler.engine).prepare(context))
-        return _VariantRunner(self, context)
+        variant = _VariantRunner(self, context, {**self.vocabularies, **(vocabularies or {})})
+        try:
+            self._owner.call(lambda scheduler: cast(AppliesContexts, scheduler.engine).prepare(context))
+        except BaseException:
+            variant.close()
+            raise
+        return variant
 
     def next_in_choices(self, choices: Sequence[str], start: Sequence[int | None]) -> list[int | None]:
         """For each choice, the token that follows `start` in it; `None` if it does not begin so."""
@@ -357,17 +370,37 @@ class EngineRunner(Runner):
 
 
 class _VariantRunner(EngineRunner):
-    """Shares all that its parent has, but for the context. Closing it cancels only its own requests."""
+    """Shares all that its parent has, but for the context. Closing it cancels only its own requests.
 
-    def __init__(self, parent: EngineRunner, context: Context) -> None:
+    An adapter stays loaded for as long as an open variant has it.
+    """
+
+    def __init__(self, parent: EngineRunner, context: Context, vocabularies: Mapping[str, Vocabulary]) -> None:
         vars(self).update(vars(parent))
         self.info = replace(parent.info, changes=tuple(map(str, context)))
         self.context, self._load_time_s = context, None
         self._jobs: set[Job] = set()
+        self._key, self.vocabularies = object(), vocabularies
+        if (adapters := adapters_of(context)) != adapters_of(parent.context):
+            own = [vocabularies[each.digest] for each in adapters if each.digest in vocabularies]
+            vocabulary = max([*own[::-1], self.base_vocabulary], key=lambda each: each.size)
+            # An image keeps its encoder's output, which an adapter may change.
+            if self._media or vocabulary is not self._vocabulary:
+                facts = ModelFacts(self.model.ops, vocabulary, self._n_ctx)
+                self._read_with(facts, self._media.processor if self._media else None)
+        if adapters:
+            self._adapted[self._key] = {each.digest for each in adapters}
 
     def close(self) -> None:
         for job in self._jobs.copy():
             job.cancel()
+        if self._adapted.pop(self._key, None):
+            with suppress(NbkitError):  # the model is closed; or this is its own thread, and a later close frees it
+                self._owner.submit(job := Job(self.info, Detokenizer()), partial(self._free_adapters, job))
+
+    def _free_adapters(self, job: Job, scheduler: Scheduler) -> None:
+        cast(AppliesContexts, scheduler.engine).keep_adapters(set().union(*self._adapted.copy().values()))
+        job.finish(StopReason.COMPLETED)
 
     def _start(self, job: Job, start: Callable[[Scheduler], object]) -> None:
         super()._start(job, start)

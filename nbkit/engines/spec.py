@@ -15,6 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError, NbkitError, detached
+from nbkit.engines.adapters import AdapterSupport
 from nbkit.engines.backend import Backend, Capabilities
 from nbkit.engines.embedding.encoder import Encoder
 from nbkit.engines.embedding.engine import EmbeddingEngine
@@ -90,6 +91,7 @@ class EngineSpec:
         vision_tasks: The tasks of `vision`.
         transcribe: Opens a speech model.
         convert: Converts a model to its format, once, and returns the path in the cache.
+        adapters: How it takes LoRA adapters, if it does.
     """
 
     name: str
@@ -114,6 +116,7 @@ class EngineSpec:
     vision_tasks: Collection[str] = ("classify", "detect", "segment", "embed-image")
     transcribe: Opener[Callable[[], SpeechEngine]] | None = None
     convert: Callable[[Source, ModelConfig], Path] | None = None
+    adapters: AdapterSupport | None = None
 
     def opener(self, task: str) -> Opener[Any] | None:
         if task in self.vision_tasks:

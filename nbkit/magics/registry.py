@@ -12,11 +12,13 @@ from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError, did_you_mean
 from nbkit.core.files import user_path
 from nbkit.core.options import build
+from nbkit.decoding.context import adapters_of
 from nbkit.engines import registry
 from nbkit.magics.arguments import Stray
 from nbkit.models.base import Kind, Model, client_of, open_models
 from nbkit.models.llm import LLM
-from nbkit.models.loading import load
+from nbkit.models.loading import load_sharing, load_whole
+from nbkit.sources.adapters import find_adapter
 from nbkit.sources.hub import cached_repos
 from nbkit.views.live import LiveOutput
 
@@ -79,9 +81,9 @@ class ModelRegistry:
         if isinstance(value, Model):
             return self.vary(value, options)
         key = (value, build(ModelConfig, None, options))
-        if key not in self._loaded or self._loaded[key].closed:
+        if key not in self._loaded or self._loaded[key].closed or _is_retrained(self._loaded[key]):
             try:
-                self._loaded[key] = load(value, config=key[1])
+                self._loaded[key] = load_sharing(value, None, key[1], self._base)
             except LoadError as error:
                 if name is None or not name.isidentifier() or name in self._variables:
                     raise
@@ -89,16 +91,28 @@ class ModelRegistry:
                 raise LoadError(f"There is no variable called {name}.{hint} As a source: {error}") from None
         return self.use(self._loaded[key])
 
+    def _base(self, source: str, config: ModelConfig) -> AnyModel:
+        """An adapter's base: the model that is loaded from there, with these options, or else a new one."""
+        asked = {name: value for name, value in vars(config).items() if value != getattr(ModelConfig(), name)}
+        for model in sorted(open_models()[::-1], key=self.is_current, reverse=True):
+            origin = client_of(model).origin
+            if isinstance(model, LLM) and origin and origin.source == source and not client_of(model).parent:
+                own = {**vars(origin.config), "backend": model.info.backend}
+                if origin.spec.adapters and not origin.changed() and all(own[name] == asked[name] for name in asked):
+                    return model
+        self._loaded[source, config] = load_whole(source, config)
+        return self._loaded[source, config]
+
     def vary(self, model: AnyModel, options: Mapping[str, Any]) -> AnyModel:
         """What `%model options` means: the current model, loaded as before but for these. It takes its place."""
         if not options:
             return model
-        if client_of(model).parent:
+        recipe = next((key for key, loaded in self._loaded.items() if loaded is model), client_of(model).loaded_as)
+        if client_of(model).parent and recipe is None:
             raise InputError(
                 f"That is a variant ({', '.join(model.info.changes)}), which has no weights of its own to load. "
                 f"Load its source with those options, and make the variant again: %model {model.info.source} ..."
             )
-        recipe = next((key for key, loaded in self._loaded.items() if loaded is model), client_of(model).loaded_as)
         if recipe is None:
             raise InputError(f"{model.info.name} was made in memory, so it cannot be loaded again. Name a source.")
         source, config = recipe
@@ -171,6 +185,12 @@ class ModelRegistry:
 
 def variants_of(model: AnyModel) -> list[AnyModel]:
     return [other for other in open_models() if client_of(other).parent is client_of(model)]
+
+
+def _is_retrained(model: AnyModel) -> bool:
+    """Whether it was loaded from an adapter's folder, which has other files now."""
+    adapters = [each.files for each in adapters_of(client_of(model).context)] if isinstance(model, LLM) else []
+    return any(each.revision is None and find_adapter(each.address).digest != each.digest for each in adapters)
 
 
 def _without_variant(source: str) -> str:

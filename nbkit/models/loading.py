@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nbkit.core.config import ModelConfig
-from nbkit.core.errors import InputError
+from nbkit.core.errors import InputError, LoadError
 from nbkit.core.options import build, derive
-from nbkit.decoding.context import Context
+from nbkit.decoding.context import Adapter, Context
 from nbkit.engines import registry
 from nbkit.engines.spec import EngineSpec
 from nbkit.models.base import Client, Model, client_of
 from nbkit.models.cv import CVModel
 from nbkit.models.embedder import Embedder
+from nbkit.models.inside.adapters import adapted, support_for
 from nbkit.models.inside.inspector import Inspector
 from nbkit.models.inside.variants import variant_of
+from nbkit.models.llm import LLM
 from nbkit.models.origin import Origin, self_contained
 from nbkit.models.signatures import takes_fields_of
 from nbkit.models.transcriber import Transcriber
 from nbkit.models.vlm import language_model
-from nbkit.sources.source import Source
+from nbkit.sources import adapter_base
+from nbkit.sources.adapters import MERGE, AdapterFiles, find_adapter
+from nbkit.sources.source import HoldsAdapterError, Source
 from nbkit.sources.task import task_named
 from nbkit.tasks.embedding.local import LocalEngine
 from nbkit.tasks.speech.runner import SpeechRunner
@@ -39,6 +45,7 @@ _DEFAULTS = {
     "segment": "facebook/detr-resnet-50-panoptic",
     "embed-image": "facebook/dinov2-small",
 }
+_OTHER_BASE = "Load the base yourself, and add the adapter: nbkit.load(BASE).with_adapter(ADAPTER)."
 
 
 def default_model(task: str = "generate") -> str:
@@ -55,7 +62,8 @@ def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | Non
 
     Args:
         source: A hub id, `"repo:Q4_K_M"`, a folder, a file, a server's URL, a transformers model in memory, or a
-            function that takes a PIL image. With none, it is the task's default model.
+            function that takes a PIL image. With none, it is the task's default model. A LoRA adapter's folder or hub
+            id gives its base model, with it.
         tokenizer: The tokenizer or processor of a model in memory.
         config: Options to start from. Keywords override it.
 
@@ -70,19 +78,59 @@ def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | Non
     if isinstance(source, Model):
         again = ", and make the variant from that" * bool(source.info.changes)
         raise InputError(f"{source.info.label} is an nbkit model already. Use it as it is, or load its source{again}.")
-    config = build(ModelConfig, config, options)
+    return load_sharing(source, tokenizer, build(ModelConfig, config, options), load_whole)
+
+
+def load_sharing(source: Any, tokenizer: Any, config: ModelConfig, base_of: Callable[[str, ModelConfig], Any]) -> Any:
+    """`load`, where `base_of` gives an adapter's base: a model that is loaded already, or a new one."""
+    with passing_progress():
+        try:
+            return _load(source, tokenizer, config)
+        except HoldsAdapterError as error:
+            has_model = error.has_model
+        files = find_adapter(source, config.revision)
+        if config.task is not None and task_named(config.task) not in ("generate", "vlm"):
+            raise LoadError(f"{files.name} is an adapter, which only a model that generates can take. {MERGE}")
+        config = derive(config, backend=config.backend or ("mlx" if files.format == "mlx" else None))
+        if config.backend:  # before the base is fetched or converted
+            support_for(registry.named(config.backend), files)
+        if has_model:
+            base = str(replace(registry.source_for(source, None, None, config), without_adapter=True).folder)
+        else:
+            base = _base_of(files)
+        revision = None if has_model or Path(base).is_absolute() else files.settings.get("revision")
+        try:
+            model = base_of(base, derive(config, revision=revision))
+        except LoadError as error:
+            raise LoadError(f"The base of the adapter {files.name} did not load. {error} {_OTHER_BASE}") from None
+        if not isinstance(model, LLM):
+            raise LoadError(f"{files.name} is an adapter of {base}, which generates no text. {MERGE}")
+        return adapted(model, files, 1.0, check_base=False)
+
+
+def _base_of(files: AdapterFiles) -> str:
+    if (base := adapter_base.locate(files.base, files)) is None:
+        problem = f"was trained on {files.base}, which is not on this machine" if files.base else "names no base model"
+        raise LoadError(f"The adapter {files.name} {problem}. {_OTHER_BASE}")
+    return base
+
+
+def load_whole(source: str, config: ModelConfig) -> Any:
+    return _load(source, None, config)
+
+
+def _load(source: Any, tokenizer: Any, config: ModelConfig) -> Any:
     task = None if config.task is None else task_named(config.task)
     if task is None and callable(source) and not hasattr(source, "config"):
         task = "custom"
     if source is None and (task or "generate") in _DEFAULTS:
         source = default_model(task or "generate")
     kept = self_contained(config)  # first, so that a missing template is refused before any download
-    with passing_progress():
-        found = registry.source_for(source, tokenizer, task, config)
-        task = task or registry.task_of(found, config)
-        spec = registry.choose(found, task, config)
-        origin = Origin(source, found, spec, kept)
-        model = _open(spec, task, found, config)
+    found = registry.source_for(source, tokenizer, task, config)
+    task = task or registry.task_of(found, config)
+    spec = registry.choose(found, task, config)
+    origin = Origin(source, found, spec, kept)
+    model = _open(spec, task, found, config)
     client_of(model).origin = origin
     if isinstance(source, (str, os.PathLike)):
         client_of(model).loaded_as = source, config
@@ -92,10 +140,18 @@ def load(source: Any = None, *, tokenizer: Any = None, config: ModelConfig | Non
 def load_in_context(source: Any, config: ModelConfig, context: Context) -> Any:
     """A model of another process, loaded again in this one. With a `context`, it is that variant."""
     model = load(source, config=config)
-    if not context:
-        return model
-    Inspector(client_of(model))  # refuses an engine or a model that the context cannot be applied to
-    return variant_of(model, context)
+    for change in context:
+        if isinstance(change, Adapter):
+            files = find_adapter(change.files.address, change.files.revision)
+            if files.digest != change.digest:
+                raise LoadError(
+                    f"The files of the adapter {files.name} have changed since it was applied. Apply it again."
+                )
+            model = adapted(model, files, change.scale, check_base=False)
+        else:
+            Inspector(client_of(model))  # refuses an engine or a model that the change cannot be applied to
+            model = variant_of(model, (change,))
+    return model
 
 
 def _open(spec: EngineSpec, task: str, source: Source, config: ModelConfig) -> Model[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from nbkit.sources.source import Source, on_disk
 _WEIGHTS = (".safetensors", ".bin", ".onnx", ".data", ".npz")
 _ENDINGS = (*_WEIGHTS, "config.json", "tokenizer.json", "vocab.json", "merges.txt", ".jinja", ".model", ".spm")
 _FURTHER = ("tokens.json", "tokens_map.json", "template.json", "tekken.json", "vocab.txt", ".tiktoken", ".onnx_data")
+_IN_MEMORY = object()
 _BLOCK = 1 << 22
 _Stamps = list[tuple[Path, int, int]]
 
@@ -38,7 +40,9 @@ class Origin:
     """
 
     def __init__(self, given: object, source: Source, spec: EngineSpec, config: ModelConfig) -> None:
-        self.config, self._spec = config, spec
+        self.config, self.spec = config, spec
+        self.found = replace(source, model=None if source.model is None else _IN_MEMORY, tokenizer=None)
+        """The source, without its hold on a model in memory."""
         self.template = config.chat_template or getattr(source.tokenizer, "chat_template", None)
         self._model = spec.in_memory(source) if spec.in_memory and source.kind == "memory" else None
         name = os.fspath(given) if isinstance(given, (str, os.PathLike)) else None
@@ -72,7 +76,7 @@ class Origin:
             with suppress(OSError):
                 endings = (*_FURTHER, ".py") if self.config.trust_remote_code else _FURTHER
                 readers = (spec for spec in registry.ENGINES if place.name.lower().endswith(spec.ready_made))
-                reader = next(readers, self._spec)
+                reader = next(readers, self.spec)
                 further += _stamped(_files_in(place, endings) if place.is_dir() else reader.files_beside(place))
         return main, further
 

@@ -15,6 +15,7 @@ from nbkit.sources.weights import read_settings
 
 GENAI_CONFIG = "genai_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")  # the last is mlx-lm's
 _PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _SETTINGS = re.compile(
@@ -87,8 +88,12 @@ def _graphs(config: Path) -> list[str]:
 
 def is_adapter(names: Collection[str]) -> bool:
     """A merged model often keeps its adapter's config, but not its weights."""
-    has_adapter = any(re.fullmatch(r"adapter_model\.(safetensors|bin)", name) for name in names)
+    has_adapter = any(name in ADAPTER_WEIGHTS for name in names)
     return ADAPTER_CONFIG in names and (has_adapter or not weights.has_weights(names))
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return name in ("tokenizer.json", "tokenizer_config.json", *_TEMPLATES) or bool(_VOCABULARY.fullmatch(name))
 
 
 def missing_offline(folder: Path, names: Collection[str], repo_id: str, absent: Callable[[str], bool]) -> list[str]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from nbkit.core import checks
 from nbkit.core.config import ModelConfig
@@ -29,6 +29,14 @@ _SECRET_IN_URL = "The URL has a password or a query in it. Pass a key by api_key
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?::(?P<variant>[\w./-]+))?", re.ASCII)
 
 
+class HoldsAdapterError(LoadError):
+    """The source is an adapter, which `load` then applies to its base. With `has_model`, that lies beside it."""
+
+    def __init__(self, message: str, has_model: bool = False) -> None:
+        super().__init__(message)
+        self.has_model = has_model
+
+
 @dataclass(frozen=True)
 class Source:
     """One of `repo`, `path`, `url` and `model` is set. `variant` is what follows the colon in `repo:Q4_K_M`."""
@@ -44,6 +52,8 @@ class Source:
     template_given: bool = False
     ready_made: Mapping[str, str] = field(default_factory=dict, hash=False)
     """How the names of engines' own model files end, and the engine that reads each."""
+    without_adapter: bool = False
+    """It means the model that lies beside an adapter."""
 
     @property
     def kind(self) -> SourceKind:
@@ -131,8 +141,7 @@ class Source:
         else:
             assert self.path is not None
             folder = self.path
-            if required_files.is_adapter(names := [entry.name for entry in folder.iterdir()]):
-                self._refuse_adapter(folder, names)
+            self._refuse_adapter(names := [entry.name for entry in folder.iterdir()])
             required_files.check_folder(folder)
             self._require_weights(names)
             self._check_template(folder)
@@ -147,8 +156,7 @@ class Source:
             if (snapshot := repo.snapshot()) and not lacking:
                 return self._offline_snapshot(repo, snapshot)
             listed = repo.files(lacking)
-        if required_files.is_adapter(listed):
-            self._refuse_adapter(repo.fetch([ADAPTER_CONFIG]), listed)
+        self._refuse_adapter(listed)
         self._require_weights(listed)
         folder, fetched = repo.snapshot(), None
         while (wanted := required_files.model_files(listed, folder, self.trust_remote_code)) != fetched:
@@ -163,7 +171,7 @@ class Source:
 
     def _missing(self, repo: HubRepo) -> list[str]:
         snapshot, cached = repo.snapshot(), repo.cached_files()
-        if snapshot is None or required_files.is_adapter(cached):
+        if snapshot is None or (required_files.is_adapter(cached) and not self.without_adapter):
             return []
         code = required_files.missing_code(snapshot) if self.trust_remote_code else []
         return self._needed(required_files.missing_offline(snapshot, cached, repo.repo_id, repo.is_absent) + code)
@@ -173,8 +181,7 @@ class Source:
 
     def _offline_snapshot(self, repo: HubRepo, snapshot: Path) -> Path:
         """A snapshot that looks whole, though the hub cannot be asked to confirm it."""
-        if required_files.is_adapter(cached := repo.cached_files()):
-            self._refuse_adapter(snapshot, cached)
+        self._refuse_adapter(repo.cached_files())
         if doubtful := self._needed(required_files.probably_missing(snapshot, repo.is_absent)):
             raise LoadError(
                 f"The cache has no {' or '.join(doubtful)} of {repo.repo_id}, and the hub cannot be asked whether the "
@@ -193,18 +200,10 @@ class Source:
             "If it is a base model, '{{ messages[0].content }}' is one that continues the text."
         )
 
-    def _refuse_adapter(self, folder: Path, names: list[str]) -> NoReturn:
-        settings = read_settings(folder / ADAPTER_CONFIG)
-        kind, base = str(settings.get("peft_type") or "unknown"), settings.get("base_model_name_or_path")
-        if "num_virtual_tokens" in settings or "TUNING" in kind or "PROMPT" in kind:
-            cure = "It adds tokens of its own, so it cannot be merged: run it with the peft library."
-        else:
-            cure = "Merge it with peft's merge_and_unload(), save that and the tokenizer in a new folder, and name it."
-        if has_weights(names):
-            cure += f" For the weights beside it alone, name a copy of the model without {ADAPTER_CONFIG}."
-        elif base:
-            cure += f" For the model without it, name {base}."
-        raise LoadError(f"{self.name} holds a PEFT adapter ({kind}), which nbkit does not apply. {cure}")
+    def _refuse_adapter(self, names: list[str]) -> None:
+        if required_files.is_adapter(names) and not self.without_adapter:
+            message = f"{self.name} holds an adapter, not a whole model. Load it with nbkit.load, or merge it first."
+            raise HoldsAdapterError(message, has_model="config.json" in names and has_weights(names))
 
     def _require_weights(self, names: list[str]) -> None:
         if "config.json" in names and has_weights(names):

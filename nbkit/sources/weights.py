@@ -26,7 +26,7 @@ _SHARD = re.compile(r"(model|pytorch_model)-(\d+)-of-(\d+)\.(safetensors|bin)")
 
 def weight_files(names: Iterable[str]) -> list[str]:
     """One set of weights, by their names. `consolidated` files repeat them in another layout."""
-    top = sorted(name for name in names if "/" not in name and not name.startswith(("consolidated", "adapter")))
+    top = sorted(name for name in names if "/" not in name and not re.match(r"consolidated|(\d+_)?adapter", name))
     safetensors = [name for name in top if name.endswith(".safetensors")]
     pickles = [name for name in top if name.startswith("pytorch_model") and name.endswith(".bin")]
     for files in (safetensors, pickles):

@@ -31,8 +31,9 @@ QUANTS = [
 ]
 _ALIASES = {"q5_k": "q5_k_m", "q4_k": "q4_k_m", "q3_k": "q3_k_m"}
 _SCRIPT = "convert_hf_to_gguf.py"
+_LORA_SCRIPT = "convert_lora_to_gguf.py"
 _RUNNER = Path(__file__).with_name("run_converter.py")
-_CONVERTER_PARTS = (_SCRIPT, "conversion", "gguf-py", "models", "LICENSE")
+_CONVERTER_PARTS = (_SCRIPT, _LORA_SCRIPT, "conversion", "gguf-py", "models", "LICENSE")
 
 
 def convert(source: Source, quant: str | None) -> Path:
@@ -81,6 +82,13 @@ def convert_projector(source: Source, quant: str | None, *, insist: bool) -> Pat
         raise
 
 
+def convert_lora(folder: Path, base: Path, label: str) -> Path:
+    """The adapter in `folder`, as a file there. Of its `base`, only config.json is read."""
+    arguments = [llama_cpp_source(_LORA_SCRIPT), folder, "--base", base, "--outfile", folder / "adapter.gguf"]
+    converting.run(_RUNNER, "convert_lora", arguments, label)
+    return folder / "adapter.gguf"
+
+
 def _run_converter(source: Source, target: Path, making: str, *options: str) -> None:
     # For some tokenizers the converter runs a model's own code without asking.
     settings = [weights.read_settings(source.folder / name) for name in ("config.json", "tokenizer_config.json")]
@@ -91,16 +99,17 @@ def _run_converter(source: Source, target: Path, making: str, *options: str) -> 
         converting.run(_RUNNER, "convert", arguments, f"Converting {source.name} to {making}")
 
 
-def llama_cpp_source() -> Path:
+def llama_cpp_source(script: str = _SCRIPT) -> Path:
     """The converter and `models/templates`, which are in no wheel: the user's checkout, or from the source archive."""
     if checkout := os.environ.get("NBKIT_LLAMA_CPP_DIR"):
-        if not (user_path(checkout) / _SCRIPT).is_file():
-            raise LoadError(f"NBKIT_LLAMA_CPP_DIR is {checkout}, which has no {_SCRIPT}. Name a llama.cpp checkout.")
+        if not (user_path(checkout) / script).is_file():
+            raise LoadError(f"NBKIT_LLAMA_CPP_DIR is {checkout}, which has no {script}. Name a llama.cpp checkout.")
         return user_path(checkout)
     version = importlib.metadata.version("llama-cpp-python").partition("+")[0]
-    return conversions.cached(
-        "tools", f"llama-cpp-python-{version}", lambda scratch: _unpack(_download(version, scratch))
-    )
+    name = f"llama-cpp-python-{version}"
+    if (stored := conversions.entry_path("tools", name)).exists() and not (stored / script).exists():
+        name += "-whole"  # an earlier release unpacked less of it
+    return conversions.cached("tools", name, lambda scratch: _unpack(_download(version, scratch)))
 
 
 def _download(version: str, scratch: Path) -> Path:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.captures import Anatomy, Floats
-from nbkit.decoding.context import Context
+from nbkit.decoding.context import Context, Scales, adapters_of, edits_in, scales_of
 from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
 from nbkit.engines.llamacpp import attention, native
+from nbkit.engines.llamacpp.adapters import Adapters
+from nbkit.engines.llamacpp.inside.adapted import require_used
 from nbkit.engines.llamacpp.inside.hook import Hook
 from nbkit.engines.llamacpp.inside.interior import Interior
 from nbkit.engines.llamacpp.inside.scratch import Loaded
@@ -62,10 +65,12 @@ class LlamaEngine:
         self._sequence_cells = params.n_ctx // self._streams
         self._long: set[int] = set()
         self._interior: Interior | None = None
+        self._fed_under: Scales = ()
 
         with ExitStack() as stack:
             overrides = attention.short_factors_up_to(self._sequence_cells)
             self._model = model = native.load_model(stack, path, gpu_layers, overrides)
+            self._adapters = Adapters(model)
             vocabulary = LlamaVocabulary(model, end_ids)
             stack.callback(vocabulary.close)
             self.short_context = attention.short_context(model)
@@ -86,6 +91,7 @@ class LlamaEngine:
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         number, tokens, n_rows = feeds[0].sequence, feeds[0].tokens, feeds[0].rows
+        self._fed_under = scales_of(feeds[0].context)
         if self._interior:
             self._interior.recorder.clear()
         if self._projector and (tile := tile_at(tokens, 0)):
@@ -132,7 +138,13 @@ class LlamaEngine:
         return self if self._params.kv_unified else None
 
     def prepare(self, context: Context) -> None:
-        self._inside().prepare(context)
+        if edits := edits_in(context):
+            self._inside().prepare(edits)
+        for adapter in adapters_of(context):
+            self._adapters.load(adapter, partial(require_used, self._loaded(), adapter))
+
+    def keep_adapters(self, digests: Collection[str]) -> None:
+        self._adapters.keep(digests, self._contexts)
 
     def anatomy(self) -> Anatomy:
         return self._inside().sites.anatomy
@@ -141,7 +153,7 @@ class LlamaEngine:
         return self._inside().captured(feed)
 
     def unembed(self, stream: Floats) -> Sequence[Array]:
-        return self._inside().unembed(stream)
+        return self._inside().unembed(stream, self._fed_under)
 
     def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:
         return run_sweep(self._inside().loaded, self._inside().sites, sweep, cancelled)
@@ -152,24 +164,28 @@ class LlamaEngine:
     def close(self) -> None:
         self._resources.close()
 
+    def _loaded(self) -> Loaded:
+        return Loaded(
+            model=self._model,
+            params=self._params,
+            hook=Hook(self._params),
+            adapters=self._adapters,
+            vocabulary_size=self.vocabulary.size,
+            sequence_cells=self._sequence_cells,
+            short_context=self.short_context,
+            window=self._window,
+            require_cache=self._require_memory,
+        )
+
     def _inside(self) -> Interior:
         if not self._interior:
-            loaded = Loaded(
-                model=self._model,
-                params=self._params,
-                hook=Hook(self._params),
-                vocabulary_size=self.vocabulary.size,
-                sequence_cells=self._sequence_cells,
-                short_context=self.short_context,
-                window=self._window,
-                require_cache=self._require_memory,
-            )
-            self._interior = Interior(loaded)
+            self._interior = Interior(self._loaded())
             self._resources.callback(self._interior.free)
         return self._interior
 
     def _applying(self, context: Any, feeds: Sequence[Feed]) -> AbstractContextManager[None]:
-        plain = not (self._interior or any(feed.context or feed.capture for feed in feeds))
+        self._adapters.apply(context, self._fed_under)
+        plain = not (self._interior or any(edits_in(feed.context) or feed.capture for feed in feeds))
         return nullcontext() if plain else self._inside().applying(context, feeds)
 
     def _keep(self, sequence: int, count: int, source: int) -> int:

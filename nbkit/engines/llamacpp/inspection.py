@@ -40,6 +40,14 @@ def check_projector(model: Path, projector: Path) -> None:
         )
 
 
+def adapter_failure(model: Path, adapter: Path) -> str | None:
+    """Why llama.cpp cannot open this adapter for this model, if it cannot."""
+    if (error := _failure("open_adapter", model, adapter)) is None:
+        return None
+    reason = re.search(r"failed to apply lora adapter: (.*?)( \(hint.*)?$", "\n".join(error.log), re.MULTILINE)
+    return reason[1] if reason else error.cause()
+
+
 def inspect(path: Path) -> GgufFacts:
     try:
         refuse_pointer(path)
@@ -84,6 +92,8 @@ def _unreadable(path: Path, error: ChildError) -> LoadError:
     log = "\n".join(error.log)
     if re.search(r"file bounds|failed to read|gguf_init", log):
         return LoadError(f"{path} is truncated or damaged. Download it again.")
+    if re.search(r"general\.type +str += adapter", log):
+        return LoadError(f"{path} is an adapter, not a model. Use nbkit.load(BASE).with_adapter({path.name!r}).")
     reason = re.search(r"error loading model: (.*)", log)
     return LoadError(
         f"llama.cpp cannot load {path} ({reason[1] if reason else error.cause()}). "

@@ -8,8 +8,9 @@ from __future__ import annotations
 import importlib
 import json
 import re
+import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,15 @@ _STALE = re.compile(
 
 
 def convert(_: object, llama_cpp_folder: object, *arguments: object) -> None:
+    _patched(llama_cpp_folder, arguments).main()
+
+
+def convert_lora(_: object, llama_cpp_folder: object, *arguments: object) -> None:
+    _patched(llama_cpp_folder, arguments)
+    runpy.run_module("convert_lora_to_gguf", run_name="__main__")
+
+
+def _patched(llama_cpp_folder: object, arguments: Sequence[object]) -> Any:
     sys.path.insert(0, str(llama_cpp_folder))
     sys.argv[1:] = map(str, arguments)
     converter = importlib.import_module("convert_hf_to_gguf")
@@ -71,7 +81,7 @@ def convert(_: object, llama_cpp_folder: object, *arguments: object) -> None:
     # With mistral-common installed, AutoTokenizer would give a kind of tokenizer that the converter cannot read.
     auto = importlib.import_module("transformers").AutoTokenizer
     auto.from_pretrained = partial(auto.from_pretrained, mistral_format=False)
-    converter.main()
+    return converter
 
 
 def _with_query_scale(model: Any, name: str, tensor: Any) -> Any:
@@ -79,8 +89,12 @@ def _with_query_scale(model: Any, name: str, tensor: Any) -> Any:
     family, stated = model.model_arch.name, model.hparams
     if family not in _GEMMAS or not name.endswith("q_proj.weight" if family == "GEMMA2" else "q_norm.weight"):
         return tensor
-    largest = model.block_count == _GEMMAS[family]
-    assumed = stated["hidden_size"] // stated["num_attention_heads"] if largest else stated.get("head_dim", 256)
-    factor = (assumed / stated.get("query_pre_attn_scalar", assumed)) ** 0.5
+    factor = query_scale(family, stated, model.block_count)
     offset = int(family == "GEMMA3")  # a norm multiplies by 1 + its weight
     return tensor if factor == 1 else (tensor.float() + offset) * factor - offset
+
+
+def query_scale(family: str, stated: Mapping[str, Any], blocks: int) -> float:
+    largest = blocks == _GEMMAS[family]
+    assumed = stated["hidden_size"] // stated["num_attention_heads"] if largest else stated.get("head_dim", 256)
+    return float((assumed / stated.get("query_pre_attn_scalar", assumed)) ** 0.5)

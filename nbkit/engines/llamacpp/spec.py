@@ -11,16 +11,19 @@ from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.core.files import user_path
 from nbkit.decoding.engine import Engine
+from nbkit.engines.adapters import AdapterSupport
 from nbkit.engines.converting import ConverterError
 from nbkit.engines.embedding.encoder import Encoder
 from nbkit.engines.engine_runner import IN_PROCESS, EngineRunner
-from nbkit.engines.llamacpp import files, inspection
+from nbkit.engines.llamacpp import adapter_files, files, inspection
 from nbkit.engines.llamacpp.convert import DEFAULT_QUANT, convert, convert_projector
 from nbkit.engines.runner import Runner
 from nbkit.engines.settings import wanted_quant
 from nbkit.engines.spec import GENERATE_OPTIONS, WEIGHT_OPTIONS, EngineSpec, Opener
 from nbkit.engines.transformers.tokenizer import TokenizerVocabulary, load_tokenizer
 from nbkit.sources import positions, weights
+from nbkit.sources.adapter_base import Identity, identity_of
+from nbkit.sources.adapters import AdapterFiles
 from nbkit.sources.generation_config import declared_in
 from nbkit.sources.required_files import ADAPTER_CONFIG
 from nbkit.sources.source import Source
@@ -59,6 +62,18 @@ def converted(source: Source, config: ModelConfig) -> Path:
     path = convert(source, quant := wanted_quant(source, config))
     _projector(source, None, quant, config)
     return path
+
+
+def _adapter(adapter: AdapterFiles, source: Source, config: ModelConfig) -> Path:
+    ready = ready_file(source, quant := wanted_quant(source, config), with_projector=False)
+    return adapter_files.adapter_gguf(
+        adapter, ready or convert(source, quant), None if ready else source.folder, source.name
+    )
+
+
+def _identity(source: Source, config: ModelConfig) -> Identity:
+    ready = ready_file(source, wanted_quant(source, config), with_projector=False)
+    return adapter_files.identity_of_gguf(ready, source.name, source.repo is not None) if ready else identity_of(source)
 
 
 def _embed(source: Source, config: ModelConfig) -> Callable[[], Encoder]:
@@ -192,4 +207,11 @@ SPEC = EngineSpec(
     generate=Opener(_generate),
     embed=Opener(_embed, WEIGHT_OPTIONS | {"n_ctx", "n_threads", "n_gpu_layers"}),
     convert=converted,
+    adapters=AdapterSupport(
+        formats=("peft", "gguf"),
+        convert=_adapter,
+        identify=_identity,
+        named_base=adapter_files.named_base,
+        replaces_weights=False,
+    ),
 )

@@ -63,6 +63,11 @@ def open_projector(_: Parent, path: Path, projector: Path) -> None:
         sys.exit(1)
 
 
+def open_adapter(_: Parent, path: Path, adapter: Path) -> None:
+    if not lib.llama_adapter_lora_init(_load_without_weights(path), os.fsencode(adapter)):
+        sys.exit(1)
+
+
 def inspect(parent: Parent, path: Path) -> None:
     """Read everything but the weights, send the facts that loading needs, and try repacked weights."""
     model = _load_without_weights(path)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ from mlx.utils import tree_reduce
 
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
-from nbkit.core.errors import InputError
 from nbkit.decoding.arrays import Array, ArrayOps
 from nbkit.decoding.batching import batch_of
 from nbkit.decoding.captures import Anatomy, Floats
-from nbkit.decoding.context import Adapter, Context
+from nbkit.decoding.context import Context, Scales, adapters_of, edits_in, scales_of
 from nbkit.decoding.edits import Sweep, edits_of
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, Tile, tile_at
+from nbkit.engines.mlx.adapters import Adapters
 from nbkit.engines.mlx.blocks import Blocks, Tap, edit_tap
 from nbkit.engines.mlx.caches import in_order
 from nbkit.engines.mlx.captures import Captured
@@ -63,7 +63,9 @@ class MlxEngine:
         )
         self.weight_bytes = tree_reduce(lambda total, array: total + array.nbytes, self._model.module.parameters(), 0)
         self._caches: dict[int, list[Any]] = {}
-        self._batch: tuple[list[int], list[Any]] | None = None
+        self._batches: dict[Scales, tuple[list[int], list[Any]]] = {}
+        self._adapters: Adapters | None = None
+        self._fed_under: Scales = ()
         self._batching = False
         self._positions = SequencePositions()
         self._queued: dict[int, Array] = {}
@@ -86,6 +88,7 @@ class MlxEngine:
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         self._batching, self._captured = len(feeds) > 1, None
         self._contexts.update({feed.sequence: feed.context for feed in feeds})
+        self._fed_under = scales_of(feeds[0].context)
         rows = self._batched_step(feeds) if self._batching else {}
         return [rows.get(feed.sequence) or self._rows(feed) for feed in feeds]
 
@@ -119,10 +122,15 @@ class MlxEngine:
         return 0
 
     def prepare(self, context: Context) -> None:
-        if any(isinstance(change, Adapter) for change in context):
-            raise InputError("The mlx backend takes no adapters. Merge the adapter into the model, and load that.")
-        with self._blocks().tapped(map(edit_tap, edits_of([context], self.anatomy()))):
+        for adapter in adapters_of(context):
+            self._adapters = self._adapters or Adapters(self._model, self.info.name)
+            self._adapters.load(adapter)
+        with self._adapted(scales_of(context)), self._edited([context]):
             pass  # a place that cannot be reached is refused
+
+    def keep_adapters(self, digests: Collection[str]) -> None:
+        if self._adapters:
+            self._adapters.keep(digests)
 
     def anatomy(self) -> Anatomy:
         return self._blocks().anatomy
@@ -132,18 +140,26 @@ class MlxEngine:
         return iter(captured or ())
 
     def unembed(self, stream: Floats) -> Sequence[Array]:
-        mx.eval(rows := self._blocks().unembed(stream))
+        with self._adapted(self._fed_under):
+            mx.eval(rows := self._blocks().unembed(stream))
         return list(rows)
 
     def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:
-        return SweepRun(self._blocks(), sweep, cancelled, self.chunk, self.pool).batches()
+        with closing(SweepRun(self._blocks(), sweep, cancelled, self.chunk, self.pool).batches()) as batches:
+            while True:
+                with self._adapted(scales_of(sweep.context)):  # not between two batches, when others are fed
+                    rows = next(batches, None)
+                if rows is None:
+                    return
+                yield rows
 
     def memory_bytes(self) -> int:
         return mx.get_active_memory() if self._on_gpu else machine.resident_memory()
 
     def close(self) -> None:
         mx.synchronize()
-        self._model = self._batch = self._found_blocks = self._captured = None
+        self._model = self._adapters = self._found_blocks = self._captured = None
+        self._batches.clear()
         self._caches.clear()
         self._queued.clear()
         machine.release_memory()
@@ -175,13 +191,15 @@ class MlxEngine:
         self._leave_batch(sequence)
         self._positions.advance(sequence, len(tokens))
         self._model.use_long_factors(sequence in self._long)
-        with self._tapped([sequence], taps):
+        with self._adapted(scales_of(context := self._contexts[sequence])), self._edited([context], taps):
             return self._model.logits(tokens[None], self._caches[sequence], tile)[0]
 
-    def _tapped(self, sequences: Sequence[int], taps: Sequence[Tap] = ()) -> AbstractContextManager[None]:
+    def _adapted(self, scales: Scales) -> AbstractContextManager[None]:
+        return self._adapters.applied(scales) if self._adapters and scales else nullcontext()
+
+    def _edited(self, contexts: Sequence[Context], taps: Sequence[Tap] = ()) -> AbstractContextManager[None]:
         """The edits of these sequences' contexts, and then `taps`."""
-        contexts = [self._contexts[number] for number in sequences]
-        if not (taps or any(contexts)):
+        if not (taps or any(map(edits_in, contexts))):
             return nullcontext()
         return self._blocks().tapped([*map(edit_tap, edits_of(contexts, self.anatomy())), *taps])
 
@@ -195,22 +213,23 @@ class MlxEngine:
         lengths = {number: self._positions.length(number) for number in tokens if self._has_plain_cache(number)}
         if not (members := batch_of(lengths, self._long)):
             return {}
-        if self._batch is None or self._batch[0] != members:
-            self._leave_batch()
+        if (batch := self._batches.get(self._fed_under)) is None or batch[0] != members:
+            self._leave_batch(*members, *(batch[0] if batch else ()))
             layers = zip(*(self._caches[number] for number in members), strict=True)
-            self._batch = members, [caches[0].merge(list(caches)) for caches in layers]
+            batch = self._batches[self._fed_under] = members, [caches[0].merge(list(caches)) for caches in layers]
             self._caches.update({number: self._model.new_cache() for number in members})
         self._model.use_long_factors(members[0] in self._long)
-        with self._tapped(members):
-            logits = self._model.logits(mx.array([tokens[n] for n in members]), self._batch[1])
+        with self._adapted(self._fed_under), self._edited([self._contexts[number] for number in members]):
+            logits = self._model.logits(mx.array([tokens[n] for n in members]), batch[1])
         mx.eval(rows := logits[:, -1].astype(mx.float32))
         for number in members:
             self._positions.advance(number, 1)
         return {number: [rows[index]] for index, number in enumerate(members)}
 
-    def _leave_batch(self, sequence: int | None = None) -> None:
-        if self._batch and sequence in (None, *self._batch[0]):
-            (members, layers), self._batch = self._batch, None
+    def _leave_batch(self, *sequences: int) -> None:
+        """The sequences under each set of adapters have a batch of their own."""
+        for scales in [key for key, (members, _) in self._batches.items() if set(sequences) & set(members)]:
+            members, layers = self._batches.pop(scales)
             for index, number in enumerate(members):
                 self._caches[number] = [layer.extract(index) for layer in layers]
 

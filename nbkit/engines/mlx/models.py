@@ -34,7 +34,7 @@ class TextModel:
         mx.eval(self.module.parameters())
         settings = text_settings(folder)
         layers = getattr(self.module, "language_model", self.module).layers
-        self.blocks = list(layers)  # before `repair` wraps any
+        self.blocks, self.named = list(layers), dict(self.module.named_modules())  # before `repair` wraps any
         self.stated_heads: int = settings.get("num_attention_heads") or settings.get("n_head") or 1
         self._ropes = repair(layers, self.new_cache(), folder, settings)
         self.short_context = short_context(settings) if self._ropes else None

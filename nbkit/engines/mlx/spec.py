@@ -11,6 +11,7 @@ from nbkit.core.config import FLOAT_QUANTS, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.decoding.engine import Engine
 from nbkit.engines import converting
+from nbkit.engines.adapters import AdapterSupport
 from nbkit.engines.embedding.encoder import Encoder
 from nbkit.engines.engine_runner import IN_PROCESS, EngineRunner
 from nbkit.engines.mlx.config import uses_mlx_vlm, with_older_keys
@@ -90,4 +91,5 @@ SPEC = EngineSpec(
     generate=Opener(_generate),
     embed=Opener(_embed, WEIGHT_OPTIONS | {"n_ctx"}, packages={"mlx_embeddings": "mlx-embeddings"}, quantized=False),
     convert=converted,
+    adapters=AdapterSupport(formats=("peft", "mlx")),
 )

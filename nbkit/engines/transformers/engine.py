@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -13,16 +13,17 @@ from weakref import WeakKeyDictionary
 import torch
 
 from nbkit.core.config import ModelConfig
-from nbkit.core.errors import InputError, LoadError
+from nbkit.core.errors import LoadError
 from nbkit.decoding.arrays import Array, ArrayOps, NumpyOps
 from nbkit.decoding.batching import batch_of
 from nbkit.decoding.captures import Anatomy, Floats
-from nbkit.decoding.context import Adapter, Context, HeadsOff
+from nbkit.decoding.context import Context, HeadsOff, Scales, adapters_of, edits_in, scales_of
 from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
 from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, sequence_limits
 from nbkit.engines.transformers import kv_cache
+from nbkit.engines.transformers.adapters import Adapters
 from nbkit.engines.transformers.causal_lm import load_causal_lm
 from nbkit.engines.transformers.devices import TORCH_THREADS
 from nbkit.engines.transformers.inside import Inside, Taps, joined
@@ -58,7 +59,7 @@ class TransformersEngine:
             raise LoadError(f"{type(model).__name__} keeps no cache between tokens. Choose another model.")
         self._trims_logits = "logits_to_keep" in arguments
         self._caches: dict[int, Any] = {}
-        self._batch: kv_cache.BatchedCache | None = None
+        self._batches: dict[Scales, kv_cache.BatchedCache] = {}
         self._can_batch = {"position_ids", "attention_mask"} <= arguments.keys()
         self._positions = SequencePositions()
         self._long_rope: set[int] = set()  # the sequences that use LongRoPE's long factors
@@ -67,6 +68,8 @@ class TransformersEngine:
         self._lock = _locks.setdefault(inner, threading.Lock())
         self._found: Inside | None = None
         self._recorded: dict[int, list[torch.Tensor]] = {}  # by layer, from each pass of the last feed
+        self._adapters: Adapters | None = None
+        self._fed_under: Scales = ()
 
         end_ids = declared_end_ids(
             getattr(model.config.get_text_config(), "eos_token_id", None), model.generation_config.eos_token_id
@@ -93,8 +96,8 @@ class TransformersEngine:
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
-        self._recorded = {}
-        with self._running():
+        self._recorded, self._fed_under = {}, scales_of(feeds[0].context)
+        with self._running(self._fed_under):
             rows = self._decode_batch(feeds) if len(feeds) > 1 else {}
             for feed in feeds:
                 if feed.sequence not in rows:
@@ -128,12 +131,20 @@ class TransformersEngine:
         return 0
 
     def prepare(self, context: Context) -> None:
-        self.anatomy()
-        for change in context:
-            if isinstance(change, Adapter):
-                raise InputError("The transformers backend cannot switch adapters. Load the PEFT model itself.")
+        for change in edits_in(context):
+            self.anatomy()
             for layer, _ in change.heads if isinstance(change, HeadsOff) else ():
                 self._inside().projection(layer)
+        for adapter in adapters_of(context):
+            self._adapters = self._adapters or Adapters(self._loaded.model, self.info.name)
+            with self._running():
+                self._adapters.load(adapter, lambda: self._run_unnumbered([[0, 0]]))
+        with self._running(scales_of(context)):
+            pass  # adapters that cannot be stacked are refused
+
+    def keep_adapters(self, digests: Collection[str]) -> None:
+        if self._adapters:
+            self._adapters.keep(digests)
 
     def anatomy(self) -> Anatomy:
         with self._running():
@@ -146,7 +157,7 @@ class TransformersEngine:
             yield joined(recorded.pop(layer), feed.capture.site, length).numpy()
 
     def unembed(self, stream: Floats) -> Sequence[Array]:
-        with self._running():
+        with self._running(self._fed_under):
             return self._rows(self._inside().unembed(torch.tensor(stream)))
 
     def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:
@@ -159,7 +170,7 @@ class TransformersEngine:
         runner = SweepRunner(inside, sweep, cancelled, span=span, pool=self.pool, long=long)
         with suppress(CancelledError):
             for patch in sweep.patches:
-                with self._running():
+                with self._running(scales_of(sweep.context)):
                     rows = self._rows(runner.logits(patch))
                 yield rows
 
@@ -167,15 +178,21 @@ class TransformersEngine:
         return self._loaded.memory_bytes()
 
     def close(self) -> None:
-        self._batch = self._tiles = self.media_processor = self._found = None
+        self._adapters = self._tiles = self.media_processor = self._found = None
+        self._batches.clear()
         self._caches.clear()
         torch.set_num_threads(TORCH_THREADS)
         self._loaded.close()
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
-        loaded = self._loaded
-        with self._lock, torch.inference_mode(), loaded.eval_mode() if loaded.model.training else nullcontext():
+    def _running(self, scales: Scales = ()) -> Iterator[None]:
+        loaded, adapters = self._loaded, self._adapters
+        with (
+            self._lock,
+            torch.inference_mode(),
+            loaded.eval_mode() if loaded.model.training else nullcontext(),
+            adapters.applied(scales) if adapters and scales else nullcontext(),
+        ):
             yield
 
     def _inside(self) -> Inside:
@@ -184,7 +201,8 @@ class TransformersEngine:
         return self._found
 
     def _hooked(self, contexts: list[Context], capturing: bool = False) -> AbstractContextManager[Taps | None]:
-        return self._inside().hooked(contexts) if capturing or any(contexts) else nullcontext()
+        edited = capturing or any(map(edits_in, contexts))
+        return self._inside().hooked(contexts) if edited else nullcontext()
 
     def _decode_batch(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
         """One forward pass for the sequences that can share it. The batch is kept until its members change."""
@@ -193,28 +211,29 @@ class TransformersEngine:
         able = {n: size for n, size in lengths.items() if kv_cache.holds_every_token(self._caches.get(n), size + 1)}
         if not (members := batch_of(able, self._long_rope)):
             return {}
-        if self._batch is None or self._batch.sequences != members:
-            self._leave_batch()
-            self._batch = kv_cache.BatchedCache({number: self._caches[number] for number in members})
+        if (batch := self._batches.get(self._fed_under)) is None or batch.sequences != members:
+            self._leave_batch(*members, *(batch.sequences if batch else ()))
+            batch = kv_cache.BatchedCache({number: self._caches[number] for number in members})
+            self._batches[self._fed_under] = batch
         with self._hooked([by_number[number].context for number in members]):
             output = self._run(
                 [list(by_number[number].tokens) for number in members],
                 1,
                 self._loaded.threads,
                 members[0] in self._long_rope,
-                attention_mask=self._batch.mask(self._device),
+                attention_mask=batch.mask(self._device),
                 position_ids=self._position_ids(list(map(self._positions.position, members)), 1),
-                **{self._cache_argument: self._batch.cache},
+                **{self._cache_argument: batch.cache},
             )
         for number in members:
             self._positions.advance(number, 1)
         return {number: [row] for number, row in zip(members, self._rows(output.logits[:, -1]), strict=True)}
 
-    def _leave_batch(self, sequence: int | None = None) -> None:
-        if (batch := self._batch) and sequence in (None, *batch.sequences):
-            self._batch = None
+    def _leave_batch(self, *sequences: int) -> None:
+        """The sequences under each set of adapters have a batch of their own."""
+        for scales in [key for key, batch in self._batches.items() if set(sequences) & set(batch.sequences)]:
             with torch.inference_mode():
-                batch.split()
+                self._batches.pop(scales).split()
 
     def _parts(self, feed: Feed) -> list[Feed]:
         """The feed as it is, or token by token for a recurrent model that cannot take a chunk."""

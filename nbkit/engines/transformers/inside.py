@@ -51,7 +51,7 @@ class Inside:
         self.model, self.run, self.name = model, run, name
         modules = list(model.modules())
         self.configs = list({id(each.config): each.config for each in modules if _has_attention_config(each)}.values())
-        self._compiled = any(map(_is_compiled, modules))
+        self._compiled = any(map(is_compiled, modules))
         size = model.config.get_text_config().vocab_size
         self._probe = [(20 + step) % size for step in range(min(_PROBE_TOKENS, n_ctx))]
         self._edits: tuple[Sequence[Context], list[TensorEdit]] = ((), [])
@@ -228,6 +228,6 @@ def _has_attention_config(module: torch.nn.Module) -> bool:
     return hasattr(vars(module).get("config"), "_attn_implementation")
 
 
-def _is_compiled(module: torch.nn.Module) -> bool:
+def is_compiled(module: torch.nn.Module) -> bool:
     own = vars(module)
     return bool(own.get("_compiled_call_impl")) or hasattr(own.get("forward"), "_torchdynamo_orig_callable")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nbkit.core.config import ModelConfig
 from nbkit.decoding.engine import Engine
+from nbkit.engines.adapters import AdapterSupport
 from nbkit.engines.embedding.encoder import Encoder
 from nbkit.engines.engine_runner import IN_PROCESS, EngineRunner
 from nbkit.engines.runner import Runner
@@ -66,6 +67,7 @@ SPEC = EngineSpec(
     default_threads=_default_threads,
     global_state=global_hooks,
     in_memory=ModelInMemory,
+    adapters=AdapterSupport(formats=("peft",), packages={"peft": "peft"}),
     generate=Opener(_generate, quantized=False),
     embed=Opener(_embed, _OPTIONS | {"n_ctx"}, quantized=False),
     vision=Opener(_vision, _OPTIONS, quantized=False),

@@ -21,11 +21,11 @@ def arrange(model: Any, stored: torch.dtype) -> None:
 
 
 def weight_bytes(model: Any) -> int:
-    halves = [module.half_weight for module in model.modules() if isinstance(module, _HalfLinear)]
+    halves = [module.half_weight for module in model.modules() if isinstance(module, HalfLinear)]
     return sum(tensor.nbytes for tensor in [*model.parameters(), *halves])
 
 
-class _HalfLinear(torch.nn.Module):
+class HalfLinear(torch.nn.Module):
     """Stores 16 bits and computes in 32. The weight is a buffer, since transformers reads dtype from parameters."""
 
     def __init__(self, half_weight: torch.Tensor, bias: torch.Tensor | None) -> None:
@@ -47,7 +47,7 @@ def _store_in_16_bits(module: torch.nn.Module, stored: torch.dtype) -> None:
         if not _is_plain(child):
             _store_in_16_bits(child, stored)
         elif torch.equal((half_weight := child.weight.data.to(stored)).float(), child.weight):
-            setattr(module, name, _HalfLinear(half_weight, child.bias))
+            setattr(module, name, HalfLinear(half_weight, child.bias))
     machine.trim_heap()
 
 

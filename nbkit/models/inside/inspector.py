@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -61,9 +61,8 @@ class Inspector:
                 "Load it in this process, with the backend transformers, llama_cpp or mlx."
             )
         self.client, self.runner = client, client.engine_runner()
-        root = client.parent or client
-        if root not in _probes:  # a variant is made by an inspector, so this is never one
-            _probes[root] = self._probe()
+        if (root := client.root) not in _probes:
+            _probes[root] = self._probe() if root is client else _probes[Inspector(cast(LLMClient, root)).client]
         self.anatomy, self.signatures = _probes[root]
 
     def read(self, text: object, name: str = "The text") -> Text:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Literal, TypeAlias, TypeVar
 
@@ -10,6 +11,7 @@ from nbkit.core.messages import PromptLike
 from nbkit.models.base import Model
 from nbkit.models.client import LLMClient
 from nbkit.models.inside.activations import read_attention, read_stream
+from nbkit.models.inside.adapters import with_adapter
 from nbkit.models.inside.inspector import Inspector
 from nbkit.models.inside.lens import read_lens
 from nbkit.models.inside.patching import patch
@@ -194,6 +196,36 @@ class Inspectable(Model[LLMClient]):
             ('steered at layer 15 × 2 (direction ...)',)
         """
         return variant_of(self, (checked_steering(Inspector(self._client), direction, strength),))
+
+    @interrupts.watched()
+    def with_adapter(
+        self: Same,
+        source: str | os.PathLike[str],
+        scale: float = 1.0,
+        *,
+        revision: str | None = None,
+        check_base: bool = True,
+    ) -> Same:
+        """A variant of this model with a LoRA adapter. It needs transformers (and peft), llama.cpp or MLX.
+
+        The variant shares its parent's weights, and adds only the adapter's, until it is closed. The parent is
+        unchanged, and variants stack. If the adapter has a tokenizer or a chat template, the variant uses them.
+
+        Args:
+            source: A folder or hub id, as peft or mlx-lm saves one, or a GGUF adapter. `"repo:name"` is a subfolder
+                or a file of it.
+            scale: What the adapter's change to the weights is multiplied by.
+            revision: A branch, tag or commit of a hub adapter.
+            check_base: Refuse an adapter that was trained on another model, even though its shapes fit.
+
+        Examples:
+            >>> import peft, transformers
+            >>> model = transformers.AutoModelForCausalLM.from_pretrained(llm.info.source)
+            >>> peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).save_pretrained("my-lora")
+            >>> llm.with_adapter("my-lora", scale=0.5).info.changes
+            ('adapter my-lora × 0.5 (...)',)
+        """
+        return with_adapter(self, source, scale, revision, check_base)
 
     @interrupts.watched()
     def without_heads(self: Same, heads: Iterable[tuple[int, int]]) -> Same:

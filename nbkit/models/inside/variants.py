@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar, cast
 
 from nbkit.core import checks
 from nbkit.decoding.context import Context, Steering
+from nbkit.decoding.engine import Vocabulary
 from nbkit.engines.runner import Runner
 from nbkit.models.base import Model, client_of
 from nbkit.models.client import LLMClient
@@ -21,9 +22,10 @@ def variant_of(llm: Language, context: Context) -> Language:
     return with_context(llm, client_of(llm).context + context)
 
 
-def with_context(llm: Language, context: Context) -> Language:
-    """A variant with this context in place of `llm`'s own."""
-    variant = cast(Callable[[Runner], Language], type(llm))(client_of(llm).engine_runner().with_context(context))
+def with_context(llm: Language, context: Context, vocabularies: Mapping[str, Vocabulary] | None = None) -> Language:
+    """A variant with this context in place of `llm`'s own. `vocabularies` are those of new adapters, by digest."""
+    runner = client_of(llm).engine_runner().with_context(context, vocabularies)
+    variant = cast(Callable[[Runner], Language], type(llm))(runner)
     _adopt(client_of(variant), client_of(llm))
     return variant
 

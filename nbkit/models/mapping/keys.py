@@ -15,7 +15,7 @@ from typing import Any
 from nbkit.core.config import GenerationConfig, changed_options
 from nbkit.core.errors import InputError
 from nbkit.core.filled import spans_of
-from nbkit.decoding.context import Adapter, Context, HeadsOff, Steering
+from nbkit.decoding.context import Context, HeadsOff, Steering, scales_of
 from nbkit.engines.registry import ENGINES
 from nbkit.engines.runner import BackendRunner
 from nbkit.media.images import image_digest
@@ -139,6 +139,6 @@ def _context_facts(context: Context) -> dict[str, object]:
         _OF_STEERING[0]: [hashlib.sha256(change.vector).hexdigest() for change in steering],
         _OF_STEERING[1]: [float(change.strength) for change in steering],
         _HEADS: heads and [sorted(frozenset().union(*heads))],
-        _ADAPTERS: [(str(change.path), change.scale) for change in context if isinstance(change, Adapter)],
+        _ADAPTERS: list(scales_of(context)),
     }
     return {name: fact for name, fact in facts.items() if fact}

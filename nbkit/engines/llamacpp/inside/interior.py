@@ -7,10 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
-from nbkit.core.errors import InputError
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.captures import Floats
-from nbkit.decoding.context import Adapter, Context, Steering
+from nbkit.decoding.context import Context, Scales, Steering, edits_in
 from nbkit.decoding.edits import edits_of
 from nbkit.decoding.engine import Feed
 from nbkit.engines.llamacpp.inside.editing import watch_for
@@ -31,13 +30,11 @@ class Interior:
         self._unembedder: tuple[Scratch, int] | None = None  # and the rows that it takes
 
     def prepare(self, context: Context) -> None:
-        if any(isinstance(change, Adapter) for change in context):
-            raise InputError("nbkit cannot apply an adapter on llama.cpp. Merge it into the model, and load that.")
         watch_for(self._edits((context,)), self.sites)
 
     def applying(self, context: Any, feeds: Sequence[Feed]) -> AbstractContextManager[None]:
         """Around one call of llama.cpp on `context`."""
-        hook, contexts, capture = self.loaded.hook, tuple(feed.context for feed in feeds), feeds[0].capture
+        hook, contexts, capture = self.loaded.hook, tuple(edits_in(feed.context) for feed in feeds), feeds[0].capture
         if context not in self._switches:
             if not (capture or any(contexts)):
                 return nullcontext()
@@ -58,12 +55,13 @@ class Interior:
         with self._lent:
             yield from self.recorder.layers(feed.capture, feed.rows)
 
-    def unembed(self, stream: Floats) -> Sequence[Array]:
+    def unembed(self, stream: Floats, scales: Scales) -> Sequence[Array]:
         if not self._unembedder or self._unembedder[1] < len(stream):
             self._lent.close()
             # With op_offload, a GPU would be sent the weights of skipped nodes, and of experts that nothing chose.
             self._unembedder = self._lent.enter_context(self.loaded.scratch(len(stream), op_offload=False)), len(stream)
             self._lent.callback(setattr, self, "_unembedder", None)
+        self.loaded.adapters.apply(self._unembedder[0].context, scales)
         return unembed(self._unembedder[0], self.sites, stream)
 
     def free(self) -> None:

@@ -11,6 +11,7 @@ import llama_cpp as lib
 
 from nbkit.decoding.arrays import Array
 from nbkit.engines.llamacpp import native
+from nbkit.engines.llamacpp.adapters import Adapters
 from nbkit.engines.llamacpp.inside.hook import Hook, Watch
 
 _ABORTED = 2
@@ -47,6 +48,7 @@ class Loaded:
     model: Any
     params: Any
     hook: Hook
+    adapters: Adapters
     vocabulary_size: int
     sequence_cells: int
     """The KV cells that a sequence of the engine may use, by which llama.cpp picks LongRoPE's factors."""

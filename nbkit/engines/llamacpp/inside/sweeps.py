@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.captures import EMBEDDING
+from nbkit.decoding.context import scales_of
 from nbkit.decoding.edits import Edit, Sweep, edits_of
 from nbkit.engines.llamacpp import native
 from nbkit.engines.llamacpp.inside.editing import watch_for
@@ -41,6 +42,7 @@ def run_sweep(
     tokens = min(_TOKENS_A_CALL, max(sweep.unchanged, runs * rest, runs + 1))
     sizes = {"n_seq_max": runs + 1, "n_outputs_max": runs + 1}
     with suppress(Cancelled), loaded.scratch(tokens, cells=cells, cancelled=cancelled, **sizes) as scratch:
+        loaded.adapters.apply(scratch.context, scales_of(sweep.context))
         runner = _Runner(scratch, sites, sweep, loaded.window, cancelled)
         runner.feed(range(1), range(sweep.unchanged))
         for patch in sweep.patches:
