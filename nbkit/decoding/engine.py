@@ -129,7 +129,7 @@ class Inspects(Protocol):
     def unembed(self, stream: Floats) -> Sequence[Array]:
         """Rows of the stream, at most two chunks, through the model's own final norm, unembedding, and scale or cap.
 
-        It runs under the adapters of the last feed. Returns their float32 logit rows, which are valid until the next call.
+        It runs under the last feed's adapters. Returns float32 logit rows, which are valid until the next call.
         """
 
     def patched(self, sweep: Sweep, cancelled: Callable[[], bool]) -> Generator[Sequence[Array], None, None]:

@@ -94,7 +94,7 @@ class ModelRegistry:
     def _base(self, source: str, config: ModelConfig) -> AnyModel:
         """An adapter's base: the model that is loaded from there, with these options, or else a new one."""
         asked = {name: value for name, value in vars(config).items() if value != getattr(ModelConfig(), name)}
-        for model in sorted(open_models()[::-1], key=self.is_current, reverse=True):
+        for model in sorted(open_models(), key=self.is_current)[::-1]:
             origin = client_of(model).origin
             if isinstance(model, LLM) and origin and origin.source == source and not client_of(model).parent:
                 own = {**vars(origin.config), "backend": model.info.backend}

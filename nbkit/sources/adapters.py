@@ -56,7 +56,7 @@ class AdapterFiles:
     @cached_property
     def digest(self) -> str:
         """Of all that decides its answers: its weights, its settings, and any tokenizer and template."""
-        beside = [] if self.format == "gguf" else [ADAPTER_CONFIG, *_text_files(os.listdir(self.weights.parent))]
+        beside = [] if self.format == "gguf" else [ADAPTER_CONFIG, *_text_files(_names_in(self.weights.parent))]
         files = [self.weights, *(self.weights.with_name(name) for name in beside)]
         digest, done, total = hashlib.sha256(), 0, sum(path.stat().st_size for path in files)
         for path in files:
@@ -141,8 +141,10 @@ def _files_of(source: Source) -> AdapterFiles:
     inner = (source.variant or "").strip("/")
     if source.path is not None and inner:
         return _files_of(Source(source.name, path=source.path / inner))
-    listed = source.repo.files_if_known() or source.repo.cached_files() or source.repo.files() if source.repo else None
-    listed = sorted(os.listdir(source.path or "")) if listed is None else listed
+    if repo := source.repo:
+        listed = repo.files_if_known() or repo.cached_files() or repo.files()
+    else:
+        listed = _names_in(source.path or Path())
     prefix = f"{inner}/" * bool(inner)
     names = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
     address = str(source.path or source.name)
@@ -178,6 +180,10 @@ def _only_gguf(source: Source, listed: list[str], wanted: str) -> str:
 
 def _is_mlx(settings: dict[str, Any]) -> bool:
     return "peft_type" not in settings and bool(settings.keys() & {"lora_parameters", "fine_tune_type"})
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in folder.iterdir())
 
 
 def _text_files(names: list[str]) -> list[str]:

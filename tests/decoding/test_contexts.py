@@ -19,11 +19,14 @@ from nbkit.models.base import client_of
 from nbkit.models.inside.variants import variant_of
 from nbkit.models.stream import wait_for
 from nbkit.plugin import Backend, Step
+from nbkit.sources.adapters import AdapterFiles
 from tests.support.scripted import LayeredEngine, gated, hashing
 
 STEERED = (Steering(1, np.ones(4, np.float32).tobytes()),)
 ABLATED = (HeadsOff(frozenset([(0, 1)])),)
-CONTEXTS = [(), STEERED, ABLATED, (Adapter(Path("lora")),), (Adapter(Path("lora"), 0.5),), STEERED + ABLATED]
+LORA = AdapterFiles("lora", "lora", None, "gguf", Path("lora"), {})
+ADAPTED = [(Adapter(digest, scale, LORA, LORA.weights),) for digest, scale in (("a", 1.0), ("a", 0.5), ("b", 1.0))]
+CONTEXTS = [(), STEERED, ABLATED, *ADAPTED, STEERED + ABLATED]
 LAYERS = (0, 2)
 GREEDY = {"temperature": 0, "max_tokens": 6}
 

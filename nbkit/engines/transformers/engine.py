@@ -138,7 +138,7 @@ class TransformersEngine:
         for adapter in adapters_of(context):
             self._adapters = self._adapters or Adapters(self._loaded.model, self.info.name)
             with self._running():
-                self._adapters.load(adapter, lambda: self._run_unnumbered([[0, 0]]))
+                self._adapters.load(adapter, lambda: self._run_unnumbered([[20, 21]]))
         with self._running(scales_of(context)):
             pass  # adapters that cannot be stacked are refused
 

@@ -61,7 +61,8 @@ def _support(spec: EngineSpec) -> AdapterSupport:
         else:
             why = f"it runs a fixed graph of the weights. {MERGE.rstrip('.')}"
         raise InputError(
-            f"The {spec.name} backend cannot apply an adapter: {why}; or use the backend transformers, llama_cpp or mlx."
+            f"The {spec.name} backend cannot apply an adapter: {why}. "
+            "Or use the backend transformers, llama_cpp or mlx."
         )
     return spec.adapters
 
