@@ -463,19 +463,19 @@ def test_gpt2_converts_in_spite_of_its_stale_buffers(tokenizer, tmp_path, prefix
 @pytest.mark.parametrize(
     ("settings", "cure"),
     [
-        ({"peft_type": "LORA", "r": 8}, "merge_and_unload"),
+        ({"peft_type": "IA3"}, "merge_and_unload"),
         ({"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 4}, "cannot be merged"),
         ({"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 4}, "cannot be merged"),
     ],
 )
-def test_an_adapter_is_refused_on_every_engine_before_any_weights_are_fetched(hub, folder, settings, cure, with_base):
+def test_other_adapters_than_lora_are_refused_before_any_weights_are_fetched(hub, folder, settings, cure, with_base):
     if not with_base:
         (folder / "model.safetensors").unlink()
         (folder / "config.json").unlink()
     (folder / "adapter_config.json").write_text(json.dumps({**settings, "base_model_name_or_path": "org/base"}))
     safetensors.torch.save_file({"prompt_embeddings": torch.ones(4, 64)}, folder / "adapter_model.safetensors")
     hub.repos["org/m"] = files_of(folder)
-    message = f"PEFT adapter .{settings['peft_type']}.*{cure}.*{'beside it' if with_base else 'org/base'}"
+    message = f"PEFT adapter .{settings['peft_type']}.*{cure}"
     for source in (folder, "org/m"):
         for options in [{}, {"task": "embed"}, *({"backend": name, "task": "generate"} for name in ENGINES)]:
             with pytest.raises(NbkitError, match=message):

@@ -39,7 +39,7 @@ def with_peft(base, *adapters, scale=1.0, merge=True):
             model = peft.PeftModel.from_pretrained(model, adapter)
             for layer in model.modules():
                 if isinstance(layer, peft.tuners.lora.LoraLayer):
-                    layer.scale_layer(scale)
+                    layer.scaling["default"] *= scale
             model = model.merge_and_unload() if merge else model
     return model.eval()
 

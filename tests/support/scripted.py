@@ -9,6 +9,7 @@ import numpy as np
 from nbkit import LLM, ModelConfig, ModelInfo
 from nbkit.decoding.arrays import NumpyOps
 from nbkit.decoding.captures import Anatomy
+from nbkit.decoding.context import scales_of
 from nbkit.engines.engine_runner import EngineRunner
 
 END = 256
@@ -151,12 +152,16 @@ class LayeredEngine(ScriptedEngine):
         """After the last of the stored tokens."""
         return np.random.default_rng([layer, *stored]).normal(size=cls.WIDTH)
 
+    def keep_adapters(self, digests):
+        pass
+
     def prepare(self, context):
         self.threads.add(threading.get_ident())
         self.prepared.append(context)
 
     def feed(self, feeds):
         assert self.mixes_contexts or len({feed.context for feed in feeds}) == 1
+        assert len({scales_of(feed.context) for feed in feeds}) == 1
         return super().feed(feeds)
 
     def _rows(self, feed):

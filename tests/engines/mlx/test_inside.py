@@ -3,7 +3,6 @@
 import json
 import threading
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +11,6 @@ from mlx_lm.models import llama
 
 import nbkit
 from nbkit.core.errors import InputError
-from nbkit.decoding.context import Adapter
 from nbkit.decoding.edits import Edit, Sweep
 from nbkit.engines.mlx import attention
 from nbkit.engines.mlx.engine import MlxEngine
@@ -137,11 +135,6 @@ def test_unembedding_runs_no_block(llm, monkeypatch):
     stream, expected = llm.activations(prompt(6)).residual[-1], llm.lens(prompt(6)).top_ids[-1, :, 0].tolist()
     monkeypatch.setattr(llama.TransformerBlock, "__call__", None)
     assert on_engine(llm, lambda engine: [mx.argmax(row).item() for row in engine.unembed(stream)]) == expected
-
-
-def test_an_adapter_is_refused(llm):
-    with pytest.raises(InputError, match="takes no adapters"):
-        client_of(llm).engine_runner().with_context((Adapter(Path("lora")),))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -199,8 +200,11 @@ class TestKinds:
     @pytest.mark.heavy
     def test_gpt2_stores_its_weights_the_other_way_round(self, tmp_path):
         words = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-        for part in (tiny.random_model("dropout", words), words):
+        model = tiny.random_model("dropout", words)
+        model.config.architectures, model.config.n_ctx = [type(model).__name__], model.config.n_positions
+        for part in (model.config, words):
             part.save_pretrained(tmp_path)
+        safetensors.torch.save_model(model.transformer, tmp_path / "model.safetensors")  # as on the hub, for MLX
         merged = with_peft(tmp_path, adapter := save_adapter(tmp_path, tmp_path / "lora"))
         for options in OPTIONS.values():
             with nbkit.load(adapter, **options) as tuned:
