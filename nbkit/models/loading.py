@@ -129,6 +129,8 @@ def _load(source: Any, tokenizer: Any, config: ModelConfig) -> Any:
     found = registry.source_for(source, tokenizer, task, config)
     task = task or registry.task_of(found, config)
     spec = registry.choose(found, task, config)
+    if "url" in spec.sources and found.path and found.path.is_dir():  # a server that nbkit starts reads it unseen
+        found.refuse_adapter(next(found.listings()))
     origin = Origin(source, found, spec, kept)
     model = _open(spec, task, found, config)
     client_of(model).origin = origin

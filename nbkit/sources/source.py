@@ -141,7 +141,7 @@ class Source:
         else:
             assert self.path is not None
             folder = self.path
-            self._refuse_adapter(names := [entry.name for entry in folder.iterdir()])
+            self.refuse_adapter(names := [entry.name for entry in folder.iterdir()])
             required_files.check_folder(folder)
             self._require_weights(names)
             self._check_template(folder)
@@ -156,7 +156,7 @@ class Source:
             if (snapshot := repo.snapshot()) and not lacking:
                 return self._offline_snapshot(repo, snapshot)
             listed = repo.files(lacking)
-        self._refuse_adapter(listed)
+        self.refuse_adapter(listed)
         self._require_weights(listed)
         folder, fetched = repo.snapshot(), None
         while (wanted := required_files.model_files(listed, folder, self.trust_remote_code)) != fetched:
@@ -181,7 +181,7 @@ class Source:
 
     def _offline_snapshot(self, repo: HubRepo, snapshot: Path) -> Path:
         """A snapshot that looks whole, though the hub cannot be asked to confirm it."""
-        self._refuse_adapter(repo.cached_files())
+        self.refuse_adapter(repo.cached_files())
         if doubtful := self._needed(required_files.probably_missing(snapshot, repo.is_absent)):
             raise LoadError(
                 f"The cache has no {' or '.join(doubtful)} of {repo.repo_id}, and the hub cannot be asked whether the "
@@ -200,7 +200,7 @@ class Source:
             "If it is a base model, '{{ messages[0].content }}' is one that continues the text."
         )
 
-    def _refuse_adapter(self, names: list[str]) -> None:
+    def refuse_adapter(self, names: list[str]) -> None:
         if required_files.is_adapter(names) and not self.without_adapter:
             message = f"{self.name} holds an adapter, not a whole model. Load it with nbkit.load, or merge it first."
             raise HoldsAdapterError(message, has_model="config.json" in names and has_weights(names))

@@ -13,9 +13,11 @@ import numpy as np
 
 from nbkit.core.errors import InputError, LoadError
 from nbkit.engines.adapters import misfit, unreachable
+from nbkit.engines.converting import ConverterError
 from nbkit.engines.llamacpp import inspection
 from nbkit.engines.llamacpp.convert import convert_lora
-from nbkit.engines.llamacpp.header import Q8_0, Header, read_header
+from nbkit.engines.llamacpp.files import pick
+from nbkit.engines.llamacpp.header import FLOATS, Q8_0, Header, read_header
 from nbkit.engines.llamacpp.run_converter import query_scale
 from nbkit.sources import adapter_base, conversions
 from nbkit.sources.adapter_base import EMBEDDING, FINAL_NORM, SAMPLED, Identity
@@ -48,7 +50,14 @@ _SIZES = {
 def adapter_gguf(files: AdapterFiles, model: Path, folder: Path | None, name: str) -> Path:
     """`model` is the base's GGUF file, and `folder` what it was converted from, if that is known."""
     base = read_header(model)
-    path = files.weights if files.format == "gguf" else _converted(files, base, folder)
+    for shard in pick([each.name for each in model.parent.iterdir()], model.name.lower())[1:]:
+        base.tensors.update(read_header(model.with_name(shard)).tensors)
+    try:
+        path = files.weights if files.format == "gguf" else _converted(files, base, folder)
+    except ConverterError as error:
+        if unknown := re.search("Can not map tensor '(.*?)'", str(error)):
+            raise misfit(files.name, name, f"on llama_cpp, the model has no {unknown[1]}") from None
+        raise
     _check(files.name, read_header(path), base, name)
     if reason := inspection.adapter_failure(model, path):
         if re.search("file bounds|from file", reason):
@@ -139,10 +148,12 @@ def _check(adapter: str, own: Header, base: Header, model: str) -> None:
     for name, stored in own.tensors.items():
         weight, _, side = name.rpartition(".")
         # llama.cpp skips norms. A tied head has the embedding's name, and so would get its pair, which aborts.
-        tied = "output.weight" not in base.tensors and "split.count" not in base.values
+        tied = "output.weight" not in base.tensors
         if side not in ("lora_a", "lora_b") or (tied and weight in (_TABLE, "output.weight")):
             raise unreachable(adapter, name.removesuffix(".lora_a").removesuffix(".lora_b"), "llama_cpp")
+        if stored.kind not in (*FLOATS, Q8_0) or not (stored.shape and all(stored.shape)):
+            raise LoadError(f"{name} of {adapter} is empty, or neither floats nor Q8_0. Convert the adapter again.")
         if side == "lora_b" and (down := own.tensors.get(f"{weight}.lora_a")) and weight in base.tensors:
-            experts, ranks = base.tensors[weight].shape[:-2], (down.shape[-1 if weight == _TABLE else -2 :][0],)
-            if (stored.shape[:-2], down.shape[:-2], stored.shape[-1:]) != (experts, experts, ranks):
+            experts, rank = base.tensors[weight].shape[:-2], down.shape[-1:] if weight == _TABLE else stored.shape[-1:]
+            if (stored.shape[:-2], down.shape[:-2], stored.shape[-1:]) != (experts, experts, rank):
                 raise misfit(adapter, model, f"its pair for {weight} has the shapes {down.shape} and {stored.shape}")

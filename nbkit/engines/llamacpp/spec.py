@@ -66,9 +66,8 @@ def converted(source: Source, config: ModelConfig) -> Path:
 
 def _adapter(adapter: AdapterFiles, source: Source, config: ModelConfig) -> Path:
     ready = ready_file(source, quant := wanted_quant(source, config), with_projector=False)
-    return adapter_files.adapter_gguf(
-        adapter, ready or convert(source, quant), None if ready else source.folder, source.name
-    )
+    model, folder = ready or convert(source, quant), None if ready else source.folder
+    return adapter_files.adapter_gguf(adapter, model, folder, Path(source.name).name)
 
 
 def _identity(source: Source, config: ModelConfig) -> Identity:
