@@ -22,6 +22,7 @@ def load_model(cell: Cell) -> None:
     """Load a model and make it the current one. Running the line again reuses the model.
 
     SOURCE is a hub id, repo:Q4_K_M, a folder, a .gguf file, a server's URL, or a variable that holds one or a model.
+    A LoRA adapter's folder or hub id gives its base with the adapter, and shares a base that is loaded already.
     Options with no SOURCE change the current model: %model --quant q8_0 moves it to the engine that has q8_0.
     Alone, %model lists the loaded models and the engines that are installed.
     """

@@ -32,7 +32,7 @@ _FORMAT = re.compile(
     r"(?<![a-z\d])(i?q\d(_(k|nl|\d|x*[sml]))*|ud|i1|imat(rix)?|b?fp?(16|32)|(mx|nv)?fp[48]|int[48]|nf4|w\da\d+|\d[-_]?bits?"
     r"|gguf|ggml|mlx|awq|gptq|bnb|dwq|unsloth|quantized|dynamic|hf|base|pt|\d{5}-of-\d{5})(?![a-z\d])"
 )
-_SIZE = re.compile(r"\d[bm](?![a-z\d])|gpt2")
+_SIZE = re.compile(r"\d[bm](?![a-z\d])")
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,9 @@ class Identity:
 
 
 def identity_of(source: Source) -> Identity:
-    """Of a folder of weights. Only a model in memory may have been trained since it got its name."""
-    if source.model is not None:
-        return Identity([source.name])
-    return Identity([source.name], source.repo is not None, _samples(source.folder))
+    """Of a folder of weights. A model in memory is taken for the one that it was loaded from."""
+    folder = source.folder if source.model is None else local_folder(source.name)
+    return Identity([source.name], source.repo is not None, _samples(folder) if folder else {})
 
 
 def locate(named: str | None, files: AdapterFiles) -> str | None:
@@ -79,14 +78,13 @@ def mismatch(named: str, base: str | None, loaded: Identity) -> str | None:
     shared = [name for name in loaded.samples if name in theirs]
     if differing := [name for name in shared if not _alike(theirs[name], loaded, name)]:
         return f"their weights differ, as in {differing[0]}"
-    if set(shared) - {FINAL_NORM}:
+    if set(shared) - _ROLES.keys():  # a fine-tune may leave those two nearly as they were
         return None
     wanted, names = base or named, list(filter(None, loaded.names))
     if any(_same_name(wanted, name) for name in names):
         return None
     published = loaded.published and base is not None and "/" in base and not Path(base).is_absolute()
-    telling = _SIZE.search(_stem(wanted)) and any(_SIZE.search(_stem(name)) for name in names)
-    return "their names differ" if published or telling else None
+    return "their names differ" if published or any(_are_kin(wanted, name) for name in names) else None
 
 
 def _on_this_machine(named: str, adapter: Path) -> Path | None:
@@ -121,6 +119,13 @@ def _alike(expected: Floats, loaded: Identity, name: str) -> bool:
 
 def _stem(name: str) -> str:
     return re.split(r"[/\\]", name.rstrip("/\\"))[-1].partition(":")[0].lower()
+
+
+def _are_kin(one: str, other: str) -> bool:
+    """Whether both are like a model's official name, with its family and size, and not somebody's nickname for it."""
+    stems = [_FORMAT.sub("", _stem(name)) for name in (one, other)]
+    families = [set(re.findall(r"[a-z]{3,}", stem)) - {"instruct", "chat", "model"} for stem in stems]
+    return all(map(_SIZE.search, stems)) and not families[0].isdisjoint(families[1])
 
 
 def _same_name(one: str, other: str) -> bool:

@@ -16,7 +16,7 @@ from nbkit.core.errors import InputError, LoadError
 from nbkit.sources import required_files
 from nbkit.sources.required_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nbkit.sources.source import Source, find_source, on_disk
-from nbkit.sources.tensors import TensorFile
+from nbkit.sources.tensors import TensorFile, Unpickle
 from nbkit.sources.weights import read_settings
 
 Format = Literal["peft", "mlx", "gguf"]
@@ -44,10 +44,11 @@ class AdapterFiles:
     format: Format
     weights: Path
     settings: dict[str, Any]
+    unpickle: Unpickle | None = None
 
     def tensors(self) -> TensorFile:
         """Not kept, since that of a pickle holds all of its weights."""
-        return TensorFile(self.weights)
+        return TensorFile(self.weights, self.unpickle)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbkit.core import interrupts
 from nbkit.core.errors import LoadError
 from nbkit.sources.weights import refuse_pointer
 
 Floats: TypeAlias = NDArray[np.float32]
+Unpickle: TypeAlias = Callable[[Path], dict[str, Any]]
+"""Gives the tensors in one of PyTorch's files."""
 _STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -29,13 +31,13 @@ def read_floats(path: Path, offset: int, count: int, kind: str) -> Floats:
 class TensorFile:
     """A safetensors file, or one of PyTorch's. `shapes` has its tensors of floats, and `others` names the rest."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, unpickle: Unpickle | None = None) -> None:
         refuse_pointer(path)
         self._path = path
         self._entries: dict[str, Any] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         try:
-            self._read_header() if path.suffix == ".safetensors" else self._unpickle()
+            self._unpickle(unpickle) if unpickle and path.suffix == ".bin" else self._read_header()
         except Exception as error:
             reason = str(error).partition("\n")[0][:200]
             raise LoadError(f"{path} is truncated or damaged ({reason}). Save or download it again.") from None
@@ -62,8 +64,6 @@ class TensorFile:
             name: tuple(each["shape"]) for name, each in self._entries.items() if each["dtype"] in _STORED_AS
         }
 
-    def _unpickle(self) -> None:
-        with interrupts.held():
-            import torch
-        self._entries = torch.load(self._path, "cpu", weights_only=True)
+    def _unpickle(self, unpickle: Unpickle) -> None:
+        self._entries = unpickle(self._path)
         self.shapes = {name: tuple(each.shape) for name, each in self._entries.items() if each.is_floating_point()}

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from nbkit.core import checks
+from nbkit.core import checks, interrupts
 from nbkit.core.errors import InputError, LoadError
 from nbkit.decoding.context import Adapter, Context, adapters_of
 from nbkit.engines.adapters import AdapterSupport
@@ -31,7 +34,7 @@ def with_adapter(llm: Language, source: object, scale: object, revision: object,
 
 
 def adapted(llm: Language, files: AdapterFiles, scale: float, *, check_base: bool) -> Language:
-    origin, client = _origin(llm), client_of(llm)
+    origin, client, files = _origin(llm), client_of(llm), replace(files, unpickle=_unpickle)
     support, runner = support_for(origin.spec, files), client.engine_runner()
     if check_base:
         _require_own_base(files, support, origin)
@@ -65,6 +68,12 @@ def _support(spec: EngineSpec) -> AdapterSupport:
             "Or use the backend transformers, llama_cpp or mlx."
         )
     return spec.adapters
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    with interrupts.held():  # an interrupt would break the import of torch for good
+        from nbkit.engines.transformers.tensor_files import unpickle
+    return unpickle(path)
 
 
 def _origin(llm: Language) -> Origin:
