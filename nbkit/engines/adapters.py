@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,7 +26,7 @@ class AdapterSupport:
         replaces_weights: Whether an adapter may bring its own embedding.
     """
 
-    formats: Collection[Format]
+    formats: tuple[Format, ...]
     packages: Mapping[str, str] = field(default_factory=dict)
     convert: Callable[[AdapterFiles, Source, ModelConfig], Path] = lambda files, source, config: files.weights
     identify: Callable[[Source, ModelConfig], Identity] = lambda source, config: identity_of(source)

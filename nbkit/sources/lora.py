@@ -58,8 +58,8 @@ def read_lora(files: AdapterFiles, backend: str) -> Lora:
         modules.setdefault(match["module"], {})[match["part"]] = tensors.read(name)
     lora = Lora()
     for module, parts in modules.items():
-        if own := {name: parts.pop(name) for name in ("weight", "bias") if name in parts}:
-            lora.replaced[module] = own
+        if own := parts.keys() & {"weight", "bias"}:
+            lora.replaced[module] = {name: parts.pop(name) for name in sorted(own)}
         try:
             pair = _pair(module, parts, files.settings) if parts else None
         except (LookupError, TypeError, ValueError, ArithmeticError, re.error) as error:

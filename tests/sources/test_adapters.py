@@ -5,11 +5,17 @@ import pytest
 import nbkit
 from nbkit import NbkitError
 from nbkit.sources.adapter_base import Identity, mismatch
-from tests.sources.test_fetching import files_of, hub  # noqa: F401
 from tests.support.adapters import gap, save_adapter, with_peft
+from tests.support.hub import as_the_hub, files_of
 
 
-def test_from_the_hub(hub, tiny_folder, tiny_tokenizer, tmp_path):  # noqa: F811
+@pytest.fixture
+def hub(tmp_path):
+    with as_the_hub({}, tmp_path / "hub") as stand_in:
+        yield stand_in
+
+
+def test_from_the_hub(hub, tiny_folder, tiny_tokenizer, tmp_path):
     files = files_of(save_adapter(tiny_folder, tmp_path / "lora"))
     files["adapter_config.json"] = files["adapter_config.json"].replace(str(tiny_folder).encode(), b"org/base")
     hub.repos["org/base"] = files_of(tiny_folder)

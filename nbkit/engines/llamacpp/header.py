@@ -66,7 +66,7 @@ class _Reader:
     def header(self, path: Path) -> Header:
         _, n_tensors, n_values = self._numbers("IQQ")
         values = {self._text(): self._value(*self._numbers("I")) for _ in range(n_values)}
-        listed = [(self._text(), self._shape(), *self._numbers("IQ")) for _ in range(n_tensors)]
+        listed: list[Any] = [(self._text(), self._shape(), *self._numbers("IQ")) for _ in range(n_tensors)]
         data = self._file.tell() + -self._file.tell() % values.get("general.alignment", 32)
         return Header(path, values, {name: Stored(shape, kind, data + at) for name, shape, kind, at in listed})
 

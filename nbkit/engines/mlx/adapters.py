@@ -9,7 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx import nn
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.context import Adapter, Scales
@@ -22,7 +24,7 @@ from nbkit.sources.tensors import Floats
 
 _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")  # which MLX and transformers nest differently
 _HEAD = "lm_head"
-_LINEAR, _EMBEDDING = (nn.Linear, nn.QuantizedLinear), (nn.Embedding, nn.QuantizedEmbedding)
+_LINEAR, _EMBEDDING = (Linear, QuantizedLinear), (Embedding, QuantizedEmbedding)
 
 
 class _Part(NamedTuple):
@@ -144,10 +146,10 @@ class Adapters:
         if not given:
             return None
         if table and "weight" in given:
-            replacement = nn.Embedding(1, 1) if looks_up else nn.Linear(1, 1, bias=False)
+            replacement: Any = Embedding(1, 1) if looks_up else Linear(1, 1, bias=False)
             given = {name: module[name] for name in ("bias",) if name in module} | given
         else:
-            replacement = type(module).__new__(type(module))
+            replacement = dict.__new__(type(module))
             vars(replacement).update(vars(module))
             given = {**module, **given}
         dict.update(replacement, given)

@@ -116,7 +116,7 @@ class Adapters:
             wrapped = peft.PeftModel(twin, config, _NAME)  # which keeps an adapter in float32
             before = dict(twin.named_parameters(remove_duplicate=False))
             fresh = [name for name in before if f".{_NAME}" in name]
-            result = peft.set_peft_model_state_dict(wrapped, tensors, _NAME, low_cpu_mem_usage=True)
+            result: Any = peft.set_peft_model_state_dict(wrapped, tensors, _NAME, low_cpu_mem_usage=True)
         except (ValueError, RuntimeError, KeyError, TypeError, AttributeError, IndexError) as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
             reason = short_name(next((line for line in lines if "size mismatch" in line), lines[0]))

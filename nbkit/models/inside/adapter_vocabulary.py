@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from nbkit.core import interrupts
 from nbkit.core.errors import InputError, LoadError, NbkitError, detached
@@ -37,8 +37,7 @@ def own_vocabulary(
     if files.format == "gguf" or not weights.has_tokenizer(folder):
         if size > base.size:
             raise LoadError(f"The adapter {files.name} has rows for new tokens. Save its tokenizer in its folder too.")
-        template = _template_in(files)
-        return _WithTemplate(base, template) if template not in (None, "", base.chat_template) else None  # type: ignore[arg-type]
+        return _with_template(base, _template_in(files))
     tokenizer = _tokenizer_of(files, trust_remote_code)
     own = TokenizerVocabulary(tokenizer, size, base.end_ids)
     own.chat_template = own.chat_template or base.chat_template
@@ -64,11 +63,11 @@ def own_vocabulary(
     )
     if new or size > base.size or not same_ends or _opening(own) != _opening(base):
         return own
-    return (
-        _WithTemplate(base, own.chat_template)
-        if own.chat_template and own.chat_template != base.chat_template
-        else None
-    )
+    return _with_template(base, own.chat_template)
+
+
+def _with_template(base: Vocabulary, template: str | None) -> Vocabulary | None:
+    return cast(Vocabulary, _WithTemplate(base, template)) if template and template != base.chat_template else None
 
 
 def _opening(vocabulary: Vocabulary) -> int:
