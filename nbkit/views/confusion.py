@@ -35,7 +35,7 @@ def confusion_view(result: Confusion) -> View:
             title = f"{flat(str(index.names[0]), 40)}: {group_name(index[start][0])}"
             title += f", {counted(int(part.to_numpy().sum()), 'row')}"
             table, plain = _matrix(part, _MOST_IN_GRID)
-            html.append(markup.fold(escape(title), table, "margin-top:8px", is_open=len(starts) <= 4))
+            html.append(markup.fold(escape(title), table, "margin-top:8px", is_open=len(starts) <= 2))
             text.append(f"{title}\n{plain}")
         facts.append(f"the first {_MOST_GROUPS} of " * (len(starts) > _MOST_GROUPS) + counted(len(starts), "group"))
     return report(html, text, footer_of(result.model, facts))
@@ -45,7 +45,8 @@ def _matrix(matrix: Any, most: int) -> tuple[str, str]:
     """The counts beside the classes' figures, or under them on a narrow page."""
     parts = [_grid(matrix) if len(matrix) <= _MOST_IN_GRID else _pairs(matrix), _figures(class_figures(matrix), most)]
     box = "<div style='display:inline-block;vertical-align:top;max-width:100%;margin-right:{}px'>{}</div>".format
-    return box(24, parts[0][0]) + box(0, parts[1][0]), "\n\n".join(filter(None, (text for _, text in parts)))
+    html = f"<div>{box(24, parts[0][0])}{box(0, parts[1][0])}</div>"
+    return html, "\n\n".join(filter(None, (text for _, text in parts)))
 
 
 def _grid(matrix: Any) -> tuple[str, str]:

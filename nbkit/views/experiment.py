@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,19 +22,21 @@ from nbkit.views.verdicts import Difference, run_name, verdict
 
 _MOST_RUNS, _MOST_FLIP_TABLES, _MOST_NOTES = 30, 6, 12
 _MOST_FLIPS, _FEWEST_FLIPS = 30, 8
+_CELL = f"{CELL};padding-right:14px"
 
 
 @view_of(Experiment)
 def experiment_view(result: Experiment) -> View:
     summary, reference = result.summary, result[result.reference]
     others = _differences(result)
-    sentence, remarks = verdict(result.reference, summary["score"].iloc[0], others), list(_remarks(result, others))
-    if len(remarks) > _MOST_NOTES:
+    sentence = partial(verdict, result.reference, summary["score"].iloc[0], others)
+    remarks = list(_remarks(result, others))
+    if len(remarks) > _MOST_NOTES + 1:
         remarks[_MOST_NOTES:] = [f"And {len(remarks) - _MOST_NOTES} more remarks. Each run's own view has its figures."]
     table, plain = _runs(result, others)
-    lead = block(f"<b style='font-weight:600'>{escape(sentence)}</b>", f"{SANS};font-size:16px;line-height:1.4")
+    lead = block(sentence(lambda name: f"<b>{escape(run_name(name))}</b>"), f"{SANS};font-size:16px;line-height:1.4")
     html = [lead, f"<div style='margin:10px 0 8px'>{table}</div>", markup.notes(remarks)]
-    text = [sentence, plain, "\n".join(remarks)]
+    text = [sentence(run_name), plain, "\n".join(remarks)]
     if reference.grouped_by is not None and others:
         table, plain = _groups(result.by(reference.grouped_by))
         html += [heading(f"By {escape(flat(reference.grouped_by, 40))}"), table]
@@ -58,18 +61,29 @@ def _differences(result: Experiment) -> dict[str, Difference]:
 def _runs(result: Experiment, others: dict[str, Difference]) -> tuple[str, str]:
     timed, span = any(run.time_s is not None for run in result.runs.values()), _span(list(others.values()))
     html = [list(map(quiet, ["run", "score", *["difference, in points", "finding"] * bool(others), *["time"] * timed]))]
+    shared = _shared_facts(result)
     text = [["run", "score", "baseline", "difference", "95% interval", "rows", "", "finding", "time" * timed]]
     for name, run in list(result.runs.items())[:_MOST_RUNS]:
         score, baseline = markup.number(run.score, ".1%"), markup.number(run.baseline, ".1%")
         under = _small(f"baseline {baseline}", f"color:{ORANGE};opacity:1" * _no_better(run)) * (baseline != "–")
         time = "–" * timed if run.time_s is None else markup.seconds(run.time_s)
-        model = [flat(run.model.name, 60), flat(run.model.engine, 120)] if run.model else []
+        model = [fact for fact in _model_facts(run) if fact not in shared]
         compared, words = [quiet("reference"), ""] * bool(others), ["reference", "", "", "", ""]
         if found := others.get(name):
             compared, words = _compared(found, span), _words(found)
         html.append([named(run_name(name), *model), f"<b>{score}</b> {under}", *compared, *[_whole(time)] * timed])
         text.append([flat(name, 30), score, baseline, *words, time])
-    return markup.table(html, cell=CELL), markup.aligned(text)
+    return markup.table(html, cell=_CELL), markup.aligned(text)
+
+
+def _model_facts(run: Evaluation) -> list[str]:
+    return [flat(run.model.name, 60), flat(run.model.engine, 120)] if run.model else []
+
+
+def _shared_facts(result: Experiment) -> list[str]:
+    """What is true of every run's model is said once, in the footer."""
+    facts = list(map(_model_facts, result.runs.values()))
+    return [fact for fact in facts[0] if all(fact in each for each in facts)]
 
 
 def _groups(table: Any) -> tuple[str, str]:
@@ -86,7 +100,7 @@ def _groups(table: Any) -> tuple[str, str]:
         html.append([named(group_name(label), *about), scores, *_compared(found[at], span)])
         text.append([", ".join([group_name(label), *about[:-1]]), scores, *_words(found[at])])
     rest = [f"These are {len(places)} of {len(found):,} comparisons. by() has them all."] * (len(found) > len(places))
-    return markup.table(html, cell=CELL) + markup.notes(rest), "\n".join([markup.aligned(text), *rest])
+    return markup.table(html, cell=_CELL) + markup.notes(rest), "\n".join([markup.aligned(text), *rest])
 
 
 def _compared(found: Difference, span: tuple[float, float]) -> list[str]:
@@ -95,7 +109,8 @@ def _compared(found: Difference, span: tuple[float, float]) -> list[str]:
     bar = error_bar(found.delta, found.low, found.high, found.colour, mark=0, span=span)
     finding = f"<b style='color:{found.colour}'>{found.finding}</b>" if found.real else found.finding
     figures = f"<div><b>{found.size}</b> {quiet(found.interval and f'({found.interval})')}</div>"
-    return [f"{bar} {figures}", f"{finding} {_small(f'{found.tally}, {_whole(escape(found.chance))}')}"]
+    evidence = ", ".join(_whole(escape(each)) for each in (*found.tally.split(", "), found.chance))
+    return [f"{bar} {figures}", f"{finding} {_small(evidence)}"]
 
 
 def _words(found: Difference) -> list[str]:
@@ -126,7 +141,7 @@ def _remarks(result: Experiment, others: dict[str, Difference]) -> Iterator[str]
     yield from result.notes
     first, reference = run_name(result.reference), result[result.reference]
     if weak := [name for name, run in result.runs.items() if _no_better(run)]:
-        names = "No run does" if len(weak) == len(result) else flat(", ".join(weak), 200) + ": no"
+        names = f"{flat(', '.join(weak), 200)} {'does' if len(weak) == 1 else 'do'} no"
         yield f"{names} better than always answering “{flat(commonest_reference(result[weak[0]]) or '', 24)}”."
     for name, run in result.runs.items():
         if run.stop_reason in (StopReason.USER, StopReason.ERROR):
@@ -168,6 +183,7 @@ def _footer(result: Experiment, others: dict[str, Difference]) -> str:
     runs, compared = list(result.runs.values()), sum(bool(each.rows) for each in others.values())
     binary = all(np.isin(rows_of(run)["score"].dropna(), (0, 1)).all() for run in runs)
     facts = [
+        *_shared_facts(result),
         runs[0].metric,
         counted(runs[0].total_rows, "row"),
         len(runs) > _MOST_RUNS and f"the first {_MOST_RUNS} of {len(runs):,} runs",

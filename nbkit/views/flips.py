@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -41,20 +40,21 @@ def flips_table(experiment: Experiment, name: str, most: int) -> tuple[str, str]
     given = max(40 if row["pictures"] else len(row["text"]) for row, _ in flips)
     said = max(len(graded_rows.answer(each)) for both in flips for each in both)
     expected = max(len(graded_rows.expected(row)) for row, _ in flips)
-    needs = [min(60, max(22, need)) for need in (given, said, said, expected)]
+    needs = [min(60, max(30, need)) for need in (given, said, said, expected)]
     widths = ["9%", *(f"{91 * need // sum(needs)}%" for need in needs)]
     return graded_rows.folded_table(map(escape, head), html, widths), markup.aligned(text[: graded_rows.OPEN_ROWS + 1])
 
 
 def _flips(experiment: Experiment, name: str, most: int) -> list[tuple[Any, Any]]:
-    """Losses and wins in turn, the largest first. Among equals, those whose pictures and options were kept."""
+    """Losses and wins mixed in their true proportion, the largest first. Among equals, those whose pictures and options were kept."""
     first, second = experiment[experiment.reference], experiment[name]
     (ours, theirs, _), deltas = paired_rows(experiment)[name]
     kept, also_kept = view_details(first)[0], view_details(second)[0]
     order = np.lexsort((~(np.isin(ours, list(kept)) | np.isin(theirs, list(also_kept))), -np.abs(deltas)))
-    sides = (order[sign * deltas[order] > 0][:most].tolist() for sign in (-1, 1))
+    sides = [order[sign * deltas[order] > 0] for sign in (-1, 1)]
+    turns = sorted((rank / len(side), pair) for side in sides for rank, pair in enumerate(side[:most]))
     flips = []
-    for pair in [each for turn in zip_longest(*sides) for each in turn if each is not None][:most]:
+    for _, pair in turns[:most]:
         at, other_at = int(ours[pair]), int(theirs[pair])
         given = kept.get(at) or also_kept.get(other_at) or _glimpse(first, at)
         flips.append((_row(first, at, given), _row(second, other_at, given)))

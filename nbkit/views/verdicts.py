@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbkit.results.paired_tests import ALPHA
@@ -79,25 +79,27 @@ def run_name(name: str) -> str:
     return flat(name, 60) or "(blank)"
 
 
-def verdict(reference: str, score: float, others: dict[str, Difference]) -> str:
-    """One sentence. `score` is the reference's."""
-    first, compared = run_name(reference), {run_name(name): each for name, each in others.items() if each.rows}
+def verdict(reference: str, score: float, others: dict[str, Difference], written: Callable[[str], str]) -> str:
+    """One sentence. `score` is the reference's, and `written` sets a run's name as text or as HTML."""
+    first, compared = written(reference), {name: each for name, each in others.items() if each.rows}
     if not compared:
         start = f"{first} has no scored row" if math.isnan(score) else f"{first} scores {share(score)}"
         return f"{start}, and {'no other run has scored the same rows' if others else 'is the only run'}."
     if len(compared) == 1:
-        return _of_two(first, *next(iter(compared.items())))
+        return next(_of_two(first, written(name), each) for name, each in compared.items())
     ranked = sorted(compared, key=lambda name: -abs(compared[name].delta))
     if not any(each.real for each in compared.values()):
         start, needed = f"No run is clearly better or worse than {first}", compared[ranked[0]].rows_needed
         return (
-            f"{start}; about {needed:,} rows would settle {ranked[0]}, the furthest from it." if needed else f"{start}."
+            start
+            + f"; about {needed:,} rows would settle {written(ranked[0])}, the furthest from it" * bool(needed)
+            + "."
         )
     clauses: list[str] = []
     for finding in ("better", "worse"):
-        if names := [name for name in ranked if compared[name].finding == finding]:
+        if names := [written(name) for name in ranked if compared[name].finding == finding]:
             clauses.append(f"{_are(names)} {finding}" + f" than {first}" * (not clauses))
-    if unclear := [name for name in ranked if not compared[name].real]:
+    if unclear := [written(name) for name in ranked if not compared[name].real]:
         clauses.append(f"{_are(unclear)} not clearly different")
     return "; ".join(clauses) + "."
 
