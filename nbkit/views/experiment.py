@@ -21,7 +21,7 @@ from nbkit.views.report_parts import heading, named, quiet, report
 from nbkit.views.verdicts import Difference, run_name, verdict
 
 _MOST_RUNS, _MOST_FLIP_TABLES, _MOST_NOTES = 30, 6, 12
-_MOST_FLIPS, _FEWEST_FLIPS = 30, 8
+_MOST_FLIPS, _FEWEST_FLIPS = 30, 12
 _CELL = f"{CELL};padding-right:14px"
 
 
@@ -36,7 +36,7 @@ def experiment_view(result: Experiment) -> View:
     table, plain = _runs(result, others)
     lead = block(sentence(lambda name: f"<b>{escape(run_name(name))}</b>"), f"{SANS};font-size:16px;line-height:1.4")
     html = [lead, f"<div style='margin:10px 0 8px'>{table}</div>", markup.notes(remarks)]
-    text = [sentence(run_name), plain, "\n".join(remarks)]
+    text = [sentence(lambda name: f"“{run_name(name)}”"), plain, "\n".join(remarks)]
     if reference.grouped_by is not None and others:
         table, plain = _groups(result.by(reference.grouped_by))
         html += [heading(f"By {escape(flat(reference.grouped_by, 40))}"), table]
@@ -48,7 +48,6 @@ def experiment_view(result: Experiment) -> View:
         most, count = max(_FEWEST_FLIPS, _MOST_FLIPS // len(flipped)), others[name].wins + others[name].losses
         title = f"{counted(count, 'row')} flipped between {run_name(result.reference)} and {run_name(name)}"
         table, plain = flips_table(result, name, most)
-        table += markup.notes([f"These are {most} of them. flips({run_name(name)!r}) has them all."] * (count > most))
         html.append(markup.fold(escape(title), table, "margin-top:4px") if place else heading(escape(title)) + table)
         text.append("" if place else f"{title}\n{plain}")
     return report(html, text, _footer(result, others))

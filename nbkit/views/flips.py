@@ -42,11 +42,14 @@ def flips_table(experiment: Experiment, name: str, most: int) -> tuple[str, str]
     expected = max(len(graded_rows.expected(row)) for row, _ in flips)
     needs = [min(60, max(30, need)) for need in (given, said, said, expected)]
     widths = ["9%", *(f"{91 * need // sum(needs)}%" for need in needs)]
-    return graded_rows.folded_table(map(escape, head), html, widths), markup.aligned(text[: graded_rows.OPEN_ROWS + 1])
+    count = np.count_nonzero(paired_rows(experiment)[name].deltas)
+    others = f"flips({flat(name, 60)!r}) has all {count:,}" * (count > len(flips))
+    table = graded_rows.folded_table(map(escape, head), html, widths, escape(others))
+    return table, markup.aligned(text[: graded_rows.OPEN_ROWS + 1])
 
 
 def _flips(experiment: Experiment, name: str, most: int) -> list[tuple[Any, Any]]:
-    """Losses and wins mixed in their true proportion, the largest first. Among equals, those whose pictures and options were kept."""
+    """Losses and wins in their true proportion: the largest first, then those whose pictures and options were kept."""
     first, second = experiment[experiment.reference], experiment[name]
     (ours, theirs, _), deltas = paired_rows(experiment)[name]
     kept, also_kept = view_details(first)[0], view_details(second)[0]

@@ -19,10 +19,11 @@ CELL = f"vertical-align:top;padding:6px 8px 6px 0;line-height:1.45;border-top:1p
 _PROMPT_CHARS, _ANSWER_CHARS = 420, 200
 
 
-def folded_table(head: Iterable[str], lines: Sequence[list[str]], widths: Sequence[str]) -> str:
-    """The first lines, and the rest in a fold."""
+def folded_table(head: Iterable[str], lines: Sequence[list[str]], widths: Sequence[str], others: str = "") -> str:
+    """The first lines, and the rest in a fold. `others` says where to find any that are left out."""
     first, rest = [list(map(quiet, head)), *lines[:OPEN_ROWS]], lines[OPEN_ROWS:]
-    more = markup.fold(f"{len(rest)} more", markup.table(rest, cell=CELL, widths=widths)) if rest else ""
+    summary = f"{len(rest)} more" + f" ({others})" * bool(others)
+    more = markup.fold(summary, markup.table(rest, cell=CELL, widths=widths)) if rest else ""
     return markup.table(first, cell=CELL, widths=widths) + more
 
 

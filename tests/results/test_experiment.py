@@ -38,7 +38,7 @@ def right(*counts, rows=100):
 
 
 def sentence(experiment):
-    return draw(experiment).text.partition("\n")[0]
+    return draw(experiment).text.partition("\n")[0].replace("“", "").replace("”", "")
 
 
 def test_the_summary_and_the_flips():
