@@ -141,7 +141,8 @@ def _identifying(first: Evaluation, second: Evaluation) -> dict[str, Any]:
             break
         for name in (name for name in rest if is_numeric_dtype(ours[name]) == numeric):
             codes = _codes(ours[name], theirs[name])
-            if np.ptp(codes[:size]) or np.ptp(codes[size:]):  # a constant, such as the model's name, is about the run
+            # What is the same in all of a run's rows, such as the model's name, is about the run.
+            if len(codes) == 2 or np.ptp(codes[:size]) or np.ptp(codes[size:]):
                 columns[name] = codes
     return columns
 

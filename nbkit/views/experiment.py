@@ -18,7 +18,7 @@ from nbkit.views.flips import flips_table
 from nbkit.views.graded_rows import CELL, SHOWN_GROUPS, flat, group_name, share
 from nbkit.views.markup import BLUE, GREY, ORANGE, QUIET, SANS, View, block, counted, escape
 from nbkit.views.report_parts import heading, named, quiet, report
-from nbkit.views.verdicts import Difference, run_name, verdict
+from nbkit.views.verdicts import Difference, listed, run_name, verdict
 
 _MOST_RUNS, _MOST_FLIP_TABLES, _MOST_NOTES = 30, 6, 12
 _MOST_FLIPS, _FEWEST_FLIPS = 30, 12
@@ -89,7 +89,7 @@ def _groups(table: Any) -> tuple[str, str]:
     """Of many groups, those that differ most surely are shown."""
     found = Difference.each(table)
     places = sorted(np.argsort(table["p_uncorrected"].to_numpy(), kind="stable")[:SHOWN_GROUPS].tolist())
-    span, several = _span([found[at] for at in places]), len(table.index.unique("run")) > 1
+    span, several = _span([found[at] for at in places]), len(table.index.levels[0]) > 1
     head = [flat(str(table.index.names[1]), 24), "score"]
     html = [[quiet(escape(name)) for name in (*head, "difference, in points", "finding")]]
     text = [[*head, "difference", "95% interval", "rows", "", "finding"]]
@@ -140,7 +140,7 @@ def _remarks(result: Experiment, others: dict[str, Difference]) -> Iterator[str]
     yield from result.notes
     first, reference = run_name(result.reference), result[result.reference]
     if weak := [name for name, run in result.runs.items() if _no_better(run)]:
-        names = f"{flat(', '.join(weak), 200)} {'does' if len(weak) == 1 else 'do'} no"
+        names = f"{listed(list(map(run_name, weak)))} {'does' if len(weak) == 1 else 'do'} no"
         yield f"{names} better than always answering “{flat(commonest_reference(result[weak[0]]) or '', 24)}”."
     for name, run in result.runs.items():
         if run.stop_reason in (StopReason.USER, StopReason.ERROR):

@@ -42,7 +42,7 @@ def flips_table(experiment: Experiment, name: str, most: int) -> tuple[str, str]
     expected = max(len(graded_rows.expected(row)) for row, _ in flips)
     needs = [min(60, max(30, need)) for need in (given, said, said, expected)]
     widths = ["9%", *(f"{91 * need // sum(needs)}%" for need in needs)]
-    count = np.count_nonzero(paired_rows(experiment)[name].deltas)
+    count = int(np.count_nonzero(paired_rows(experiment)[name].deltas))
     others = f"flips({flat(name, 60)!r}) has all {count:,}" * (count > len(flips))
     table = graded_rows.folded_table(map(escape, head), html, widths, escape(others))
     return table, markup.aligned(text[: graded_rows.OPEN_ROWS + 1])

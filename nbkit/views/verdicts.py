@@ -116,7 +116,11 @@ def _of_two(first: str, name: str, found: Difference) -> str:
     return f"{name} scores the same as {first} on {'each of ' * (found.rows > 1)}{rows}."
 
 
-def _are(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     if len(names) > _MOST_NAMED:
         names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
-    return f"{names[0]} is" if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]} are"
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _are(names: Sequence[str]) -> str:
+    return f"{listed(names)} {'is' if len(names) == 1 else 'are'}"

@@ -93,6 +93,7 @@ def test_a_run_on_part_of_the_rows_is_compared_on_that_part():
     [
         (OLD[:10], NEW[10:].reset_index(drop=True), "share no row: in row 0, question is 'q0' and 'q10'"),
         (OLD[:10], NEW[10:], "share no row"),
+        (OLD[:1], NEW[1:2].reset_index(drop=True), "share no row"),
         (OLD.assign(reply=OLD["output"]), NEW.assign(reply=NEW["output"]), "the same question differ in reply"),
         (OLD, NEW.assign(answer=["y"] * 19 + ["n"]), r"references in 1 of 20 rows: row 19 has \['y'\] and \['n'\]"),
         (OLD.assign(question=["a", "b"] * 10), NEW.assign(question=["b", "a"] * 10), "cannot be matched"),
