@@ -63,6 +63,7 @@ def rows_needed(deltas: Any, comparisons: int) -> int | None:
     level, power = NormalDist().inv_cdf(1 - ALPHA / comparisons / 2), NormalDist().inv_cdf(POWER)
     rows = ((level * math.sqrt(np.mean(deltas**2)) + power * float(deltas.std())) / mean) ** 2
     sizes = np.abs(deltas[deltas != 0])
-    rows = min(max(rows + float(sizes.min()) / mean, len(deltas) + 1), 1e15)
+    fewest = math.floor(math.log2(2 * comparisons / ALPHA)) + 1  # with fewer that differ, no split passes the test
+    rows = min(max(rows + float(sizes.min()) / mean, fewest * len(deltas) / len(sizes), len(deltas) + 1), 1e15)
     step = 10 ** max(0, int(math.log10(rows)) - 1)
     return int(math.ceil(rows / step) * step)

@@ -90,3 +90,8 @@ def test_a_million_rows_take_little_memory_and_agree_with_the_normal_limit():
     assert peak < 150e6
     assert p_value == pytest.approx(limit.pvalue, abs=0.015)
     assert interval == pytest.approx(tuple(limit.confidence_interval()), abs=2e-5)
+
+
+def test_the_rows_needed_are_enough_for_the_exact_test():
+    assert paired_tests.rows_needed(np.ones(4), 1) == 6
+    assert scipy.stats.binomtest(0, 6).pvalue < 0.05 < scipy.stats.binomtest(0, 5).pvalue
