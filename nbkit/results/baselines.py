@@ -27,7 +27,8 @@ _MOST_SPELLINGS = 1000
 def distinct_references(references: Iterable[Sequence[Any]]) -> tuple[Any, list[Sequence[Any]]]:
     """For each row the number of its list of references, and those lists."""
     numbers: dict[object, int] = {}
-    lists, codes = [], []
+    lists: list[Sequence[Any]] = []
+    codes = []
     for each in references:
         try:
             code = numbers.setdefault(tuple(each), len(numbers))

@@ -128,14 +128,14 @@ def classified(rows: pd.DataFrame, known: Baselines, letters: Sequence[str | Non
     if not len(scored := np.flatnonzero(~np.isnan(scores))):
         raise InputError("No row was scored, so there is nothing to count. See the error column of to_frame().")
     classes = _Classes(known, np.unique(known.codes[scored]).tolist())
-    outputs = rows["output"].tolist() if letters is None else letters
-    pairs = []
+    outputs: Sequence[Any] = rows["output"].tolist() if letters is None else letters
+    pairs: list[tuple[str, str]] = []
     for at, fails in zip(scored.tolist(), rows["error"].notna().to_numpy()[scored], strict=True):
         said = outputs[at] if isinstance(outputs[at], str) else ""
         expected, accepted = classes.of_list[known.codes[at]]
         named = classes.named_by(said)
         if scores[at] >= _RIGHT:
-            pairs.append((named, named) if named in accepted else (expected, expected))
+            pairs.append((named, named) if named is not None and named in accepted else (expected, expected))
         else:
             pairs.append(
                 (expected, FAILED if fails else OTHER if named == expected else named or said.strip() or OTHER)

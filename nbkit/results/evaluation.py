@@ -431,7 +431,9 @@ def column_of(evaluation: Evaluation, name: object, keyword: str) -> pd.Series[A
     if not isinstance(name, (str, int)):
         checks.refuse(keyword, "the name of a column", name)
     rows = rows_of(evaluation)
-    levels = {str(each): rows.index.get_level_values(each).to_series() for each in rows.index.names if each is not None}
+    levels = {
+        str(each): rows.index.get_level_values(at).to_series() for at, each in enumerate(rows.index.names) if each
+    }
     own = {each: rows[each] for each in rows.columns if each not in ("references", "value", "tool_calls")}
     if str(name) not in (found := levels | own | input_columns(evaluation)):
         kept = ", ".join(list(input_columns(evaluation))[:20])[:400]
