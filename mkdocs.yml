@@ -71,6 +71,7 @@ nav:
           - control-tokens.md
       - Measure a model:
           - evaluating.md
+          - experiments.md
           - metrics.md
           - perplexity.md
           - bench.md

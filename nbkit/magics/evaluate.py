@@ -94,7 +94,7 @@ def evaluate(cell: Cell) -> None:
             grid.run(checkpoint and placeholders.fill(checkpoint, variables))
         finally:
             with interrupts.held():
-                if (result := kind.last) is not earlier:
+                if (result := kind.last) is not None and result is not earlier:
                     cell.keep("_evaluation", result)
                     cell.show(draw(replace(result, notes=(*cell.hints, *result.notes))))
 

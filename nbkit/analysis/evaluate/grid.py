@@ -106,7 +106,7 @@ class Grid:
             if self.compares:
                 return self._run_all(file)
             with self._contenders[""].open() as llm:
-                return self._tasks[""].run(llm, file and RunCheckpoint(file))
+                return self._tasks[""].run(llm, RunCheckpoint(file) if file else None)
 
     def _run_all(self, file: Checkpoint | None) -> Experiment:
         runs: dict[str, Evaluation] = {}
@@ -128,7 +128,7 @@ class Grid:
 
     def _add(self, runs: dict[str, Evaluation], name: str, task: Task, llm: LLM, file: Checkpoint | None) -> None:
         with _naming(name), _labelled(f"{name}, run {len(runs) + 1} of {self._count}"):
-            task.run(llm, file and RunCheckpoint(file, name), lambda evaluation: runs.update({name: evaluation}))
+            task.run(llm, RunCheckpoint(file, name) if file else None, lambda result: runs.update({name: result}))
 
 
 def _run_name(model: str, prompt: str) -> str:
