@@ -13,8 +13,9 @@ from nbkit.core import checks, files, progress
 from nbkit.core.errors import InputError
 from nbkit.core.machine import size_text
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.corpus import tokenized
+from nbkit.decoding.corpus import Corpus, tokenized
 from nbkit.decoding.jobs import ScoringJob
+from nbkit.decoding.prompts import PromptEncoder
 from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.models.partial import keeping
@@ -25,10 +26,17 @@ from nbkit.views.live import passing_progress
 
 _MAX_FILE_BYTES = 4 * checks.MAX_TEXT_CHARS + 4
 _QUIET_S = 0.5
+_METHODS = ("sliding", "llama.cpp")
+_LLAMA_WINDOW = 512
 
 
 def perplexity(
-    llm: LLM, text: str | os.PathLike[str], *, window: int | None = None, stride: int | None = None
+    llm: LLM,
+    text: str | os.PathLike[str],
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    method: str = "sliding",
 ) -> Perplexity:
     """Measure a model's perplexity on a text of any length, in sliding windows.
 
@@ -41,6 +49,8 @@ def perplexity(
         window: The tokens read at a time. By default, the model's context length.
         stride: The tokens from the start of one window to that of the next. By default the window; a smaller one gives
             each token more context, and takes longer.
+        method: With `"llama.cpp"`, the tokens that `llama-perplexity` scores: the second half of each whole window.
+            `window` is then its `-c`, by default 512, and there is no `stride`.
 
     Returns:
         The perplexity, with each token's logprob.
@@ -55,7 +65,12 @@ def perplexity(
         checks.refuse("llm", "a language model from nbkit.load", llm)
     runner = client_of(llm).runner()
     longest = runner.max_scored_tokens()
-    window = longest if window is None else checks.whole("window", window, 2)
+    if method not in _METHODS:
+        checks.refuse("method", " or ".join(map(repr, _METHODS)), method)
+    halves = method == "llama.cpp"
+    if halves and stride is not None:
+        raise InputError("llama.cpp's windows do not overlap. Leave out stride, or method.")
+    window = (_LLAMA_WINDOW if halves else longest) if window is None else checks.whole("window", window, 2 + halves)
     if window > longest:
         raise InputError(
             f"window is {window:,}, and this model scores {longest:,} tokens at a time. "
@@ -63,18 +78,26 @@ def perplexity(
         )
     stride = window if stride is None else checks.whole("stride", stride, 1, window)
     content, started = _content(text), time.perf_counter()
+    content = content.removesuffix("\n") if halves else content  # as llama.cpp reads a file
     assert runner.encoder is not None
     with passing_progress():
         corpus = tokenized(content, runner.encoder)
     if (total := len(corpus.ids)) < 2:
         raise InputError("The text has fewer than two tokens, and the first is never scored. Give a longer one.")
+    if halves and total < window:
+        raise InputError(
+            f"The text has {total:,} tokens, and llama.cpp scores only whole windows of {window:,}. Lower window."
+        )
+    remarks = _llama_notes(corpus, runner.encoder) if halves else []
+    if corpus.opening and total > window and not halves:
+        remarks.append("Only the first window begins with the tokenizer's start token.")
     tally = _Tally(total)
 
     def result(reason: StopReason) -> Perplexity:
         notes = [
             isinstance(text, str) and _names_a_file(text) and "This is the name of a file. To score it, pass a Path.",
             not corpus.text.endswith(content) and "The tokenizer changed or dropped characters.",
-            corpus.opening > 0 and total > window and "Only the first window begins with the tokenizer's start token.",
+            *remarks,
         ]
         return Perplexity(
             text=corpus.text,
@@ -90,8 +113,11 @@ def perplexity(
         )
 
     with keeping(result, lambda last: setattr(Perplexity, "last", last), show=True) as kept, passing_progress():
-        for start, first, end in _windows(total, window, stride):
-            tally.wait_for(runner.start_scoring_ids(corpus.ids[start:end].tolist(), first - start), first)
+        for start, first, end in _second_halves(total, window) if halves else _windows(total, window, stride):
+            ids = corpus.ids[start:end].tolist()
+            if halves and corpus.opening:
+                ids[0] = corpus.ids[0]  # the start token takes the place of the window's first
+            tally.wait_for(runner.start_scoring_ids(ids, first - start), first)
     return kept.result
 
 
@@ -154,6 +180,22 @@ def _windows(total: int, window: int, stride: int) -> Iterator[tuple[int, int, i
             return
         yield start, first, end
         done = end
+
+
+def _second_halves(total: int, window: int) -> Iterator[tuple[int, int, int]]:
+    """Like `_windows`, as llama-perplexity makes them. Its first logits are those after the middle token."""
+    for start in range(0, total - window + 1, window):
+        yield start, start + window // 2 + 1, start + window
+
+
+def _llama_notes(corpus: Corpus, encoder: PromptEncoder) -> list[str]:
+    notes = ["Scored as llama-perplexity does: the second half of each whole window."]
+    if spelt := encoder.vocabulary.special_ids().intersection(corpus.ids[corpus.opening :]).difference(encoder.closing):
+        notes.append(
+            f"The text has {encoder.decode([min(spelt)])}, which is one special token here and plain text to "
+            "llama-perplexity. Take it out, for the two to agree."
+        )
+    return notes
 
 
 def _content(text: object) -> str:
