@@ -4,7 +4,19 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import attribution, decode, fields, footprint, growth, inside, interrupting, mapping, reuse, samples
+from benchmarks import (
+    attribution,
+    decode,
+    fields,
+    footprint,
+    growth,
+    inside,
+    interrupting,
+    lm_tasks,
+    mapping,
+    reuse,
+    samples,
+)
 from nbkit.analysis.bench.environment import hardware, versions
 
 MEASURES = {
@@ -24,6 +36,7 @@ MEASURES = {
         attribution.attribution,
         samples.samples,
         fields.options,
+        lm_tasks.lm_eval,
         *growth.MEASURES,
     ]
 }

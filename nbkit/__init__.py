@@ -10,6 +10,7 @@ from nbkit.analysis.bench.api import bench
 from nbkit.analysis.compare import compare
 from nbkit.analysis.evaluate.api import evaluate
 from nbkit.analysis.evaluate.grade import grade
+from nbkit.analysis.harness.api import as_lm_eval
 from nbkit.analysis.perplexity import perplexity
 from nbkit.core.audio import Audio
 from nbkit.core.calls.tool_call import ToolCall
@@ -98,6 +99,7 @@ __all__ = [
     "Token",
     "ToolCall",
     "Transcriber",
+    "as_lm_eval",
     "bench",
     "compare",
     "convert",

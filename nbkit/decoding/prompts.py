@@ -57,9 +57,9 @@ class PromptEncoder(TextEncoder):
     ) -> None:
         super().__init__(vocabulary, n_ctx)
         self._media = media
-        self._template_source = chat_template or vocabulary.chat_template
+        self.template_source = chat_template or vocabulary.chat_template
         self._tool_source = None if chat_template else getattr(vocabulary, "tool_template", None)
-        self.has_template = bool(self._template_source)
+        self.has_template = bool(self.template_source)
 
     def tokenize(self, text: str) -> list[int]:
         return self._opened(self._cut(text, self._forged_tool_tags(text))[1])
@@ -268,7 +268,7 @@ class PromptEncoder(TextEncoder):
 
     @cached_property
     def _jinja(self) -> ChatTemplate:
-        source, special_tokens = self._template_source or "", self.vocabulary.special_tokens
+        source, special_tokens = self.template_source or "", self.vocabulary.special_tokens
         return ChatTemplate(source, special_tokens, self._has_token, self._tool_source)
 
     @property

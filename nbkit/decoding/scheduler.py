@@ -20,6 +20,8 @@ from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, Packs
 from nbkit.decoding.jobs import Job
 from nbkit.decoding.logprobs import NotFiniteError
 from nbkit.decoding.multimodal import tile_at
+from nbkit.decoding.packing import ReadsTrees
+from nbkit.decoding.prompt_tree import TreePrompt
 from nbkit.decoding.sequences import CaptureSequence, TokenSequence
 from nbkit.decoding.shared_prompt import SharedPrompt
 from nbkit.decoding.slots import Regime, Slot
@@ -165,7 +167,9 @@ class Scheduler:
             if self._running and len(self._waiting[0].ids) - spared > room:
                 return None
             sequence = self._waiting.popleft()
-            if holder := self._holder(sequence, [*sorted(self._free, key=_number), *self._running.values()]):
+            if isinstance(sequence.given, TreePrompt):
+                self._admit_from_tree(sequence, sequence.given)
+            elif holder := self._holder(sequence, [*sorted(self._free, key=_number), *self._running.values()]):
                 self._fork(sequence, holder)
             else:
                 self._admit(sequence)
@@ -192,6 +196,18 @@ class Scheduler:
             with _ending_on_error(sequence):
                 sequence.take(prompt.logits, prompt.length - 1, None)
         self._make_room()
+
+    def _admit_from_tree(self, sequence: TokenSequence, prompt: TreePrompt) -> None:
+        """Admit it with all but its last token read, so that it joins the next batch of decoding."""
+        slot, job, sequence.given = min(self._free, key=_number), sequence.job, None
+        self._place(sequence, slot, slot, 0)
+        self._make_room()
+        try:
+            if prompt.tree.load(prompt.branch, cast(ReadsTrees, self.engine), slot.number, sequence.context, job):
+                slot.tokens = sequence.ids[:-1]
+                sequence.fed = sequence.n_prefill = job.prefilled = len(slot.tokens)
+        except Exception as error:
+            self._fail([sequence], error)
 
     def _admit(self, sequence: TokenSequence) -> None:
         """Give it a slot, and the longest cached prefix that it may use: that slot's own, or a running one's."""

@@ -50,6 +50,8 @@ class TokenSequence:
     """For one of several samples."""
     leader: TokenSequence | None = None
     """The sample that reads the prompt for it, until it is first admitted."""
+    given: object = None
+    """The prompt as it was given, which may be a `TreePrompt`, until it is first admitted."""
 
     def __init__(self, job: Job, ids: Sequence[int], first_row: int) -> None:
         self.job = job

@@ -26,10 +26,12 @@ from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_ch
 from nbkit.decoding.context import Context, adapters_of
 from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
 from nbkit.decoding.edits import Sweep
-from nbkit.decoding.engine import AppliesContexts, Engine, Inspects, Vocabulary
+from nbkit.decoding.engine import AppliesContexts, Engine, Inspects, Rescales, Vocabulary
 from nbkit.decoding.fields import FieldSequence
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
+from nbkit.decoding.likelihoods import Continuation, LikelihoodJob, LikelihoodSequence, by_length
 from nbkit.decoding.multimodal import Attachments, MediaCache, MediaProcessor, tile_at
+from nbkit.decoding.packing import ReadsTrees, read_packed
 from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, require_room
 from nbkit.decoding.rules import Rules, Suppression
 from nbkit.decoding.scheduler import Scheduler
@@ -137,7 +139,9 @@ class EngineRunner(Runner):
 
     def start_generating(self, prompt: Prompt, config: GenerationConfig) -> GenerationJob:
         encoded = self._encoded(prompt, config := self._with_detail(prompt, config))
-        self._submit(sequence := self._generating(prompt, encoded, config), encoded.note)
+        sequence = self._generating(prompt, encoded, config)
+        sequence.given = prompt
+        self._submit(sequence, encoded.note)
         return sequence.job
 
     def start_samples(self, prompt: Prompt, config: GenerationConfig, seeds: Sequence[int]) -> list[GenerationJob]:
@@ -220,6 +224,29 @@ class EngineRunner(Runner):
     def start_scoring_with_logits(self, ids: list[int], first: int, *, resumes: bool) -> ScoringJob:
         """Like `start_scoring_ids`, and the job's `rows` get each token's whole row of logits."""
         return self._score(ScoringJob(self.info, 5), plan_ids(ids, first), keep_logits=True, resumes=resumes)
+
+    def tree_limits(self) -> tuple[int, int]:
+        """The engine's `tree_cells` and its `short_context`, or 0 for one that it lacks."""
+
+        def limits(engine: Engine) -> tuple[int, int]:
+            short = engine.short_context if isinstance(engine, Rescales) else None
+            return engine.tree_cells() if isinstance(engine, ReadsTrees) else 0, short or 0
+
+        return self._owner.call(lambda scheduler: limits(scheduler.engine))
+
+    def plan_likelihoods(self, continuations: Sequence[Continuation]) -> list[tuple[LikelihoodJob, Callable[[], None]]]:
+        """Jobs that score them all, each with the call that starts it. LongRoPE's long sequences are kept apart."""
+
+        def start(job: LikelihoodJob, packs: bool) -> None:
+            if packs:
+                self._start(job, lambda it: it.add_task(job, read_packed(job, cast(ReadsTrees, it.engine), context)))
+            else:
+                self._submit(LikelihoodSequence(job, self.model))
+
+        context, (cells, short) = self.context, self.tree_limits()
+        groups = by_length(continuations, [cells, short, self.max_scored_tokens()])
+        jobs = {limit: LikelihoodJob(self.info, group) for limit, group in groups.items()}
+        return [(job, partial(start, job, limit == cells)) for limit, job in jobs.items()]
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids that an answer to this prompt would follow, with its media."""

@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,7 +20,9 @@ from nbkit.decoding.captures import Anatomy, Floats
 from nbkit.decoding.context import Context, HeadsOff, Scales, adapters_of, edits_in, scales_of
 from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import Feed, Vocabulary
+from nbkit.decoding.likelihoods import Likelihood
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
+from nbkit.decoding.packing import Pass
 from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, sequence_limits
 from nbkit.engines.transformers import kv_cache
 from nbkit.engines.transformers.adapters import Adapters
@@ -33,6 +35,7 @@ from nbkit.engines.transformers.rotary import long_factors
 from nbkit.engines.transformers.sweeps import CancelledError, SweepRunner
 from nbkit.engines.transformers.tile_inputs import TileInputs
 from nbkit.engines.transformers.tokenizer import TokenizerVocabulary
+from nbkit.engines.transformers.trees import TreeReader, path_of
 from nbkit.engines.transformers.weight_layout import weight_bytes
 from nbkit.sources.positions import short_context
 from nbkit.sources.source import Source
@@ -67,6 +70,7 @@ class TransformersEngine:
         self._prefill_threads = config.n_threads_batch or self._loaded.threads
         self._lock = _locks.setdefault(inner, threading.Lock())
         self._found: Inside | None = None
+        self._tree_cells: int | None = None
         self._recorded: dict[int, list[torch.Tensor]] = {}  # by layer, from each pass of the last feed
         self._adapters: Adapters | None = None
         self._fed_under: Scales = ()
@@ -174,6 +178,22 @@ class TransformersEngine:
                     rows = self._rows(runner.logits(patch))
                 yield rows
 
+    def tree_cells(self) -> int:
+        if self._tree_cells is None:
+            with self._running():
+                longest = min(self.n_ctx, self.short_context or self.n_ctx)
+                self._tree_cells = self._trees().cells(longest) if self._can_batch else 0
+        return self._tree_cells
+
+    def read_pass(self, each: Pass, cache: Any, context: Context) -> tuple[list[Likelihood], Any]:
+        with self._running(scales_of(context)), self._hooked([context]):
+            return self._trees().read(each, cache)
+
+    def copy_path(self, cache: Any, cells: list[int], sequence: int) -> None:
+        with torch.inference_mode():
+            self._caches[sequence] = path_of(cache, cells)
+        self._positions.advance(sequence, len(cells))
+
     def memory_bytes(self) -> int:
         return self._loaded.memory_bytes()
 
@@ -199,6 +219,11 @@ class TransformersEngine:
         if self._found is None:
             self._found = Inside(self._loaded.model, self._run_unnumbered, self.info.name, self.n_ctx)
         return self._found
+
+    def _trees(self) -> TreeReader:
+        run = partial(self._run, threads=self._prefill_threads, long=False)
+        spatial = bool(self._tiles and self._tiles.spatial)
+        return TreeReader(run, self._loaded.model, self._device, self._cache_argument, spatial)
 
     def _hooked(self, contexts: list[Context], capturing: bool = False) -> AbstractContextManager[Taps | None]:
         edited = capturing or any(map(edits_in, contexts))
@@ -294,8 +319,8 @@ class TransformersEngine:
         output = self._run(ids, 0, self._prefill_threads, long, **options)
         return output.logits, output.get(self._cache_argument)
 
-    def _run(self, ids: list[list[int]], rows: int, threads: int, long: bool, **options: Any) -> Any:
-        """Logits are wanted at the last `rows` positions, or with 0 at all."""
+    def _run(self, ids: list[list[int]], rows: int | torch.Tensor, threads: int, long: bool, **options: Any) -> Any:
+        """Logits are wanted at the last `rows` positions, with 0 at all, or at those in a tensor."""
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         if self._trims_logits:

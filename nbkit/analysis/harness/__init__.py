@@ -1,0 +1,1 @@
+"""nbkit's models in EleutherAI's lm-evaluation-harness."""
