@@ -74,6 +74,7 @@ nav:
           - experiments.md
           - metrics.md
           - perplexity.md
+          - lm-eval.md
           - bench.md
       - Work with images, sound and vectors:
           - images.md
