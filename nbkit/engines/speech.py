@@ -15,6 +15,8 @@ class SpeechRequest(NamedTuple):
     """A code from `SpeechEngine.language_code`, or None to detect it."""
     translate: bool
     top_logprobs: int
+    timestamps: bool
+    """Every phrase needs its times."""
 
 
 class Transcription(Protocol):
@@ -37,7 +39,8 @@ class Transcription(Protocol):
 
     def add_pending(self, step: Step) -> None: ...
 
-    def end_phrase(self) -> None: ...
+    def end_phrase(self, times_s: tuple[float, float] | None = None) -> None:
+        """`times_s` are its start and end in the recording, if the model marked them."""
 
     def end_window(self, start_s: float, *, silent: bool, context_full: bool) -> None:
         """Keeps the window's whole phrases, unless it is `silent`, and drops the rest."""

@@ -28,6 +28,7 @@ from nbkit.results.saving import load_as
 from nbkit.results.scored_text import ScoredText
 from nbkit.results.storage import messages_from_json, messages_to_json
 from nbkit.results.stored_arrays import image_from_json, image_to_json
+from nbkit.results.subtitles import Segment, names_subtitles, save_subtitles
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,6 +41,7 @@ _AS_DECLARED: dict[str, Any] = {
     "prompt_ids": list[int] | None,
     "audio": list[Audio],
     "notes": tuple[Description, ...],
+    "segments": list[Segment] | None,
     "choice_probs": dict[str, float] | None,
     "profile": ProfilingData,
     "tokens": list[Token],
@@ -68,6 +70,7 @@ class Generation(ScoredText, format="generation", version=4):
         choice_probs: Under `choices`, the probability of each. Otherwise `None`.
         images: The prompt's images, as PIL images.
         audio: The prompt's sounds.
+        segments: From `transcribe(timestamps=True)`, each phrase as a `Segment`, with its times. Otherwise `None`.
 
     Examples:
         >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
@@ -83,6 +86,7 @@ class Generation(ScoredText, format="generation", version=4):
     choice_probs: dict[str, float] | None = None
     images: list[Image] = field(default_factory=list)
     audio: list[Audio] = field(default_factory=list)
+    segments: list[Segment] | None = None
     _format: ReplyFormat = field(default_factory=ReplyFormat)
     _shares: dict[int, Shares] | None = None
     _messages: list[Message] | None = field(default=None, compare=False)
@@ -237,6 +241,27 @@ class Generation(ScoredText, format="generation", version=4):
             return [each for each in tokens if each.offset < answer.stop]
         return tokens
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as data that `nbkit.open_result` reopens, as a page to send, or as subtitles.
+
+        If it fails, an existing file stays as it was.
+
+        Args:
+            path: The file to write or replace. `.json` is versioned JSON with the whole result, and `.html` is one
+                self-contained page. `.srt` and `.vtt` hold its `segments`. A suffix of another format, such as
+                `.csv`, is refused.
+
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, temperature=0)
+            >>> gen.save("answer.json")
+            >>> nbkit.open_result("answer.json") == gen
+            True
+        """
+        if names_subtitles(path):
+            save_subtitles(path, self.segments)
+        else:
+            super().save(path)
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Generation:
         """Read what `save` wrote, in this release or an earlier one. No model is needed.
@@ -275,7 +300,7 @@ def generation_to_json(gen: Generation) -> dict[str, Any]:
 
 def generation_from_json(data: Mapping[str, Any]) -> Generation:
     """Call it in a `reading` block. What an earlier version lacks has its default."""
-    data = {"audio": [], "choice_probs": None, **data}
+    data = {"audio": [], "segments": None, "choice_probs": None, **data}
     fields = {name: from_json(data[name], kind) for name, kind in _AS_DECLARED.items()}
     prompt, images = from_json(data["prompt"], str), list(map(image_from_json, data.get("images", ())))
     return Generation(

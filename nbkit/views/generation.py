@@ -16,6 +16,7 @@ from nbkit.views.pictures import beside, gallery
 from nbkit.views.report_parts import bar_table, footer, footer_line
 from nbkit.views.scales import Scale, scale_named
 from nbkit.views.tool_calls import calls_view
+from nbkit.views.transcript import segments_view
 
 _MOST_CHOICES = 12
 ENDINGS = {
@@ -40,6 +41,7 @@ def generation_view(
     as_json = form == "json" or (form is None and by is None and generation.config.schema)
     values = json_view(generation, scale) if as_json else None
     form = form or "heatmap"
+    timed = generation.segments and segments_view(generation.segments, tokens, scale if form == "heatmap" else None)
     remarks = [*hints, *generation.notes]
     if form == "heatmap" and tokens and all(token.logprob is None for token in tokens):
         form = "text"
@@ -50,15 +52,15 @@ def generation_view(
         thought = heatmap.tinted(tokens[:split], scale) if form == "heatmap" else formats.as_text(thinking)
         style = f"margin-bottom:8px;padding-left:10px;border-left:3px solid {RULE}"
         body = markup.fold(f"Thinking, {counted(split, 'token')}", thought, style, is_open=not generation.answer)
-    if values:
-        body += values.html
+    if own := timed or values:
+        body += own.html
     elif form == "heatmap":
         body += heatmap.tinted(tokens[split:], scale)
     elif generation.answer or not generation.tool_calls:
         body += _formatted(generation.answer, form, remarks)
     if generation.incomplete and generation.answered:
         remarks.append(f"This answer is incomplete: it ended before its {generation.config.constraint} allowed.")
-    plain = values.text if values else generation.text
+    plain = own.text if own else generation.text
     if generation.tool_calls:
         calls = calls_view(generation, with_legend=form != "heatmap" or scale.name != "probability")
         body += ("" if form == "heatmap" else heatmap.stylesheet()) + calls.html
@@ -73,6 +75,7 @@ def generation_view(
     facts = [
         seed_fact(generation.config),
         generation.images and f"{counted(len(generation.images), 'image')} at {detail} detail",
+        counted(len(generation.segments), "segment") if generation.segments else None,
         profile.generated_tokens is not None and counted(max(profile.generated_tokens, len(tokens)), "token"),
         profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
         profile.decoding_speed is not None and markup.speed(profile.decoding_speed),

@@ -1,5 +1,6 @@
 """Speech from Piper's LJ Speech voice, whose recordings are in the public domain."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -17,9 +18,10 @@ def _voice():
 
 
 @cache
-def spoken(text):
-    """Float samples at `RATE`. With no noise, they are the same every time."""
+def spoken(text, language=None):
+    """Float samples at `RATE`. With no noise, they are the same every time. Another language has an accent."""
     from piper import SynthesisConfig
 
-    chunks = _voice().synthesize(text, SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0))
+    voice = _voice() if language is None else replace(_voice(), config=replace(_voice().config, espeak_voice=language))
+    chunks = voice.synthesize(text, SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0))
     return np.concatenate([chunk.audio_float_array for chunk in chunks])

@@ -71,7 +71,8 @@ class Whisper:
             features = torch.from_numpy(spectrogram(self._extractor, audio.samples, lambda: not output.done))
             windowed = features.shape[1] > size  # then timestamps mark the ends of phrases
             model, hop, seek, end = self._loaded.model, self._extractor.hop_length, 0, None
-            while seek < features.shape[1] and not output.done:
+            frames = features.shape[1] if windowed else max(1, len(audio.samples) // hop)  # without the padding
+            while seek < frames and not output.done:
                 samples = audio.samples[seek * hop : (seek + size) * hop]
                 if seek + size < features.shape[1]:
                     samples = until_late_pause(samples)
@@ -84,7 +85,8 @@ class Whisper:
                     text = b"".join(map(self._vocabulary.piece, prompt)).decode()
                     output.begin(text, prompt, time.perf_counter() - started, windowed=windowed)
                 inaudible = bool(np.abs(samples).max() < _SILENCE)
-                resume, end = self._decode_window(encoded, prompt, seek, inaudible, request.top_logprobs, output)
+                span = range(seek, seek + length)
+                resume, end = self._decode_window(encoded, prompt, span, inaudible, request.top_logprobs, output)
                 seek += min(resume or length, length)
                 output.position_s = min(seek * self._frame_s, audio.duration_s)
             return end
@@ -97,12 +99,12 @@ class Whisper:
                 code = list(self._languages)[int(shares.argmax())]
                 output.notes.append(f"Detected {LANGUAGES.get(code, code).title()} ({float(shares.max()):.0%}).")
             ids += [self._languages[code], self._rules.task_to_id["translate" if request.translate else "transcribe"]]
-        return ids if windowed else [*ids, self._rules.no_timestamps_token_id]
+        return ids if windowed or request.timestamps else [*ids, self._rules.no_timestamps_token_id]
 
     def _decode_window(
-        self, encoded: Any, prompt: list[int], seek: int, inaudible: bool, top_logprobs: int, output: Transcription
+        self, encoded: Any, prompt: list[int], span: range, inaudible: bool, top_logprobs: int, output: Transcription
     ) -> tuple[int | None, Step | None]:
-        """Returns the frame at which to resume, if the window cuts a phrase, and the window's end token."""
+        """Returns the frame of `span` at which to resume, if the window cuts a phrase, and the window's end token."""
         timestamps = prompt[-1] != self._rules.no_timestamps_token_id
         filters = self._filters(len(prompt), timestamps)
         logits, cache = self._logits(encoded, prompt, None)
@@ -124,16 +126,16 @@ class Whisper:
             if not timestamps:
                 output.end_phrase()
             elif self._phrase_ends(ids[-2:]):
-                output.end_phrase()
-                output.position_s = (seek + self._frame(ids[-1])) * self._frame_s
+                output.end_phrase(times_s := self._last_phrase_s(ids[:-1], span))
+                output.position_s = times_s[1]
             if len(prompt) + len(ids) == self._loaded.model.config.max_target_positions:
                 break
             logits, cache = self._logits(encoded, ids[-1:], cache)
         silent = output.maybe_silent and (inaudible or not logprobs or fmean(logprobs) < _MIN_MEAN_LOGPROB)
         resume = self._resume_at(ids) if timestamps and not silent else None
         if resume is None:
-            output.end_phrase()
-        output.end_window(seek * self._frame_s, silent=silent, context_full=end is None and resume is None)
+            output.end_phrase(self._last_phrase_s(ids, span) if timestamps else None)
+        output.end_window(span.start * self._frame_s, silent=silent, context_full=end is None and resume is None)
         return resume, end
 
     def _logits(self, encoded: Any, ids: list[int], cache: Any) -> tuple[torch.Tensor, Any]:
@@ -167,6 +169,13 @@ class Whisper:
 
     def _frame(self, timestamp: int) -> int:
         return (timestamp - self._first_timestamp) * _FRAMES_PER_TIMESTAMP
+
+    def _last_phrase_s(self, ids: list[int], span: range) -> tuple[float, float]:
+        """When the last phrase begins and ends. One that the model left open lasts to the window's end."""
+        marks = [min(span.start + self._frame(each), span.stop) for each in ids if each >= self._first_timestamp]
+        closed = len(marks) > 1 and ids[-1] >= self._first_timestamp
+        start, end = marks[-2:] if closed else (marks[-1] if marks else span.start, span.stop)
+        return start * self._frame_s, end * self._frame_s
 
     def _resume_at(self, ids: list[int]) -> int | None:
         """The frame where the last whole phrase ends, if speech runs on past the window."""

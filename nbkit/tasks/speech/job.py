@@ -14,6 +14,8 @@ from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.jobs import GenerationJob
 from nbkit.results.generation import Generation
 from nbkit.results.profile import ProfilingData
+from nbkit.results.subtitles import Segment
+from nbkit.tasks.speech.timing import fitted
 from nbkit.views.audio import clock
 
 _MAX_LISTED = 5
@@ -23,6 +25,7 @@ _MAX_LISTED = 5
 class SpeechOptions(Options):
     language: str | None = option(None, "The spoken language, as a name or a code. Without it, it is detected.")
     translate: bool = option(False, "Write in English, whatever the spoken language.")
+    timestamps: bool = option(False, "Also give `segments`: each phrase, with its start and end.")
     max_tokens: int = option(100_000, "Stop after this many tokens.", bounds=(1,))
     top_logprobs: int = option(
         GenerationConfig.top_logprobs, "Keep this many alternatives to each token.", bounds=(0, MAX_TOP_LOGPROBS)
@@ -37,10 +40,12 @@ class SpeechJob(GenerationJob):
         super().__init__(model, derive(greedy, max_tokens=options.max_tokens, top_logprobs=options.top_logprobs))
         self.audio = [audio]
         self.position_s = 0.0
+        self.segments: list[Segment] | None = [] if options.timestamps else None
+        """The segments so far. The list only grows."""
         self.maybe_silent = self._windowed = False
         self._silent_windows_s: list[float] = []
         self._open_phrase: list[tuple[Step, float]] = []
-        self._whole_phrases: list[tuple[Step, float]] = []
+        self._whole_phrases: list[tuple[list[tuple[Step, float]], tuple[float, float] | None]] = []
 
     def begin(self, prompt: str, prompt_ids: list[int], prompt_time_s: float, *, windowed: bool) -> None:
         self.prompt, self.prompt_ids, self.prompt_time_s, self._windowed = prompt, prompt_ids, prompt_time_s, windowed
@@ -50,18 +55,29 @@ class SpeechJob(GenerationJob):
             if not self.done:
                 self._open_phrase.append((step, self._tick()))
 
-    def end_phrase(self) -> None:
+    def end_phrase(self, times_s: tuple[float, float] | None = None) -> None:
+        """Where segments are wanted, a phrase that was interrupted has no times, and is dropped."""
         with self._lock:
-            self._whole_phrases += self._open_phrase
+            if self._open_phrase and (times_s or self.segments is None):
+                self._whole_phrases.append((self._open_phrase, times_s))
             self._open_phrase = []
             if self.maybe_silent or self.done:
                 return
-            steps, self._whole_phrases = self._whole_phrases[: self.config.max_tokens - self.count], []
-            for step, time_s in steps:
-                self._detokenizer.add(step if self.count else replace(step, piece=step.piece.lstrip(b" ")), time_s)
+            phrases, self._whole_phrases = self._whole_phrases, []
+            for steps, times in phrases:
+                self._keep(steps[: self.config.max_tokens - self.count], times)
             self._grew.notify_all()
-            if steps and self.count == self.config.max_tokens:
+            if phrases and self.count == self.config.max_tokens:
                 self.finish(StopReason.LENGTH)
+
+    def _keep(self, steps: list[tuple[Step, float]], times_s: tuple[float, float] | None) -> None:
+        first = len(self.tokens)
+        for step, time_s in steps:
+            self._detokenizer.add(step if self.count else replace(step, piece=step.piece.lstrip(b" ")), time_s)
+        text = "".join(token.text for token in self.tokens[first:]).lstrip()
+        if self.segments is not None and times_s and text:
+            offset = self._detokenizer.length - len(text)
+            self.segments.append(Segment(*fitted(self.audio[0], *times_s), text.rstrip(), offset))
 
     def end_window(self, start_s: float, *, silent: bool, context_full: bool) -> None:
         with self._lock:
@@ -88,11 +104,12 @@ class SpeechJob(GenerationJob):
         notes = list(generation.notes)
         if silent := self._silent_windows_s:
             starts = ", ".join(map(clock, silent[:_MAX_LISTED])) + " and later" * (len(silent) > _MAX_LISTED)
-            where = f" in the windows from {starts}" if self._windowed else ""
+            where = f" in the windows from {starts}" if self._windowed or generation.tokens else ""
             notes.append(f"The model hears no speech{where}.")
         if self.stop_reason != StopReason.EOS:
             notes.append("The rest of the recording was not transcribed.")
-        return replace(generation, notes=tuple(notes))
+        segments = None if self.segments is None else list(self.segments)
+        return replace(generation, notes=tuple(notes), segments=segments)
 
     def _profile(self) -> ProfilingData:
         """A real-time factor would flatter a run that ended early, so that one has none."""

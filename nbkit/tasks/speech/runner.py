@@ -24,7 +24,7 @@ class SpeechRunner:
     def start(self, audio: Audio, options: SpeechOptions) -> SpeechJob:
         """Return at once, with a job that fills in."""
         language = self._language_code(options.language, options.translate)
-        request = SpeechRequest(audio, language, options.translate, options.top_logprobs)
+        request = SpeechRequest(audio, language, options.translate, options.top_logprobs, options.timestamps)
         job = SpeechJob(self.info, audio, options)
         job.load_time_s, self._load_time_s = self._load_time_s, None
         self._owner.submit(job, lambda engine: _transcribe(engine, request, job))

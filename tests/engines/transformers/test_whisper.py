@@ -67,6 +67,7 @@ def test_a_sentence_is_transcribed(whisper, said, sentence):
     assert isinstance(whisper, nbkit.Transcriber)
     assert words(said.text) == words(SENTENCE)
     assert said.text.startswith("The")
+    assert said.segments is None
     assert all(said.text[token.offset :].startswith(token.text) for token in said.tokens)
     assert said.prompt == "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
     assert [note.split(" (")[0] for note in said.notes] == ["Detected English"]
@@ -104,6 +105,60 @@ def test_a_long_recording_is_what_transformers_makes_of_it(whisper, own, story):
     assert generation.profile.audio_duration_s == story.duration_s > 40
     assert all(other.text for token in generation.tokens for other in token.top)
     assert list(generation.profile.token_times_s) == sorted(set(generation.profile.token_times_s))
+
+
+def placed(starts_s, total_s, texts=STORY, language=None):
+    """Sentences that begin at known times, over faint noise. Also gives when each begins and ends."""
+    samples, times = np.random.default_rng(0).normal(0, 0.001, int(total_s * RATE)), []
+    for start_s, text in zip(starts_s, texts, strict=False):
+        sound = spoken(text, language)
+        samples[int(start_s * RATE) :][: len(sound)] += sound
+        times.append((start_s, start_s + len(sound) / RATE))
+    return nbkit.open_audio(samples, rate=RATE), times
+
+
+RUSSIAN = ["Доброе утро, как ваши дела?", "Я очень люблю музыку."]
+
+
+@pytest.mark.parametrize(
+    ("recording", "language", "translate", "holds"),
+    [
+        (([0, 4, 8], 12), "en", False, "farmer"),
+        (([0, 7.1, 14.2, 21.3, 28.4, 35.5], 43), "en", False, "hotel"),
+        (([0, 4], 7, RUSSIAN, "ru"), "ru", False, "[а-я]{4}"),
+        (([0, 4], 7, RUSSIAN, "ru"), "ru", True, "^[ -~]+$"),
+    ],
+)
+def test_segments_are_transformers_own(whisper, own, monkeypatch, recording, language, translate, holds):
+    monkeypatch.setattr("nbkit.tasks.speech.timing._SILENCE", 10**6)
+    (model, processor), (audio, _) = own, placed(*recording)
+    whole = {"truncation": False, "padding": "longest"} if audio.duration_s > 30 else {}
+    inputs = processor(
+        np.array(audio.samples), sampling_rate=16_000, return_attention_mask=True, return_tensors="pt", **whole
+    )
+    task = "translate" if translate else "transcribe"
+    made = model.generate(**inputs, return_timestamps=True, return_segments=True, language=language, task=task)
+    heard = whisper.transcribe(audio, language=language, translate=translate, timestamps=True)
+    assert re.search(holds, heard.text)
+    for segment, expected in zip(heard.segments, made["segments"][0], strict=True):
+        assert segment.text == processor.decode(expected["tokens"], skip_special_tokens=True).strip()
+        assert heard.text[segment.offset :].startswith(segment.text)
+        assert segment.start_s == pytest.approx(float(expected["start"]))
+        assert segment.end_s == pytest.approx(min(float(expected["end"]), audio.duration_s))
+
+
+@pytest.mark.parametrize("recording", [([10, 20], 26), ([5, 28.6, 100], 110)])
+def test_segments_are_where_the_speech_is(whisper, recording):
+    audio, times = placed(*recording)
+    segments = whisper.transcribe(audio, language="en", timestamps=True).segments
+    assert np.array([(each.start_s, each.end_s) for each in segments]) == pytest.approx(np.array(times), abs=1)
+    for segment, text in zip(segments, STORY, strict=False):
+        assert Levenshtein.distance(words(segment.text), words(text)) <= 1
+
+
+@pytest.mark.parametrize("count", [100, 32_000])
+def test_silence_has_no_segments(whisper, count):
+    assert whisper.transcribe(np.zeros(count), rate=16_000, language="en", timestamps=True).segments == []
 
 
 def test_a_window_that_only_seemed_silent_keeps_its_whole_phrases(whisper, story, monkeypatch):
