@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 
 from nbkit.core import progress
@@ -64,9 +65,13 @@ def infer(cell: Cell) -> None:
 
 
 def _image(cell: Cell, name: str | None) -> object:
-    variables = cell.variables
-    if name is None or isinstance(variables.get(name), Model):
+    if name is None or isinstance(cell.variables.get(name), Model):
         raise InputError("%infer needs an image, after the model if there is one: %infer [MODEL] photo.jpg")
+    return media_named(name, cell.variables)
+
+
+def media_named(name: str, variables: Mapping[str, object]) -> object:
+    """A variable's value, or else a path or a URL."""
     if name in variables:
         return variables[name]
     if reading.is_url(name) or os.path.exists(user_path(name)):  # noqa: PTH110

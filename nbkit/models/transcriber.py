@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from nbkit.core.options import build
@@ -19,6 +20,7 @@ from nbkit.views.live import LiveOutput, in_kernel
 from nbkit.views.markup import View
 from nbkit.views.scales import SCALES
 from nbkit.views.streaming import StreamingView, progress_view
+from nbkit.views.transcript import latest_segments
 
 _QUIET_S = 1.0  # work shorter than this shows nothing
 
@@ -47,31 +49,21 @@ class Transcriber(Model[Client[SpeechRunner]]):
 
         Returns:
             The text, with each token's probability. `profile.real_time_factor` is the time taken per second of audio.
+            With `timestamps=True`, it has `segments`, and `save` writes `.srt` and `.vtt` files.
 
         Examples:
             >>> gen = transcriber.transcribe("hello.wav", language="English")
             >>> "welcome" in gen.text
             True
         """
-        output, job = LiveOutput(), self._start(audio, rate, options)
-        text = StreamingView(job.model, SCALES["probability"])
+        output = LiveOutput()
 
-        def show() -> None:
-            if job.elapsed() > _QUIET_S and not job.done:
-                views = [progress_view(job.progress()), *([text.of(job.tokens)] if job.tokens else [])]
-                output.update(View("".join(view.html for view in views), "\n".join(view.text for view in views)))
+        def keep(transcript: Generation) -> None:
+            self.last = transcript
+            cut_short = transcript.stop_reason in (StopReason.USER, StopReason.ERROR)
+            output.finish(transcript.heatmap() if cut_short and transcript.tokens and in_kernel() else None)
 
-        def result(reason: StopReason) -> Generation:
-            stays = reason is not StopReason.COMPLETED and job.tokens and in_kernel()
-            output.finish(job.result().heatmap() if stays else None)
-            return job.result()
-
-        with keeping(result, lambda last: setattr(self, "last", last)) as kept, job_window(tick=show) as window:
-            window.add(job)
-            window.drain()
-            if job.error is not None:
-                raise job.error
-        return kept.result
+        return follow(self._start(audio, rate, options), output, keep)
 
     @takes_fields_of(SpeechOptions)
     def stream(self, audio: Any, *, rate: int | None = None, **options: Any) -> Stream:
@@ -90,3 +82,25 @@ class Transcriber(Model[Client[SpeechRunner]]):
     def _start(self, audio: Any, rate: int | None, options: dict[str, Any]) -> SpeechJob:
         runner, asked = self._client.runner(), build(SpeechOptions, None, options)
         return runner.start(open_audio(audio, rate=rate), asked)
+
+
+def follow(job: SpeechJob, output: LiveOutput, keep: Callable[[Generation], None]) -> Generation:
+    """Show a job until it ends. However it ends, `keep` gets the result, and must finish the output."""
+    scale = SCALES["probability"]
+    text = StreamingView(job.model, scale)
+
+    def show() -> None:
+        if job.elapsed() > _QUIET_S and not job.done and output.due:
+            views = [progress_view(state := job.progress())]
+            if job.segments:
+                views.append(latest_segments(job.model, job.segments, job.tokens, scale))
+            elif job.tokens:
+                views.append(text.of(job.tokens))
+            output.update(View("".join(view.html for view in views), "\n".join(view.text for view in views)), state)
+
+    with keeping(lambda _: job.result(), keep) as kept, job_window(tick=show) as window:
+        window.add(job)
+        window.drain()
+        if job.error is not None:
+            raise job.error
+    return kept.result

@@ -31,7 +31,15 @@ def draw(result: object, name: str = "display", **options: Any) -> Any:
 
 
 class Displayed:
-    """A result that a notebook shows through its "display" view."""
+    """A result that a notebook shows through its "display" view. `print` shows that view's text."""
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return dict(draw(self)._repr_mimebundle_())
+
+    def _display_(self) -> Any:
+        """marimo calls this."""
+        return draw(self)
+
+    def __str__(self) -> str:
+        has_own = super(Displayed, type(self)).__str__ is not object.__str__  # as an array has
+        return super().__str__() if has_own else str(draw(self).text)

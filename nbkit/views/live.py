@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from nbkit.core import interrupts, progress
+from nbkit.views.marimo_output import MarimoOutput, in_marimo
 from nbkit.views.markup import View, visible
+from nbkit.views.script_progress import ScriptProgress
 from nbkit.views.streaming import progress_view
 
 FRAME_S = 0.125
@@ -20,8 +22,17 @@ _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"  # a row of wide characters is clipped,
 
 
 def in_kernel() -> bool:
+    """Whether views can be shown: in Jupyter's kernel, or marimo's."""
+    return in_jupyter() or in_marimo()
+
+
+def in_jupyter() -> bool:
+    return hasattr(_shell(), "kernel")
+
+
+def _shell() -> object:
     ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")
+    return ipython and ipython.get_ipython()
 
 
 class TransientText:
@@ -45,14 +56,19 @@ class TransientText:
 
 
 class LiveOutput:
-    """In a terminal, updates are transient text, and only the last view is displayed."""
+    """In terminal IPython, updates are transient text, and only the last view is displayed.
+
+    A script shows no views, only progress.
+    """
 
     def __init__(self) -> None:
         self._handle: Any = None
         self._shown: View | None = None
         self._shown_at = 0.0
         self._lock = threading.Lock()  # downloads report from threads of their own
-        self._in_kernel = in_kernel()
+        self._in_jupyter = in_jupyter()
+        self._marimo = MarimoOutput() if in_marimo() else None
+        self._script = None if self._marimo or _shell() else ScriptProgress()
         self._terminal = TransientText()
         self._finished = False
 
@@ -61,14 +77,18 @@ class LiveOutput:
         """Whether `update` would show a view now, and so whether one is worth drawing."""
         return time.monotonic() - self._shown_at >= FRAME_S
 
-    def update(self, view: View) -> None:
-        """Show `view`, unless the last update was less than a frame ago."""
+    def update(self, view: View, state: progress.Progress | None = None) -> None:
+        """Show `view`, or in a script `state`, unless the last update was less than a frame ago."""
         with self._lock:
+            if self._script and state and not self._finished:
+                self._script.show(state)
             if not self.due or self._finished or view == self._shown:
                 return
-            if self._in_kernel:
+            if self._marimo:
+                self._marimo.show(view.html)
+            elif self._in_jupyter:
                 self._show(view)
-            else:
+            elif not self._script:
                 self._terminal.show(view.text)
             self._shown, self._shown_at = view, time.monotonic()
 
@@ -78,7 +98,11 @@ class LiveOutput:
             if self._finished:
                 return
             self._terminal.show("")
-            if view is not None or self._handle is not None:
+            if self._script:
+                self._script.close()
+            elif self._marimo:
+                self._marimo.close(view.html if view else None)
+            elif view is not None or self._handle is not None:
                 self._show(view)
             self._finished = True
 
@@ -87,7 +111,7 @@ class LiveOutput:
         def show(state: progress.Progress) -> None:
             if state.done is None or state.once:
                 self._shown_at = 0.0  # a new stage, which may not report again
-            self.update(progress_view(state, hints))
+            self.update(progress_view(state, hints), state)
 
         with progress.listening(show):
             yield

@@ -14,6 +14,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nbkit.views.marimo_output import as_marimo
+
 PLOTLY = "application/vnd.plotly.v1+json"
 
 # Colours are translucent or inherited, so that one output suits every theme.
@@ -53,6 +55,10 @@ class View:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return {**({PLOTLY: self.figure} if self.figure else {}), "text/html": self.html, "text/plain": self.text}
+
+    def _display_(self) -> Any:
+        """marimo calls this."""
+        return as_marimo(self.html, self.figure)
 
     def __repr__(self) -> str:
         return self.text
