@@ -85,6 +85,7 @@ nav:
       - Choose where it runs:
           - engines.md
           - families.md
+          - adapters.md
           - sources.md
           - servers.md
   - Reference:

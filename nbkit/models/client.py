@@ -154,7 +154,8 @@ class LLMClient(Client[Runner]):
 
     def _probe_thinking(self, prompt: Prompt, config: GenerationConfig) -> None:
         """Find out, once, whether a model thinks if it has the tags for a thought but its template shows none."""
-        runner = self.root.runner()  # variants share what is found
+        root, own = self.root.runner(), self.runner()
+        runner = root if own.encoder is root.encoder else own  # variants share it, but an adapter may have a template
         templated = not (config.raw or isinstance(prompt, tuple))
         if templated and (encoder := runner.encoder) and encoder.has_template and encoder.template.reasoning.possible:
             trial = runner.settle(GenerationConfig(temperature=0, max_tokens=6), ())
