@@ -54,6 +54,7 @@ nav:
       - python.md
       - saving.md
       - from-ai.md
+      - scripts.md
       - hosting.md
   - Guides:
       - See why a model answered so:

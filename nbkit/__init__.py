@@ -51,6 +51,7 @@ from nbkit.results.perplexity import Perplexity
 from nbkit.results.profile import ProfilingData
 from nbkit.results.samples import Samples
 from nbkit.results.scores import Scores
+from nbkit.results.subtitles import Segment
 from nbkit.results.vision import BoundingBox, CVResult, CVResults
 from nbkit.widgets.entry import explore, playground
 
@@ -94,6 +95,7 @@ __all__ = [
     "SamplerConfig",
     "Samples",
     "Scores",
+    "Segment",
     "Stats",
     "StopReason",
     "Token",

@@ -25,6 +25,12 @@ def pytest_itemcollected(item):
         item.add_marker("heavy")
 
 
+@pytest.fixture(autouse=True)
+def unlogged_progress(monkeypatch):
+    """Whether a test that expects an empty stderr gets a line of progress would depend on the machine's speed."""
+    monkeypatch.setattr("nbkit.views.script_progress._QUIET_LOG_S", float("inf"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # closing a model collects garbage, which is slow with all of torch to look through
 

@@ -11,7 +11,7 @@ from IPython.core.magic import no_var_expand
 
 from nbkit.core import interrupts
 from nbkit.core.errors import NbkitError
-from nbkit.magics import bench, embed, evaluate, generate, infer, inside, model, scoring
+from nbkit.magics import bench, embed, evaluate, generate, infer, inside, model, scoring, transcribe
 from nbkit.magics.arguments import Command
 from nbkit.magics.cell import Cell
 from nbkit.magics.completion import add_completion
@@ -30,6 +30,7 @@ MAGICS: list[tuple[Command, Callable[[Cell], None]]] = [
     (bench.BENCH, bench.run_bench),
     (infer.INFER, infer.infer),
     (embed.EMBED, embed.embed),
+    (transcribe.TRANSCRIBE, transcribe.transcribe),
 ]
 """Each magic's syntax, and the function that runs it, whose docstring is its help."""
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.models.client import LLMClient
-from nbkit.models.rescoring import Rescorer, filling
+from nbkit.models.rescoring import Rescorer, filled, filling
 from nbkit.results.generation import Generation
 from nbkit.results.occlusion import Occlusion, cell_box
 from nbkit.views.live import LiveOutput
@@ -43,7 +43,7 @@ def occlude(client: LLMClient, gen: Generation, grid: object, index: int, output
             covered = picture.copy()
             covered.paste(cover, cell_box(picture.size, shape, *cell))
             drops[cell] = uncovered - logprobs(covered)
-            output.update(occlusion_view(result))
+            output.update(occlusion_view(result), filled("Covering the image", drops))
     return kept.result
 
 

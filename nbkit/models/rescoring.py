@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,6 +129,11 @@ def filling(result: Result, output: LiveOutput, store: Callable[[Result], object
     with keeping(ended, keep) as kept:
         output.update(draw(result))
         yield kept
+
+
+def filled(label: str, *arrays: NDArray[Any]) -> progress.Progress:
+    """How far `filling` is, by the numbers that are no longer NaN."""
+    return progress.Progress(label, sum(int((~np.isnan(a)).sum()) for a in arrays), sum(a.size for a in arrays))
 
 
 def _scored(job: ScoringJob) -> list[Token]:

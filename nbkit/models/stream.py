@@ -11,7 +11,7 @@ from nbkit.core.interrupts import POLL_S
 from nbkit.core.tokens import Token
 from nbkit.decoding.jobs import GenerationJob, Job
 from nbkit.results.generation import Generation
-from nbkit.views.live import passing_progress
+from nbkit.views.live import in_jupyter, passing_progress
 
 _QUIET_S = 2.0  # a prefill shorter than this shows no progress
 
@@ -25,8 +25,12 @@ def wait_for(job: Job, timeout: float = math.inf) -> bool:
             while not job.wait(min(POLL_S, max(0, deadline - job.elapsed()))):
                 if job.elapsed() >= deadline:
                     return False
-                if job.elapsed() > _QUIET_S and not (isinstance(job, GenerationJob) and job.count):
+                if job.elapsed() <= _QUIET_S:
+                    continue
+                if not (isinstance(job, GenerationJob) and job.count):
                     progress.report(job.progress())
+                elif not in_jupyter():  # where no magic streams the answer
+                    progress.report(progress.Progress(f"Generating, {job.count:,} tokens so far"))
     except BaseException:
         job.cancel()
         raise

@@ -12,7 +12,7 @@ from nbkit.core.options import derive
 from nbkit.models.attribution.parts import SplitPrompt, checked_parts
 from nbkit.models.attribution.recovery import asked
 from nbkit.models.client import LLMClient
-from nbkit.models.rescoring import Rescorer, filling
+from nbkit.models.rescoring import Rescorer, filled, filling
 from nbkit.results.attribution import Attribution
 from nbkit.results.generation import Generation, thought_length
 from nbkit.views.attribution import attribution_view
@@ -49,7 +49,7 @@ def attribute(
 
     def without(removed: Collection[int]) -> NDArray[np.float64]:
         if output.due:
-            output.update(attribution_view(result))
+            output.update(attribution_view(result), filled("Attributing", result.token_drops, result.token_alone))
         try:
             return rescorer.after(split.without(removed, filler), split.config, resumes=bool(removed))
         except InputError as error:
