@@ -38,6 +38,13 @@ def misfit(adapter: str, model: str, reason: str) -> InputError:
     return InputError(f"The adapter {adapter} does not fit {model}: {reason}. Load the model that it was trained on.")
 
 
+def absent(adapter: str, model: str, module: str, backend: str) -> InputError:
+    return InputError(
+        f"The adapter {adapter} does not fit {model} on {backend}, where it has no {module}. Load the model that it "
+        "was trained on. If this is that model, use the transformers backend."
+    )
+
+
 def unreachable(adapter: str, module: str, backend: str) -> InputError:
     cure = "Merge it into the model with peft" if backend == "transformers" else "Use the transformers backend"
     return InputError(f"The adapter {adapter} changes {module}, where {backend} cannot apply it in this model. {cure}.")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.core.errors import InputError, LoadError
-from nbkit.engines.adapters import misfit, unreachable
+from nbkit.engines.adapters import absent, misfit, unreachable
 from nbkit.engines.converting import ConverterError
 from nbkit.engines.llamacpp import inspection
 from nbkit.engines.llamacpp.convert import convert_lora
@@ -56,12 +56,14 @@ def adapter_gguf(files: AdapterFiles, model: Path, folder: Path | None, name: st
         path = files.weights if files.format == "gguf" else _converted(files, base, folder)
     except ConverterError as error:
         if unknown := re.search("Can not map tensor '(.*?)'", str(error)):
-            raise misfit(files.name, name, f"on llama_cpp, the model has no {unknown[1]}") from None
+            raise absent(files.name, name, unknown[1], "llama_cpp") from None
         raise
     _check(files.name, read_header(path), base, name)
     if reason := inspection.adapter_failure(model, path):
         if re.search("file bounds|from file", reason):
             raise LoadError(f"{path} is truncated or damaged. Download it again.")
+        if unknown := re.search("'(.*?)' does not exist", reason):
+            raise absent(files.name, name, unknown[1], "llama_cpp")
         raise misfit(files.name, name, f"llama.cpp says: {reason}")
     return path
 

@@ -15,7 +15,7 @@ from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 
 from nbkit.decoding.arrays import Array
 from nbkit.decoding.context import Adapter, Scales
-from nbkit.engines.adapters import both_replace, misfit, unreachable
+from nbkit.engines.adapters import absent, both_replace, misfit, unreachable
 from nbkit.engines.mlx.hooks import Hook, hooked
 from nbkit.engines.mlx.models import TextModel
 from nbkit.sources.adapters import TABLE, AdapterFiles
@@ -63,7 +63,7 @@ class Adapters:
         lora = read_lora(files, "mlx")
         for name in {**lora.pairs, **lora.replaced}:
             if (place := _WRAPPERS.sub("", name)) not in self._modules:
-                raise misfit(files.name, self._name, f"on mlx, the model has no {name}")
+                raise absent(files.name, self._name, name, "mlx")
             if part := self._part(files, place, lora.pairs.get(name), lora.replaced.get(name, {})):
                 parts[place] = part
                 if files.format == "mlx" and self._modules[place] is self._tied:  # mlx-lm then adapts the head too
@@ -134,7 +134,7 @@ class Adapters:
         given = {}
         for name, values in own.items():
             if name not in module:
-                raise misfit(files.name, self._name, f"on mlx, the model has no {place}.{name}")
+                raise absent(files.name, self._name, f"{place}.{name}", "mlx")
             usual = _dense(module) if name == "weight" else module[name]
             new = given[name] = mx.array(values).astype(usual.dtype)
             if new.shape[table:] != usual.shape[table:] or len(new) < len(usual):

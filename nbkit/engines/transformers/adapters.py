@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbkit.core.errors import InputError, LoadError
+from nbkit.core.errors import InputError, LoadError, detached
 from nbkit.decoding.context import Adapter, Scales
 from nbkit.engines.adapters import both_replace, misfit, unreachable
+from nbkit.engines.transformers.hooks import Hooks
 from nbkit.engines.transformers.inside import is_compiled
 from nbkit.engines.transformers.weight_layout import HalfLinear
-from nbkit.sources.adapters import AdapterFiles, short_name
+from nbkit.sources.adapters import MERGE, AdapterFiles, short_name
 
 _NAME = "default"
 _OF_MEDIA_OR_EXPERTS = re.compile(r"vis(ion|ual)|audio|image|connector|projector|merger|expert")  # a text may skip
@@ -36,6 +37,8 @@ class _Part(NamedTuple):
     module: Any
     replaces: bool
     scalings: list[tuple[Any, float]]
+    pair: tuple[torch.Tensor, torch.Tensor] | None = None
+    """A plain LoRA's two matrices, as they multiply from the right. peft's checks take longer than the products."""
 
 
 class Adapters:
@@ -51,22 +54,24 @@ class Adapters:
             return
         if getattr(self._model, "peft_config", None):
             raise InputError(f"{self._name} has peft's adapters in it already. Load it without them.")
-        files = adapter.files
+        files, called = adapter.files, set[Any]()
+        with Hooks() as hooks, self._uncompiled():
+            for module in self._model.modules():
+                hooks.before(module, partial(_note, called, module))
+            try_out()  # before the twin is made, since some quantized layers set themselves up on their first call
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what matters of them is checked here
             parts = self._built(files)
-        called: set[Any] = set()
-        hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in parts]
-        try:
-            with self._uncompiled():
-                try_out()
-        finally:
-            for hook in hooks:
-                hook.remove()
         for module, part in parts.items():
             if module not in called and not _OF_MEDIA_OR_EXPERTS.search(part.name):
                 raise unreachable(files.name, part.name, "transformers")
         self._parts[adapter.digest] = parts
+        try:
+            with self.applied(((adapter.digest, 1.0),)):
+                try_out()
+        except Exception as error:
+            self.keep(self._parts.keys() - {adapter.digest})
+            raise detached(error, LoadError, f"peft cannot run {files.name} on {self._name}", MERGE) from None
 
     def keep(self, digests: Collection[str]) -> None:
         self._parts = {digest: parts for digest, parts in self._parts.items() if digest in digests}
@@ -132,6 +137,10 @@ class Adapters:
         return parts
 
 
+def _note(called: set[Any], module: Any, *_: object) -> None:
+    called.add(module)
+
+
 def _in_thread(thread: int, parts: list[tuple[_Part, float]], own: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return _run(parts if threading.get_ident() == thread else [], own, *args, **kwargs)
 
@@ -141,6 +150,9 @@ def _run(parts: list[tuple[_Part, float]], own: Forward, /, *args: Any, **kwargs
     if not parts:
         return own(*args, **kwargs)
     part, scale = parts[-1]
+    if part.pair and args:
+        (down, up), output = part.pair, _run(parts[:-1], own, *args, **kwargs)
+        return output.add(args[0].to(down.dtype) @ down @ up, alpha=part.scalings[0][1] * scale).to(output.dtype)
     for layer, scaling in part.scalings:
         layer.scaling[_NAME] = scaling * scale
     if not part.replaces:
@@ -165,6 +177,8 @@ def _twin(module: Any, seen: dict[int, Any], reads_weights: bool) -> Any:
         name: None if each is None else _twin(each, seen, reads_weights)
         for name, each in vars(module)["_modules"].items()
     }
+    if "state" in own:  # bitsandbytes keeps a layer's scales there
+        own["state"] = copy.copy(own["state"])
     own["_buffers"] = dict(own["_buffers"])
     own["_parameters"] = {
         name: seen.setdefault(
@@ -178,13 +192,15 @@ def _twin(module: Any, seen: dict[int, Any], reads_weights: bool) -> Any:
 
 def _changed(twin: Any, module: Any, name: str) -> Iterator[tuple[Any, _Part]]:
     """The model's modules that the twin computes otherwise."""
-    from peft.tuners.lora import LoraLayer, ParamWrapper
+    from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 
     if hasattr(twin, "base_layer") or hasattr(twin, "original_module"):  # one of peft's wrappers
         adds = isinstance(twin, LoraLayer) and not isinstance(twin, ParamWrapper) and not twin.lora_variant
         replaces = not (adds and _shares_weights(twin.base_layer, module))
         layers = [each for each in twin.modules() if isinstance(each, LoraLayer) and _NAME in each.scaling]
-        yield module, _Part(name, twin, replaces, [(each, each.scaling[_NAME]) for each in layers])
+        plain = type(twin) is Linear and not replaces and twin.lora_B[_NAME].bias is None
+        pair = (twin.lora_A[_NAME].weight.data.T, twin.lora_B[_NAME].weight.data.T) if plain else None
+        yield module, _Part(name, twin, replaces, [(each, each.scaling[_NAME]) for each in layers], pair)
     elif not _shares_weights(twin, module):
         yield module, _Part(name, twin, True, [])
     else:

@@ -1,5 +1,6 @@
 """`with_adapter`, and `load` on an adapter. Expected values are peft's, and mlx-lm's for its own adapters."""
 
+import contextlib
 import gc
 import json
 import pickle
@@ -209,6 +210,18 @@ class TestKinds:
         for options in OPTIONS.values():
             with nbkit.load(adapter, **options) as tuned:
                 assert agrees(tuned, merged, words)
+
+    @pytest.mark.parametrize("bits", [4, 8])
+    def test_a_base_in_bitsandbytes(self, bits, base, other, words, tmp_path):
+        def quantized():
+            config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
+            return transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
+
+        with nbkit.load(quantized(), tokenizer=words) as llm:
+            assert agrees(llm.with_adapter(other), with_peft(quantized(), other, merge=False), words)
+            with contextlib.suppress(NbkitError):  # on a CPU, peft's DoRA breaks a layer of 8 bits
+                llm.with_adapter(save_adapter(base, tmp_path, use_dora=True))
+            assert agrees(llm, quantized(), words)
 
     @IN_PYTHON
     def test_dora_lies_beneath_a_stack_and_is_not_scaled(self, backend, loaded, base, other, words, tmp_path):
