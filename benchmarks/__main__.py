@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from benchmarks import (
+    adapters,
     attribution,
     decode,
     fields,
@@ -33,6 +34,7 @@ MEASURES = {
             interrupting.interrupts,
         ],
         *[inside.lens, inside.patching, inside.steering],
+        adapters.adapters,
         attribution.attribution,
         samples.samples,
         fields.options,
