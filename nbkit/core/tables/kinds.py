@@ -84,6 +84,11 @@ class _Rows(Table):
             if not isinstance(row, Mapping):
                 cure = 'Write [{"text": each} for each in texts].' if isinstance(row, str) else "Make it one."
                 raise InputError(f"{name} must have a dict for each row, and row {at} is {reprlib.repr(row)}. {cure}")
+            if isinstance(row.get(None), list):  # where csv.DictReader puts them
+                raise InputError(
+                    f"{name} has more cells in row {at} than its header has names: {reprlib.repr(row[None])}. "
+                    "Check the file's delimiter, its quotes and its first line."
+                )
         super().__init__(list(dict.fromkeys(key for row in rows for key in row)), len(rows))
         self._rows = list(rows)
 

@@ -23,7 +23,8 @@ _CLASS_LABEL = "ClassLabel"
 class Stored:
     """A dataset's cell that holds files, such as images or sounds. It stays on disk until it is `read`."""
 
-    scalar: Any
+    column: Any
+    position: int
     feature: Any
 
     @property
@@ -36,7 +37,7 @@ class Stored:
 
     def read(self) -> Any:
         """Each file as `{"bytes", "path"}`."""
-        return _by_feature(self.feature, self.scalar.as_py())
+        return _by_feature(self.feature, self.column[self.position].as_py())
 
     def __repr__(self) -> str:
         return f"<{self.kind}>"
@@ -59,8 +60,11 @@ def series(cells: list[Any]) -> pd.Series[Any]:
     """With pandas' own dtype only where that changes no value: a gap must not turn integers into floats."""
     import pandas as pd
 
-    column, kinds = pd.Series(np.fromiter(cells, object, len(cells)), dtype=object), set(map(type, cells))
-    if kinds in ({str}, {int}, {float}, {bool}) or kinds - {type(None)} in ({dt.datetime}, {dt.timedelta}):
+    kinds, times = set(map(type, cells)), ({dt.datetime}, {dt.timedelta}, {pd.Timestamp})
+    if kinds - {type(None)} == {int, float} and all(abs(cell) < 2**53 for cell in cells if type(cell) is int):
+        return pd.Series(cells, dtype=float)  # as any table with types would hold them
+    column = pd.Series(np.fromiter(cells, object, len(cells)), dtype=object)
+    if kinds in ({str}, {int}, {float}, {bool}) or kinds - {type(None)} in times:
         with suppress(ValueError, OverflowError):  # half a character, or a time out of range
             return column.infer_objects()
     return column
@@ -89,6 +93,12 @@ def column_cells(given: Any) -> list[Any] | None:
 
 def typed_cells(column: Any) -> list[Any]:
     """Of a narwhals Series. A float32 keeps its own digits: 0.1, and not 0.10000000149011612."""
+    import narwhals as nw
+    import pandas as pd
+
+    if column.dtype == nw.Datetime and column.dtype.time_unit == "ns":  # which Python's datetime would drop
+        zone, counts = column.dtype.time_zone, column.dt.timestamp("ns").to_list()
+        return [None if count is None else pd.Timestamp(count, tz=zone) for count in counts]
     cells: list[Any] = column.to_list()
     return list(map(narrow, cells)) if (narrow := _narrowing(column.dtype)) else cells
 
@@ -99,7 +109,8 @@ def dataset_series(column: Any, feature: Any) -> pd.Series[Any]:
 
     inner = list(_leaves(feature))
     if any(map(_is_file, inner)):
-        return series([Stored(scalar, feature) if scalar.is_valid else None for scalar in column])
+        valid = column.is_valid().to_pylist()  # taking a cell from the column would copy its bytes
+        return series([Stored(column, at, feature) if given else None for at, given in enumerate(valid)])
     cells = column_cells(column) or []
     if any(type(each).__name__ in (_CLASS_LABEL, "Json") for each in inner):
         cells = [_by_feature(feature, cell) for cell in cells]

@@ -34,9 +34,7 @@ class CellWriter:
             return self._number(value)
         if isinstance(value, dt.datetime) and self._only_dates:
             return value.date()
-        if isinstance(value, np.ndarray) and value.dtype.kind in "OUiub":  # Parquet gives a list back as an array
-            return value.tolist()
-        return value
+        return _with_lists(value)
 
     def _number(self, value: Any) -> object:
         """One gap turns a column of integers into floats, and Arrow or arithmetic widens a float32."""
@@ -73,3 +71,14 @@ class CellWriter:
                     value = self._placeholder.value({name: cell})
             if isinstance(value, kind):
                 yield value
+
+
+def _with_lists(value: Any) -> object:
+    """Parquet and Arrow give pandas each list as an array, even inside another or a dict."""
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "f":
+        return [float(str(each)) for each in value]  # a float32's own digits
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUiub":
+        value = value.tolist()
+    if type(value) is list:
+        return list(map(_with_lists, value))
+    return {key: _with_lists(each) for key, each in value.items()} if type(value) is dict else value

@@ -1,5 +1,6 @@
 """Polars frames, Arrow tables, Hugging Face datasets, and lists and dicts, wherever a pandas frame goes."""
 
+import csv
 import datetime as dt
 import io
 import json
@@ -10,6 +11,7 @@ from decimal import Decimal
 import datasets
 import pandas as pd
 import polars as pl
+import psutil
 import pyarrow as pa
 import pydantic
 import pytest
@@ -48,6 +50,8 @@ CELLS = [
     (pa.array([dt.date(2020, 2, 3), None]), "2020-02-03"),
     (pa.array([dt.datetime(2020, 2, 3), None]), "2020-02-03"),
     (pa.array([dt.datetime(2020, 2, 3, 4, tzinfo=dt.timezone.utc), None]), "2020-02-03 04:00:00+00:00"),
+    (pa.array([10**9 + 1, None], pa.timestamp("ns", "Asia/Tokyo")), "1970-01-01 09:00:01.000000001+09:00"),
+    (pa.array([[[0.5, 2]], None]), "[[0.5, 2.0]]"),
     (pa.array([dt.timedelta(days=1), None]), "1 days 00:00:00"),
     (pa.array([["a", None], None]), "['a', None]"),
     (pa.array([{"n": [1, 2]}, None]), "{'n': [1, 2]}"),
@@ -76,7 +80,9 @@ def rows_of(table):
     return table.to_pylist() if isinstance(table, pa.Table) else list(table)
 
 
-def test_a_cell_is_written_the_same_in_every_kind(echo, kind):
+@pytest.mark.parametrize("name", [*KINDS, "pandas"])
+def test_a_cell_is_written_the_same_in_every_kind(echo, name):
+    kind = KINDS.get(name, lambda table: table.to_pandas(integer_object_nulls=True))
     table = kind(pa.table({f"c{at}": column for at, (column, _) in enumerate(CELLS)}))
     for at, (_, text) in enumerate(CELLS):
         first, second = rows_of(echo.map(table, f"{{{{c{at}}}}}", temperature=0))
@@ -149,9 +155,10 @@ def test_no_value_is_lost_to_a_columns_type(name):
     assert [json.loads(call["arguments"]) for call in rows[0]["tool_calls"]] == [{"a": 1}, {"b": 2}]
 
 
-def test_a_key_that_a_row_lacks_is_a_missing_cell_and_values_stay_as_typed(echo):
+def test_a_key_that_a_row_lacks_is_a_missing_cell_and_only_exact_integers_become_floats(echo):
     result = echo.map([{"n": 1}, {"other": 0}, {"n": 2.5, 7: "x"}, {"n": 10**30}], "{{n}}")
     assert [row["output"] for row in result] == ["1", None, "2.5", str(10**30)]
+    assert echo.map([{"n": 1}, {"n": 2.5}], "{{n}}")[0]["output"] == "1.0"  # as in pandas, Polars and Arrow
 
 
 def test_a_query_that_may_reorder_its_rows_is_warned_of(echo):
@@ -215,6 +222,7 @@ DATA = Dataset(WORDS)
         ({"word": ["a"], "answer": ["a", "b"]}, "word has 1 and answer has 2"),
         ({"word": "a"}, "For one row, put it in a list"),
         (["a", "b"], "row 0 is 'a'. Write"),
+        (list(csv.DictReader(["word", "a", "b,c"])), r"more cells in row 1 than its header has names: \['c'\]"),
         (iter([]), r"Pass list\(rows\)"),
         (pl.Series(["a"]), "a Series with no name"),
         (pa.table([["a"], ["b"]], names=["word", "word"]), "several columns of one name"),
@@ -265,3 +273,12 @@ def test_a_datasets_pictures_go_to_simit_and_to_images():
     assert rows[0].parts[0].tobytes() == seeing.circle("red").tobytes()
     for column in (data["image"], data.data["image"], pl.from_arrow(data.data["image"])):
         assert [part["image"].tobytes() for part in PartReader().images(column)] == [rows[0].parts[0].tobytes()] * 2
+
+
+def test_a_datasets_files_are_not_copied_into_memory():
+    table = pa.table({"photo": [{"bytes": b"x" * 10**6, "path": "a.png"}] * 200})
+    data, process = Dataset(table.cast(Features(photo=datasets.Image()).arrow_schema)).shuffle(0), psutil.Process()
+    before = process.memory_info().rss
+    frame = table_of(data).frame()
+    assert process.memory_info().rss - before < 10**8
+    assert frame.photo[199].read()["path"] == "a.png"
