@@ -218,11 +218,12 @@ class RowPrompts:
             return list(_as_text(slot, value))
         if len(sources := _listed(value)) > MAX_MEDIA:
             raise InputError(f"The limit is {MAX_MEDIA} images in one prompt, and {name} has more. Send fewer.")
-        return [part for source in sources for part in self._read(source, name)]
+        is_video = isinstance(cell := slot.cells[position], Stored) and cell.kind == "Video"
+        return [part for source in sources for part in self._read(source, name, is_video)]
 
-    def _read(self, source: Any, column: str) -> Parts:
+    def _read(self, source: Any, column: str, is_video: bool) -> Parts:
         if is_stored_file(source):
-            if source["bytes"] and _kind_by_name(source["path"]) == "video":
+            if source["bytes"] and (is_video or _kind_by_name(source["path"]) == "video"):
                 frames = video.open_video(source["bytes"], max_pixels=self._reader.max_pixels)
                 return self._opened([Opened(frame) for frame in frames])
             source = file_in(source)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from decimal import Decimal
 
+import av
 import datasets
 import pandas as pd
 import polars as pl
@@ -24,6 +25,7 @@ from nbkit.core.embedding import checked_items
 from nbkit.core.tables.kinds import table_of
 from nbkit.media.images import open_image
 from nbkit.media.parts import PartReader
+from nbkit.models.mapping.prompts import RowPrompts
 from nbkit.simit.labelled import labelled_rows
 from tests.support import seeing
 from tests.support.echo import echoing
@@ -282,3 +284,14 @@ def test_a_datasets_files_are_not_copied_into_memory():
     frame = table_of(data).frame()
     assert process.memory_info().rss - before < 10**8
     assert frame.photo[199].read()["path"] == "a.png"
+
+
+def test_a_datasets_video_needs_no_name():
+    with av.open(file := io.BytesIO(), "w", format="mp4") as movie:
+        stream = movie.add_stream("mpeg4", width=32, height=32)
+        for _ in range(10):
+            movie.mux(stream.encode(av.VideoFrame.from_image(seeing.circle("red"))))
+        movie.mux(stream.encode())
+    table = pa.table({"clip": [{"bytes": file.getvalue(), "path": None}]})
+    data = Dataset(table.cast(Features(clip=datasets.Video()).arrow_schema))
+    assert [part.size for part in RowPrompts(data, "{{clip}}", PartReader()).parts(0)] == [(32, 32)] * 8
