@@ -49,6 +49,7 @@ class Result(Displayed):
     """
 
     def __init_subclass__(cls, *, format: str | None = None, version: int = 1) -> None:
+        super().__init_subclass__()
         if format:
             FORMATS[cls] = Format(format, version, lambda body: from_json(body, cls))
 

@@ -73,7 +73,7 @@ def index_from_json(data: Any) -> pd.Index[Any]:
         return pd.MultiIndex.from_arrays(list(map(index_from_json, exactly(list, data["levels"]))))
     name = value_from_json(data["name"])
     if "range" in data:
-        spend(8 * len(labels := range(*data["range"])))
+        spend(64 * len(labels := range(*data["range"])))
         return pd.RangeIndex.from_range(labels, name=name)
     cells = _column_from_json(data)
     index: Any = pd.Index(cells.array, dtype=cells.dtype, name=name, tupleize_cols=False)
