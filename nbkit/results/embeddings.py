@@ -263,6 +263,9 @@ class Embeddings(Result, np.ndarray[Any, np.dtype[np.float32]], format="embeddin
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return super()._repr_mimebundle_() if self._provenance else {}
 
+    def _display_(self) -> Any:
+        return super()._display_() if self._provenance else np.asarray(self)
+
 
 def embeddings_of(vectors: NDArray[np.float32], provenance: Provenance | None) -> Embeddings:
     """Attach their texts to `vectors`, of shape (texts, dimensions)."""
