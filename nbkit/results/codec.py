@@ -17,20 +17,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from nbkit.core.audio import Audio
 from nbkit.results import stored_arrays as arrays
-from nbkit.results.redaction import redacted, restored
 from nbkit.results.stored_arrays import exactly
 from nbkit.results.stored_values import any_array_from_json, any_array_to_json, value_from_json, value_to_json
-
-_DESCRIPTIONS = {"source", "device", "changes", "name", "notes", "remarks", "error", "limit", "reason", "runs"}
-"""Fields whose texts or keys may name a file or a URL. What a model read or wrote is never changed."""
-Description = Annotated[str, "may name a file or a URL"]
-"""Such a text under any other name."""
 
 fills_gaps: ContextVar[bool] = ContextVar("fills gaps", default=False)
 """Whether a missing key takes its field's default, as it must in a file of an earlier version."""
@@ -137,8 +131,6 @@ _BY_CLASS: dict[Any, Codec] = {
 @cache
 def _codec(kind: Any) -> Codec:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if kind == Description:
-        return _as_description(_codec(str))
     if origin in _BY_CLASS:
         return _BY_CLASS[origin]
     if origin in (_Frame, _Series, _Index):
@@ -166,11 +158,11 @@ def _codec(kind: Any) -> Codec:
 
 def record_codec(kind: Any) -> Codec:
     """By its fields. If the class has a `_check` method, that is called on what is read."""
-    hints, fields = typing.get_type_hints(kind, localns=_STAND_INS, include_extras=True), {}
+    hints, fields = typing.get_type_hints(kind, localns=_STAND_INS), {}
     for name, metadata in _declared(kind):
         key = name.lstrip("_")
         if codec := metadata["codec"] if "codec" in metadata else _codec(hints[name]):
-            fields[key] = name, _as_description(codec) if key in _DESCRIPTIONS else codec
+            fields[key] = name, codec
     check = getattr(kind, "_check", None)
 
     def write(value: object) -> dict[str, Any]:
@@ -207,17 +199,6 @@ def _declared(kind: Any) -> list[tuple[str, Mapping[str, Any]]]:
     if dataclasses.is_dataclass(kind):
         return [(each.name, each.metadata) for each in dataclasses.fields(kind) if each.init]
     return [(name, {}) for name in kind._fields]
-
-
-def _as_description(codec: Codec) -> Codec:
-    def each(change: Callable[[str], str], data: Any) -> Any:
-        if isinstance(data, dict):
-            return {change(key): item for key, item in data.items()}
-        if isinstance(data, list):
-            return [change(item) if isinstance(item, str) else item for item in data]
-        return change(data) if isinstance(data, str) else data
-
-    return Codec(lambda value: each(redacted, codec.write(value)), lambda data: codec.read(each(restored, data)))
 
 
 def _of_pandas(origin: type) -> Codec:

@@ -17,6 +17,7 @@ from nbkit.core.identity import ModelInfo
 from nbkit.results.codec import from_json, require_shape, stored_by, to_json
 from nbkit.results.display import draw
 from nbkit.results.profile import ProfilingData
+from nbkit.results.redaction import shareable
 from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
@@ -289,6 +290,12 @@ def _to_json(embeddings: Embeddings) -> Any:
 def _from_json(data: object) -> Embeddings:
     fields = dict(vars(from_json(data, _Stored)))
     return embeddings_of(fields.pop("vectors"), Provenance(**fields))
+
+
+@shareable.register
+def _shareable(embeddings: Embeddings) -> Embeddings:
+    known = embeddings._known()  # noqa: SLF001
+    return embeddings if (public := shareable(known)) is known else embeddings_of(np.asarray(embeddings), public)
 
 
 stored_by(Embeddings, _to_json, _from_json)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -15,9 +15,9 @@ from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.identity import ModelInfo
 from nbkit.core.tokens import StopReason
 from nbkit.results import baselines, intervals
-from nbkit.results.codec import Description
 from nbkit.results.confusion import Confusion, classified, counted
 from nbkit.results.display import draw
+from nbkit.results.redaction import redacted, shareable, with_shareable_fields
 from nbkit.results.rows import NOT_DONE
 from nbkit.results.saving import Result
 from nbkit.results.stored_values import pictures_in
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 BINS = 10
+_MOST_LABELS = 100
 SHOWN_ROWS = 30
 MOST_GROUPS = 1000
 THUMBNAIL_SIDE = 80
@@ -69,7 +70,7 @@ def plain_columns(frame: pd.DataFrame) -> pd.DataFrame:
 class Glimpse(NamedTuple):
     """What the view shows of a row's input. `pictures` are small copies, and `options` are keyed by letter."""
 
-    text: Description
+    text: str
     pictures: tuple[Image, ...]
     options: Mapping[str, str]
 
@@ -122,6 +123,8 @@ class Evaluation(Result, format="evaluation"):
     """The `plain_columns` of the frame that was evaluated."""
     _answers: str | None = None
     """Which of them holds the accepted answers."""
+    _dropped: tuple[str, ...] = ()
+    """The names of those that `save` left out."""
     _letters: tuple[str | None, ...] | None = None
     """In a multiple-choice set, the option that each answer was taken to name."""
     _guesses: baselines.Guesses | None = None
@@ -436,6 +439,11 @@ def column_of(evaluation: Evaluation, name: object, keyword: str) -> pd.Series[A
     }
     own = {each: rows[each] for each in rows.columns if each not in ("references", "value", "tool_calls")}
     if str(name) not in (found := levels | own | input_columns(evaluation)):
+        if str(name) in evaluation._dropped:  # noqa: SLF001
+            raise InputError(
+                f"{keyword} names {name!r}, a column that save left out, since the prompt did not use it. "
+                "Use the evaluation that was saved, or put the column in the frame's index or in by= before saving."
+            )
         kept = ", ".join(list(input_columns(evaluation))[:20])[:400]
         hint = did_you_mean(str(name), list(found)) or (kept and f" It has {kept}.")
         raise InputError(f"{keyword} names {name!r}, but the evaluation has no such column of text or numbers.{hint}")
@@ -458,3 +466,21 @@ def groups(evaluation: Evaluation, column: object) -> tuple[pd.Index[Any], list[
         )
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return pd.Index(labels, name=str(column)), members
+
+
+@shareable.register(Evaluation)
+def shareable_run(evaluation: Evaluation, on: Collection[str] = ()) -> Evaluation:
+    """Of the columns that no prompt used, only labels that can group rows stay, since the rest may be private.
+
+    Graded answers had no prompt. Their other columns stand for the question, and their view shows them.
+    """
+    rows, columns, dropped = rows_of(evaluation).copy(), evaluation._columns, evaluation._dropped  # noqa: SLF001
+    errors = rows["error"]
+    rows["error"] = errors.map(redacted, na_action="ignore").astype(errors.dtype)
+    if columns is not None and evaluation.model is not None:
+        needed = {*template_columns(evaluation), *on, evaluation.grouped_by, evaluation._answers}  # noqa: SLF001
+        most = min(_MOST_LABELS, len(rows) // 2)
+        private = [name for name in columns.columns if name not in needed and not 2 <= columns[name].nunique() <= most]
+        columns, dropped = columns.drop(columns=private), (*dropped, *private)
+    public: Evaluation = with_shareable_fields(evaluation)
+    return replace(public, _rows=rows, _columns=columns, _dropped=dropped)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -13,8 +13,9 @@ from nbkit.core import checks
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.results import intervals, paired_tests
 from nbkit.results.display import draw
-from nbkit.results.evaluation import Evaluation, groups, question_columns, rows_of, template_columns
+from nbkit.results.evaluation import Evaluation, groups, question_columns, rows_of, shareable_run, template_columns
 from nbkit.results.pairing import Pairs, paired
+from nbkit.results.redaction import redacted, shareable
 from nbkit.results.saving import Result
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class Experiment(Result, format="experiment"):
     runs: Mapping[str, Evaluation]
     on: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
+    _pairs: Mapping[str, Pairs] | None = None
+    """As they were when it was saved, since the columns that told them may have been left out."""
 
     @classmethod
     def of(cls, runs: Mapping[str, Evaluation], *, on: str | Sequence[str] | None = None) -> Experiment:
@@ -227,6 +230,11 @@ class Experiment(Result, format="experiment"):
     def _check(self) -> None:
         if not self.runs or self.on == ():
             raise ValueError("it has no runs, or nothing to pair them by")
+        for name, pairs in (self._pairs or {}).items():
+            for run, places in ((self.runs[self.reference], pairs.reference), (self.runs[name], pairs.other)):
+                fits = places.dtype.kind == "i" and places.shape == (len(pairs.reference),)
+                if not fits or np.isin(np.arange(run.total_rows), places).sum() != len(places):
+                    raise ValueError("its pairs are not rows of its runs")
         paired_rows(self)
 
     def _other(self, name: str | None) -> str:
@@ -242,7 +250,8 @@ class Experiment(Result, format="experiment"):
     def _paired(self) -> dict[str, Paired]:
         found, first = {}, self[self.reference]
         for name, run in list(self.runs.items())[1:]:
-            ours, theirs, blind = paired({self.reference: first, name: run}, self.on)
+            both_runs = {self.reference: first, name: run}
+            ours, theirs, blind = self._pairs[name] if self._pairs else paired(both_runs, self.on)
             scores = rows_of(first)["score"].to_numpy(float)[ours], rows_of(run)["score"].to_numpy(float)[theirs]
             deltas = paired_tests.differences(*scores)
             both = ~np.isnan(deltas)
@@ -289,3 +298,13 @@ def _compared(parts: Sequence[Any]) -> pd.DataFrame:
 
 def _with_counts(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.astype({name: "Int64" for name in _COUNTS if name in frame})
+
+
+@shareable.register
+def _shareable(experiment: Experiment) -> Experiment:
+    return replace(
+        experiment,
+        runs={redacted(name): shareable_run(run, experiment.on or ()) for name, run in experiment.runs.items()},
+        notes=tuple(map(redacted, experiment.notes)),
+        _pairs={redacted(name): each.pairs for name, each in paired_rows(experiment).items()},
+    )

@@ -21,7 +21,7 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message
 from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
-from nbkit.results.codec import Description, from_json, stored_by, to_json
+from nbkit.results.codec import from_json, stored_by, to_json
 from nbkit.results.fields import AnswerFields, Shares
 from nbkit.results.profile import ProfilingData
 from nbkit.results.saving import load_as
@@ -40,7 +40,7 @@ _AS_DECLARED: dict[str, Any] = {
     "config": GenerationConfig,
     "prompt_ids": list[int] | None,
     "audio": list[Audio],
-    "notes": tuple[Description, ...],
+    "notes": tuple[str, ...],
     "segments": list[Segment] | None,
     "choice_probs": dict[str, float] | None,
     "profile": ProfilingData,

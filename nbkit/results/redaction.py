@@ -1,48 +1,46 @@
-"""Keeping the home folder and URLs' credentials out of what is saved."""
+"""What a saved result leaves out: the home folder and URLs' credentials, in nbkit's own texts."""
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 import os
 import re
+from functools import singledispatch
+from typing import Any
 
+_OWN_TEXTS = ("source", "device", "changes", "name", "notes", "_remarks", "error", "limit", "reason")
+"""Fields that nbkit fills, and that may name a file or a URL. Users' and models' data is never changed."""
+_DATA = ("tokens", "key_values", "indices", "config")
 _URL = re.compile(r"""(?<=\w://)[^\s<>"']+""")
 _USER = re.compile(r"^[^/?#]*@")
 _SECRET_NAME = r"(?:[\w.-]{0,40}[_.-]|api|access|auth|client)?(?:key|token|sig|signature|secret|passw(?:or)?d|pwd|auth)"
 _SECRET = re.compile(rf"([?&;#](?:{_SECRET_NAME}|[\w-]{{0,40}}credentials?)=)[^&#]+", re.IGNORECASE)
-# A text that has the mark already gets one more backslash in it, so that the two are told apart.
-_MARK = re.compile(r"<home(\\*)>")
-
-
-def without_credentials(text: str) -> str:
-    """URLs lose their user and password, and the value of any parameter that is named like a secret."""
-    if "://" not in text:
-        return text
-    return _URL.sub(lambda url: _SECRET.sub(r"\1…", _USER.sub("", url[0])), text)
-
-
-def without_home(text: str, mark: str) -> str:
-    if len(home := _home()) < 4 or home not in text:
-        return text
-    return re.sub(rf"(?<![\w.~-]){re.escape(home)}(?![\w-]|\.\w)", lambda _: mark, text)
 
 
 def redacted(text: str) -> str:
-    """One of nbkit's own texts, as it is stored. `restored` puts the reader's home folder back."""
-    return _marked(without_credentials(text))
+    """The home folder becomes `~`. A URL loses its user, its password, and parameters named like secrets."""
+    text = _URL.sub(lambda url: _SECRET.sub(r"\1…", _USER.sub("", url[0])), text)
+    home = os.path.expanduser("~").rstrip("/\\")  # noqa: PTH111 (Path.home raises where there is none)
+    return re.sub(rf"(?<![\w.~-]){re.escape(home)}(?![\w-]|\.\w)", "~", text) if len(home) > 3 else text
 
 
-def redacted_cell(text: str) -> str:
-    """A user's text. A URL within it may be an answer's own, so only one that is the whole text is changed."""
-    return redacted(text) if "://" in text and re.fullmatch(r"\w[\w+]*://\S+", text) else _marked(text)
+@singledispatch
+def shareable(value: Any) -> Any:
+    """A result or a part of one, as it is saved. What needs no change is not copied."""
+    if type(value) in (list, tuple):
+        items = list(map(shareable, value))
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    return with_shareable_fields(value) if dataclasses.is_dataclass(value) else value
 
 
-def restored(text: str) -> str:
-    return _MARK.sub(lambda mark: f"<home{mark[1][1:]}>" if mark[1] else _home(), text) if "<" in text else text
-
-
-def _marked(text: str) -> str:
-    return without_home(_MARK.sub(r"<home\\\1>", text) if "<" in text else text, "<home>")
-
-
-def _home() -> str:
-    return os.path.expanduser("~").rstrip("/\\")  # noqa: PTH111 (Path.home raises where there is none)
+def with_shareable_fields(record: Any) -> Any:
+    changes = {}
+    for name in (each.name for each in dataclasses.fields(record) if each.name not in _DATA):
+        old = getattr(record, name)
+        if name not in _OWN_TEXTS or old is None:
+            if (new := shareable(old)) is not old:
+                changes[name] = new
+        elif (new := redacted(old) if isinstance(old, str) else tuple(map(redacted, old))) != old:
+            changes[name] = new
+    return dataclasses.replace(record, **changes) if changes else record

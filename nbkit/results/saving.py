@@ -15,6 +15,7 @@ from nbkit.core.errors import InputError
 from nbkit.core.files import user_path, write_text
 from nbkit.results.codec import FAULTS, from_json, problem_of, to_json
 from nbkit.results.display import Displayed, draw
+from nbkit.results.redaction import shareable
 from nbkit.results.storage import Document, load_document, reading, save_document
 
 _R = TypeVar("_R", bound="Result")
@@ -56,7 +57,7 @@ class Result(Displayed):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this result as data that `nbkit.open_result` reopens, or as a page to send.
 
-        Neither holds the home folder's path or a URL's credentials. If it fails, an existing file stays as it was.
+        Sources, notes and errors lose the home folder and URLs' credentials. A failure leaves an existing file alone.
 
         Args:
             path: The file to write or replace. `.json` is versioned JSON with the whole result. `.html` is one
@@ -72,14 +73,14 @@ class Result(Displayed):
         """
         versions = _versions.get(id(self)) or _installed(self)
         if user_path(path).suffix.lower() in _PAGES:
-            return write_text(path, draw(self, "page", versions=versions))
+            return write_text(path, draw(shareable(self), "page", versions=versions))
         kind = next((each for each in type(self).__mro__ if each in FORMATS), None)
         if kind is None:
             raise InputError(f"{type(self).__name__} has no stored format. Save it as .html.")
 
         def body() -> dict[str, Any]:
             try:
-                return {"saved_with": versions, **to_json(self, kind)}
+                return {"saved_with": versions, **to_json(shareable(self), kind)}
             except (*FAULTS, RecursionError) as error:
                 raise InputError(f"Cannot save this {kind.__name__}: {problem_of(error)}.") from None
 

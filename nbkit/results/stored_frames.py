@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from nbkit.results.allowance import spend
-from nbkit.results.redaction import redacted
 from nbkit.results.stored_arrays import exactly, is_plain_dtype, plain_dtype
 from nbkit.results.stored_values import objects_from_json, value_from_json, value_to_json, zone_from_json, zone_to_json
 
@@ -22,14 +21,10 @@ _ARROW = re.compile(
     r"(bool|u?int(8|16|32|64)|float|double|(large_)?string|date32\[day\]|timestamp\[\w\w?\])\[pyarrow\]"
 )
 _PERIOD = re.compile(r"period\[[\w-]{1,12}\]")
-_MESSAGES = "error"
-"""The column that holds nbkit's own messages, which may name files."""
 
 
 def frame_to_json(frame: pd.DataFrame) -> dict[str, Any]:
-    columns = [
-        _column_to_json(cells.array, isinstance(name, str) and name == _MESSAGES) for name, cells in frame.items()
-    ]
+    columns = [_column_to_json(cells.array) for _, cells in frame.items()]
     labels = {"index": index_to_json(frame.index), "columns": index_to_json(frame.columns)}
     return {**labels, "data": columns, "attrs": value_to_json(frame.attrs)}
 
@@ -83,7 +78,7 @@ def index_from_json(data: Any) -> pd.Index[Any]:
     return index  # type: ignore[no-any-return]
 
 
-def _column_to_json(cells: Any, messages: bool = False) -> dict[str, Any]:
+def _column_to_json(cells: Any) -> dict[str, Any]:
     dtype = getattr(cells.dtype, "numpy_dtype", None) if isinstance(cells, pd.arrays.NumpyExtensionArray) else None
     dtype = cells.dtype if dtype is None or isinstance(cells.dtype, pd.StringDtype) else dtype
     if isinstance(dtype, pd.CategoricalDtype):
@@ -104,8 +99,7 @@ def _column_to_json(cells: Any, messages: bool = False) -> dict[str, Any]:
     values, name = cells.tolist(), str(dtype)
     if typed := _MASKED.fullmatch(name) or _ARROW.fullmatch(name):
         values = [None if missing else each for each, missing in zip(values, cells.isna(), strict=True)]
-    stored = [redacted(each) if messages and isinstance(each, str) else value_to_json(each) for each in values]
-    return {"dtype": name if typed else "object", "values": stored}
+    return {"dtype": name if typed else "object", "values": value_to_json(values)}
 
 
 def _column_from_json(data: Any) -> pd.Series[Any]:

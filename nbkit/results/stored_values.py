@@ -24,7 +24,6 @@ from numpy.typing import NDArray
 
 from nbkit.core.messages import is_from
 from nbkit.media.images import open_image
-from nbkit.results.redaction import redacted, redacted_cell, restored
 from nbkit.results.stored_arrays import (
     array_from_json,
     array_to_json,
@@ -44,15 +43,16 @@ def value_to_json(value: Any) -> Any:
     """A dataclass or a pydantic object becomes a dict, an enum its value, and any unknown object its `repr`."""
     if isinstance(value, Enum):
         return value_to_json(value.value)
-    if isinstance(value, str):
-        return redacted_cell(value)
-    if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+    if (
+        value is None
+        or isinstance(value, str)
+        or type(value) in (bool, int)
+        or (type(value) is float and math.isfinite(value))
+    ):
         return value
     if isinstance(value, list):
         return list(map(value_to_json, value))
-    if isinstance(value, Mapping) and all(
-        isinstance(key, str) and key != "$" and key == redacted_cell(key) for key in value
-    ):
+    if isinstance(value, Mapping) and all(isinstance(key, str) and key != "$" for key in value):
         return {key: value_to_json(each) for key, each in value.items()}
     if tagged := _tagged(value):
         return {"$": tagged[0], "value": tagged[1]}
@@ -62,12 +62,10 @@ def value_to_json(value: Any) -> Any:
         return value_to_json(value.model_dump())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return value_to_json({each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
-    return {"$": "repr", "value": redacted(repr(value))}
+    return {"$": "repr", "value": repr(value)}
 
 
 def value_from_json(data: Any) -> Any:
-    if isinstance(data, str):
-        return restored(data)
     if isinstance(data, list):
         return list(map(value_from_json, data))
     if not isinstance(data, dict):
@@ -184,7 +182,7 @@ _WRITERS: list[tuple[str, Any, Callable[[Any], Any]]] = [
     ("fraction", Fraction, lambda value: [value.numerator, value.denominator]),
     ("complex", complex, str),
     ("uuid", uuid.UUID, str),
-    ("path", os.PathLike, lambda value: redacted(os.fsdecode(value))),
+    ("path", os.PathLike, os.fsdecode),
 ]
 _READERS: dict[str, Callable[[Any], Any]] = {
     "scalar": lambda data: any_array_from_json(data).reshape(())[()],
@@ -203,8 +201,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "fraction": lambda data: Fraction(*(exactly(int, each) for each in data)),
     "complex": complex,
     "uuid": uuid.UUID,
-    "path": lambda data: Path(restored(data)),
-    "repr": restored,
+    "path": Path,
+    "repr": str,
     "image": image_from_json,
     "NA": lambda _: _pandas().NA,
     "NaT": lambda _: _pandas().NaT,

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
 from nbkit.core.identity import ModelInfo
 from nbkit.results.display import draw, view_of
-from nbkit.results.redaction import without_credentials, without_home
 from nbkit.results.samples import Samples
 from nbkit.results.saving import Result
 from nbkit.results.scored_text import ScoredText
@@ -21,7 +19,6 @@ from nbkit.views.setups import Setup
 # Views are script-free and embed what they show. This makes the browser hold them to it.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:; form-action 'none'"
 _MOST_CHARS, _SHORT_CHARS, _MOST_ROWS = 100_000, 1200, 10
-_EMBEDDED = re.compile(r"(?<= src=')(data:[\w/.+-]+;base64,[\w+/=]*)(?=')")
 _TITLES = {"CVResults": "Vision", "CVResult": "Vision", "ProfilingData": "Profile", "SIMITResult": "SIMIT"}
 
 
@@ -43,7 +40,7 @@ def page(result: Result, versions: Mapping[str, str]) -> str:
         f"<aside>{settings}{_section('Models' if several else 'Model', _facts(setups, models))}</aside>",
         f"<footer>Saved with {escape(', '.join(f'{name} {each}' for name, each in versions.items()))}.</footer>",
     ]
-    return _without_secrets(
+    return (
         "<!doctype html>\n<html lang='en'><head><meta charset='utf-8'>"
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         "<meta name='viewport' content='width=device-width, initial-scale=1'>"
@@ -51,12 +48,6 @@ def page(result: Result, versions: Mapping[str, str]) -> str:
         f"<style>{files(__package__).joinpath('page.css').read_text()}</style></head>\n"
         f"<body>{''.join(parts)}</body></html>\n"
     )
-
-
-def _without_secrets(html: str) -> str:
-    pieces = _EMBEDDED.split(html)
-    pieces[::2] = [without_home(without_credentials(each), "~") for each in pieces[::2]]
-    return "".join(pieces)
 
 
 def _section(heading: str, body: str) -> str:

@@ -22,10 +22,11 @@ import nbkit
 from nbkit import NbkitError, open_result
 from nbkit.media.images import encoded
 from nbkit.results.display import Displayed, draw
+from nbkit.results.embeddings import embeddings_of
 from nbkit.results.saving import FORMATS
 from tests.support import saved
 from tests.support.saved import STORED, assert_same
-from tests.support.scripted import hashing
+from tests.support.scripted import hashing, saying
 
 DATA = STORED.parent
 MARKUP = "<x9 a='\">"
@@ -238,26 +239,67 @@ def test_a_failed_save_leaves_the_old_file(results, name, tmp_path, monkeypatch)
     assert (old.read_text(), list(tmp_path.iterdir())) == ("mine", [old])
 
 
-def test_no_home_path_or_credential_is_written(results, tmp_path, monkeypatch):
+def test_nbkits_own_texts_lose_home_paths_and_credentials(results, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", home := str(tmp_path / "ada-lovelace"))
     url = "https://ada:hunter2@example.org/a.png?author=2&api_key=hunter2&X-Amz-Signature=hunter2"
     model = nbkit.ModelInfo(source=f"{home}/m.gguf", backend="b", device=url, changes=(f"with {home}/lora",))
     about = {"model": model, "notes": (f"Cannot read {url} or '{home}'.",)}
-    frame = pd.DataFrame({"file": [f"See {home}/a.png", url], "answer": "a", "output": "b"})
-    evaluation = replace(nbkit.grade(frame), **about)
-    evaluation._rows["error"] = f"Cannot read {home}/a.png."
-    vision = replace(results["vision"], **about, _source=f"{home}/cat.png")
-    for result in (replace(results["generation"], **about), vision, evaluation):
+    rows = results["evaluation"].to_frame().assign(error=[f"Cannot read {home}/a.png.", None, None, url])
+    evaluation, vectors = replace(results["evaluation"], **about, _rows=rows), results["embeddings"]
+    answer, reading = replace(results["generation"], **about), results["comparison"].readings[0]
+    for result in (
+        nbkit.Experiment.of({model.source: evaluation, "b": evaluation}),
+        replace(results["comparison"], readings=[replace(reading, name=model.source, model=model, answer=answer)]),
+        replace(results["samples"], **about, generations=(answer, answer)),
+        replace(results["vision"], **about, _source=f"{home}/cat.png"),
+        embeddings_of(np.array(vectors), replace(vectors._provenance, **about)),
+        evaluation,
+    ):
         for name in ("out.html", "out.json"):
             result.save(tmp_path / name)
-            assert not [each for each in ("lovelace", "hunter2") if each in (tmp_path / name).read_text()]
-        back = open_result(tmp_path / "out.json")
-        assert (back.model.source, back.model.changes) == (model.source, model.changes)
-        assert back.model.device == "https://example.org/a.png?author=2&api_key=…&X-Amz-Signature=…"
-    nbkit.Experiment.of({model.source: evaluation}).save(tmp_path / "runs.json")
-    assert "lovelace" not in (tmp_path / "runs.json").read_text()
-    assert open_result(tmp_path / "runs.json").reference == model.source
-    assert (back._columns["file"][0], back.to_frame()["error"][0]) == (frame["file"][0], f"Cannot read {home}/a.png.")
+            assert not [each for each in ("lovelace", "hunter2") if each in (tmp_path / name).read_text()], result
+    back = open_result(tmp_path / "out.json")
+    assert (back.model.source, back.to_frame()["error"].iloc[0]) == ("~/m.gguf", "Cannot read ~/a.png.")
+    assert back.model.device == "https://example.org/a.png?author=2&api_key=…&X-Amz-Signature=…"
+    assert (evaluation.model, evaluation.to_frame()["error"].iloc[3]) == (model, url)
+
+
+def test_users_and_models_texts_are_never_rewritten(path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    texts = ["/home/ada/x", "db://me:pw@host/a"]
+    graded = nbkit.grade(pd.DataFrame({"question": texts, "answer": texts[::-1], "output": texts}))
+    for result in (graded, saying("ok").llm().generate(" ".join(texts))):
+        result.save(path)
+        assert_same(open_result(path), result)
+        result.save(page := path.with_suffix(".html"))
+        assert all(each in page.read_text() for each in texts)
+
+
+def test_columns_that_no_prompt_used_are_left_out_but_pairs_are_kept(path):
+    people = [f"person{at}@example.org" for at in range(8)]
+    frame = pd.DataFrame({"email": people, "id": range(8), "text": list("aaaabbbb"), "topic": list("xy" * 4)})
+    frame, llm = frame.assign(answer=["12", "34", "34", "12"] * 2), saved.gallery.unsure()
+    runs = {
+        name: nbkit.evaluate(llm, rows, "{{text}}", choices=choices)
+        for name, rows, choices in [
+            ("a", frame, ["12", "34"]),
+            ("b", frame.iloc[[3, 1, 7, 0, 5, 6]].reset_index(drop=True), ["34", "12"]),
+        ]
+    }
+    for on in (None, "id"):
+        (experiment := nbkit.Experiment.of(runs, on=on)).save(path)
+        assert "person" not in path.read_text()
+        back = open_result(path)
+        for frame_of in (lambda each: each.summary, lambda each: each.flips("b"), lambda each: each.by("topic")):
+            pd.testing.assert_frame_equal(frame_of(back), frame_of(experiment))
+        assert (len(back.flips("b")), "id" in back["a"]._columns) == (6, on == "id")
+    with pytest.raises(NbkitError, match="save left out"):
+        back["a"].by("email")
+    assert len(runs["a"].by("email")) == 8
+    document = json.loads(path.read_text())
+    document["pairs"]["b"]["other"] = document["pairs"]["b"]["reference"]
+    with pytest.raises(NbkitError, match="pairs are not rows"):
+        opened(path, document)
 
 
 def test_a_reopened_result_keeps_the_versions_that_it_was_saved_with(path):

@@ -60,7 +60,6 @@ VALUES = [
     *(dt.date(1, 2, 3), dt.time(4, 5), dt.timedelta(-1, 2, 3), dt.datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=OSLO)),
     *(pd.NA, pd.NaT, COLUMNS["zoned"][2], COLUMNS["durations"][2], pd.Period("2024Q1"), pd.Interval(0, 1.5, "left")),
     *(np.float32(0.1), np.float64(0.1), np.bool_(True), np.datetime64("2024-01-02"), np.array([[1], [2]], np.uint8)),
-    *("<home>/a", "<home\\>"),
 ]
 
 

@@ -126,7 +126,7 @@ def assert_same(found, expected, where="result"):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
         assert found.tolist() == expected.tolist() if found.dtype == object else found.tobytes() == expected.tobytes()
     elif dataclasses.is_dataclass(expected):
-        for name in (each.name for each in dataclasses.fields(expected) if each.name != "_source"):
+        for name in (each.name for each in dataclasses.fields(expected) if each.name not in ("_source", "_pairs")):
             assert_same(getattr(found, name), getattr(expected, name), f"{where}.{name}")
     elif isinstance(expected, (list, tuple, dict)):
         pairs = (list(each.items()) if isinstance(each, dict) else each for each in (found, expected))
