@@ -78,6 +78,7 @@ def results():
     simit = scripted({"critic": ["10", "80"]}, k_max=1)[0].answer(PICTURE, "How many?", seed=3)
     return {
         "generation": replace(answer, images=[PICTURE], audio=sounds, notes=("A note.",)),
+        "transcript": replace(answer, audio=sounds[:1], segments=[nbkit.Segment(start_s=0, end_s=0.5, text="Yes")]),
         "choices": gallery.unsure().generate("x", choices=["a", "b"], **_BRIEF),
         "fields": gallery.unsure().generate("x", schema={"type": "boolean"}, **_BRIEF),
         "calls": _calling(),
