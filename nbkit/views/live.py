@@ -80,15 +80,18 @@ class LiveOutput:
     def update(self, view: View, state: progress.Progress | None = None) -> None:
         """Show `view`, or in a script `state`, unless the last update was less than a frame ago."""
         with self._lock:
-            if self._script and state and not self._finished:
-                self._script.show(state)
-            if not self.due or self._finished or view == self._shown:
+            if self._finished:
                 return
+            # These two draw at their own pace, so they are always given the latest.
             if self._marimo:
                 self._marimo.show(view.html)
-            elif self._in_jupyter:
+            elif self._script and state:
+                self._script.show(state)
+            if not self.due or view == self._shown:
+                return
+            if self._in_jupyter:
                 self._show(view)
-            elif not self._script:
+            elif not (self._script or self._marimo):
                 self._terminal.show(view.text)
             self._shown, self._shown_at = view, time.monotonic()
 
