@@ -35,6 +35,14 @@ class ArrayOps(Protocol):
 
     def top(self, row: Array, k: int) -> Top: ...
 
+    def at(self, row: Array, index: Array | int) -> Array:
+        """One value. Neither it nor the index leaves the device."""
+        return row[index]
+
+    def read(self, arrays: Sequence[Array]) -> list[Any]:
+        """Each as a Python number or list. The host waits for the device only once."""
+        return [array.tolist() for array in arrays]
+
     def begin(self, *arrays: Array) -> None:
         """Start computing these without waiting for them. Only a lazy library has anything to do."""
         return

@@ -21,27 +21,44 @@ class NotFiniteError(EngineError):
 
 
 class Measurement:
-    """Made on the logits' device. Nothing crosses to the host before `step`."""
+    """Made on the logits' device. Nothing crosses to the host before `step`, which reads all of it at once."""
 
-    def __init__(self, ops: ArrayOps, logits: Array, token: Array | int, n_top: int, top: Top | None = None) -> None:
-        """`top` holds at least `n_top` of the largest logits, if the sampler has found them already."""
-        logit = logits[token]
-        top = top or ops.top(logits, min(max(n_top, 1), len(logits)))
-        self._token = token
-        self._scalars = (logit, top[0][0], *ops.totals(logits, logit, top))
-        self._top = (top[0][:n_top], top[1][:n_top]) if n_top else ()
-        ops.begin(*self._scalars, *self._top)
+    def __init__(
+        self,
+        ops: ArrayOps,
+        logits: Array,
+        token: Array | int,
+        n_top: int,
+        top: Top | None = None,
+        masked: Array | None = None,
+    ) -> None:
+        """`top` holds at least `n_top` of the largest logits, if the sampler has found them already.
+
+        `masked` are the logits that a constraint leaves, among which the token gets a second logprob.
+        """
+        logit = ops.at(logits, token)
+        values, ids = top = top or ops.top(logits, min(max(n_top, 1), len(logits)))
+        self._ops, self._token, self._n_top = ops, token, n_top
+        shown = max(n_top, 1)
+        self._arrays = [logit, *ops.totals(logits, logit, top), values[:shown], ids[:shown]]
+        if masked is not None:
+            shifted = masked - masked.max()
+            self._arrays += [ops.at(shifted, token), ops.exp(shifted).sum()]
+        if not isinstance(token, int):
+            self._arrays.append(token)
+        ops.begin(*self._arrays)
 
     def step(self, vocabulary: Vocabulary) -> Step:
-        logit, peak, total, weighted, likelier = (scalar.item() for scalar in self._scalars)
-        if not math.isfinite(peak + total):
+        numbers = self._ops.read(self._arrays)
+        token = self._token if isinstance(self._token, int) else numbers.pop()
+        logit, total, weighted, likelier, values, ids, *among = numbers
+        if not math.isfinite((peak := values[0]) + total):
             raise NotFiniteError.under(())
         log_total = math.log(total)
         top = [
             Alternative(other, vocabulary.piece(other).decode(errors="backslashreplace"), value - peak - log_total)
-            for value, other in zip(*(column.tolist() for column in self._top), strict=True)
+            for value, other in zip(values[: self._n_top], ids, strict=False)
         ]
-        token = self._token if isinstance(self._token, int) else self._token.item()
         return Step(
             id=token,
             piece=vocabulary.piece(token),
@@ -49,10 +66,5 @@ class Measurement:
             entropy=log_total - weighted / total,
             rank=1 + likelier,
             top=top,
+            constrained_logprob=among[0] - math.log(among[1]) if among and math.isfinite(among[0]) else None,
         )
-
-
-def logprob_among(ops: ArrayOps, masked: Array, token: int) -> float:
-    """Renormalised over the logits that are not -inf."""
-    shifted = masked - masked.max()
-    return float(shifted[token].item() - math.log(ops.exp(shifted).sum().item()))

@@ -61,7 +61,7 @@ class Sampler:
             return self._pick_ranked(values.tolist(), ids.tolist(), banned), top
         for token in banned:
             values = self._ops.where(ids == token, -math.inf, values)
-        return ids[self.pick(values)], top
+        return self._ops.at(ids, self.pick(values)), top
 
     def adjusted(self, logits: Array, banned: Collection[int] = (), bias: Array | None = None) -> Array:
         """The logits after penalties and masks."""
@@ -78,7 +78,7 @@ class Sampler:
         bounds = self._ops.cumsum(weights)
         # The strict comparison passes over weights of zero, at either end.
         position = (bounds < (1 - self._random.random()) * bounds[-1]).sum()
-        return position if ids is None else ids[position]
+        return position if ids is None else self._ops.at(ids, position)
 
     def pass_over(self) -> None:
         """Use up a position's random number, so that those after a given token are what they would have been."""

@@ -18,7 +18,7 @@ from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.drafting import Drafter
 from nbkit.decoding.engine import Feed, Inspects, Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
-from nbkit.decoding.logprobs import Measurement, logprob_among
+from nbkit.decoding.logprobs import Measurement
 from nbkit.decoding.rules import Rules
 from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.scoring import ScoringPlan
@@ -115,26 +115,25 @@ class GenerationSequence(TokenSequence):
         bias = self._bias()
         if given is None:
             choice, top = self._sampler.draw(logits, banned, bias)
-            if thought and (others := thought.instead_of(self._vocabulary.piece(int(choice)))):
-                self._forced.extend(others[1:])
-                given = others[0]
         else:
             self._sampler.pass_over()
-        if given is not None:
             choice, top = given, None
-        measurement = Measurement(self._ops, logits, choice, config.top_logprobs, top)
+        masked = None if bias is None else self._sampler.masked(logits, banned, bias)
+        measurement = Measurement(self._ops, logits, choice, config.top_logprobs, top, masked)
         at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
-        if queue and given is None and not (at_limit or full or config.constraint or config.accept or self.drafter):
+        watched = config.constraint or config.accept or self.drafter or thought
+        if queue and given is None and not (at_limit or full or watched):
             queue(choice)
         step = measurement.step(self._vocabulary)
+        if given is None and thought and (others := thought.instead_of(step.piece)):
+            given, *rest = others
+            self._forced.extend(rest)
+            step = self._model.measure(logits, given, config.top_logprobs)
         token = step.id or 0
         if given is None and (token in banned or step.logprob == -math.inf):
             raise InputError(NO_TOKEN_LEFT)
-        if given is not None:
+        if given is not None or (constraint and step.constrained_logprob is not None and constraint.forces(token)):
             step = replace(step, forced=True)
-        if constraint and bias is not None and bias[token] == 0 and token not in banned:
-            among = logprob_among(self._ops, self._sampler.masked(logits, banned, bias), token)
-            step = replace(step, forced=step.forced or constraint.forces(token), constrained_logprob=among)
         self._observe(logits, step, bias)
         self._record(token, given=given is not None)
         if token in (self._vocabulary.end_ids if thought else self._rules.end_ids):

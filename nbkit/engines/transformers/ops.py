@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
+from typing import Any
 
 import torch
 
@@ -40,3 +42,15 @@ class TorchOps(ArrayOps):
     def top(self, row: Array, k: int) -> tuple[Array, Array]:
         values, ids = row.topk(k)
         return values, ids
+
+    def at(self, row: Array, index: Array | int) -> Array:
+        """Indexing by a tensor of no dimensions would read it."""
+        return row[index] if isinstance(index, int) else row.gather(0, index.reshape(1)).squeeze(0)
+
+    def read(self, arrays: Sequence[Array]) -> list[Any]:
+        """As one tensor of floats. Even float32 holds ids and ranks exactly, up to 16 million."""
+        numbers = iter(torch.cat([array.reshape(-1).to(self._wide) for array in arrays]).tolist())
+        parts = [
+            list(map(float if each.is_floating_point() else int, islice(numbers, each.numel()))) for each in arrays
+        ]
+        return [part if array.ndim else part[0] for array, part in zip(arrays, parts, strict=True)]
