@@ -21,7 +21,7 @@ QUICK := $(addprefix tests/,media metrics processes results test_interface.py te
 	analysis/test_evaluate.py views/test_views.py)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab setup lint quick docs test test-all test-vllm $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
+.PHONY: lab setup lint quick docs test test-all test-vllm test-cuda $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_ARGS) notebooks/01-first-tokens.ipynb
@@ -42,7 +42,7 @@ docs: setup
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: lint browser servers .venv/plain/.done .venv/timm/.done .venv/mistral/.done $(FAST_MLX)
-	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm and not cuda' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests
 
 test-all: test $(ELSEWHERE:%=test-%) test-vllm
 
@@ -51,6 +51,9 @@ $(ELSEWHERE:%=test-%): test-%: browser .venv/%/.done
 
 test-vllm: setup .venv/vllm/.done
 	$(BIN)/pytest -m vllm
+
+test-cuda: setup
+	$(BIN)/pytest -m cuda tests/engines
 
 bench: setup .venv/guidance/.done .venv/transformer-lens/.done
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -305,7 +305,7 @@ class ModelConfig(Options):
     )
     dtype: str | None = option(None, "`float32`, `bfloat16` or `float16`.", check=_dtype, metavar="DTYPE")
     device: str | None = option(
-        None, "Such as `cpu`, `cuda`, `cuda:1` or `mps`. By default, a GPU if there is one.",
+        None, "Such as `cpu`, `cuda`, `cuda:1`, `cuda:0,1` or `mps`. By default, a GPU if there is one.",
         check=lambda _, device: str(device).lower(), metavar="DEVICE",
     )
     n_ctx: int | None = option(

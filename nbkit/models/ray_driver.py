@@ -130,9 +130,10 @@ def _resources(plan: Plan) -> tuple[int, int, float]:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     total = int(sum(node.get("GPU", 0) for node in nodes))
     # A worker would wait for ever for a GPU of a kind that Ray does not count. A given cluster may yet add CUDA ones.
-    on_gpu = plan.on_gpu and bool(total or (plan.address and plan.config.device == "cuda"))
+    device = plan.config.device or ""
+    on_gpu = plan.on_gpu and bool(total or (plan.address and device.startswith("cuda")))
     cores = [int(node["CPU"]) for node in nodes if node.get("GPU") or not on_gpu]
-    gpus: float = (plan.config.tensor_parallel_size or 1) if on_gpu else 0
+    gpus: float = (plan.config.tensor_parallel_size or len(device.split(","))) if on_gpu else 0
     without_gpus = len(nodes) if plan.address else min(_LOCAL_WORKERS, sum(cores))
     workers = plan.workers or max(1, int(total // gpus) if on_gpu else without_gpus)
     if not plan.address and workers * gpus > total:

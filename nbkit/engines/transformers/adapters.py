@@ -152,7 +152,7 @@ def _run(parts: list[tuple[_Part, float]], own: Forward, /, *args: Any, **kwargs
     part, scale = parts[-1]
     if part.pair and args:
         (down, up), output = part.pair, _run(parts[:-1], own, *args, **kwargs)
-        return output.add(args[0].to(down.dtype) @ down @ up, alpha=part.scalings[0][1] * scale).to(output.dtype)
+        return output.add(args[0].to(down) @ down @ up, alpha=part.scalings[0][1] * scale).to(output.dtype)
     for layer, scaling in part.scalings:
         layer.scaling[_NAME] = scaling * scale
     if not part.replaces:

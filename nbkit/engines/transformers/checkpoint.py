@@ -14,7 +14,6 @@ from transformers import modeling_utils
 
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
-from nbkit.engines.transformers import quantization
 from nbkit.sources import weights
 from nbkit.sources.private_copies import private_copy
 
@@ -22,12 +21,16 @@ _HAS_PREAD = tuple(map(int, safetensors.__version__.split(".")[:2])) >= (0, 8)
 
 
 def read_checkpoint(
-    auto_class: Any, folder: Path, settings: Any, dtype: torch.dtype, device: torch.device, config: ModelConfig
+    auto_class: Any,
+    folder: Path,
+    settings: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    config: ModelConfig,
+    placement: dict[str, Any],
 ) -> tuple[Any, list[str]]:
     """The model on its device, and the names of the weights that its files lack. It keeps none of the files open."""
-    options: dict[str, Any] = {"config": settings, "dtype": dtype, "trust_remote_code": config.trust_remote_code}
-    if device.type != "cpu" or quantization.declared(settings):
-        options["device_map"] = {"": device}  # tensor by tensor, with no whole copy on the host
+    options = {"config": settings, "dtype": dtype, "trust_remote_code": config.trust_remote_code, **placement}
     files = weights.weight_paths(folder)
     # A model larger than the RAM can run only from memory-mapped files, which must already have the right dtype.
     as_stored = device.type == "cpu" and dtype == settings.dtype

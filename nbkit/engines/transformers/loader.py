@@ -71,9 +71,11 @@ class LoadedModel:
         if needed := [name for name in self.missing if not name.startswith(optional)]:
             raise LoadError(f"The weights lack {needed[0]}, so part of the model would be random. {cure}")
         self.device: torch.device = self.model.device
+        self._devices = devices.devices_of(self.model)
         self.threads = config.n_threads or devices.default_threads()
         stored = weights.text_settings(source.folder).get("quantization_config") if source.model is None else None
-        self.info = source.info("transformers", quantization.precision(self.model, stored), str(self.device), n_ctx)
+        precision = quantization.precision(self.model, stored)
+        self.info = source.info("transformers", precision, devices.label(self._devices), n_ctx)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -99,7 +101,7 @@ class LoadedModel:
                 module.training = True
 
     def memory_bytes(self) -> int:
-        return devices.used_memory(self.device)
+        return devices.used_memory(self._devices)
 
     def close(self) -> None:
         self.model = None
@@ -150,7 +152,10 @@ def muted() -> Iterator[None]:
 
 
 def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n_ctx: int | None) -> tuple[Any, Any]:
-    device = devices.torch_device(config.device)
+    placed = devices.named_devices(config.device)
+    device = placed[0]
+    if len(placed) > 1 and not n_ctx:
+        raise InputError(f"Only a model that generates text can be spread over several GPUs. Use device={device}.")
     # 16-bit arithmetic is slow on most CPUs, and moves logprobs by tenths.
     default = stored_dtype(settings) if n_ctx and device.type != "cpu" else torch.float32
     dtype = getattr(torch, name) if (name := dtype_for(config)) else default
@@ -159,18 +164,24 @@ def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n
     # The other tasks often load a model without its head, and transformers would list the head's weights as unused.
     with explained(source), nullcontext() if n_ctx else muted():
         quantization.prepare(settings, device)
-        if config.check_memory:
-            size = quantization.loaded_bytes(auto_class, source.folder, settings, dtype, device)
-            if n_ctx:
-                cache = n_ctx * (config.n_seq_max or 1) * token_bytes(settings, dtype)
-                smaller = "use dtype bfloat16 or a quant such as q4_k_m"
-                machine.require_memory(size, cache, devices.free_memory(device), smaller)
-            else:
-                weights.require_room(size, devices.free_memory(device))
-        return read_checkpoint(auto_class, source.folder, settings, dtype, device, config)
+        counted = config.check_memory or device.type == "cuda"
+        size = quantization.loaded_bytes(auto_class, source.folder, settings, dtype, device) if counted else 0
+        cache = n_ctx * (config.n_seq_max or 1) * token_bytes(settings, dtype) if n_ctx and counted else 0
+        placed = devices.with_room(placed, size + cache) if n_ctx else placed
+        if config.check_memory and n_ctx:
+            smaller = "use dtype bfloat16 or a quant such as q4_k_m"
+            machine.require_memory(size, cache, devices.free_memory(placed), smaller)
+        elif config.check_memory:
+            weights.require_room(size, devices.free_memory(placed))
+        where = (
+            devices.placement(placed, size, cache) if device.type != "cpu" or quantization.declared(settings) else {}
+        )
+        model, missing = read_checkpoint(auto_class, source.folder, settings, dtype, device, config, where)
+    devices.require_placed(model, placed)
+    return model, missing
 
 
 def _require_as_it_is(model: Any, config: ModelConfig) -> None:
     other_dtype = (name := dtype_for(config)) and getattr(torch, name) != model.dtype
-    if other_dtype or (config.device and devices.torch_device(config.device).type != model.device.type):
+    if other_dtype or (config.device and devices.named_devices(config.device)[0].type != model.device.type):
         raise InputError("A model in memory is used as it is. Change it with model.to(...), not dtype or device.")

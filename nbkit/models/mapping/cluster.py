@@ -74,6 +74,8 @@ class RayExecutor:
         device = origin.config.device
         if on_gpu:  # Ray numbers each worker's devices from 0
             device = "cuda" if kind == "cuda" else device and device.partition(":")[0]
+            if others := (info.device or "").count(","):
+                device = f"{kind}:{','.join(map(str, range(others + 1)))}"
         revision = origin.config.revision if origin.on_disk else info.revision or origin.config.revision
         self._plan = Plan(
             source=origin.source,

@@ -147,6 +147,7 @@ def test_a_given_cluster_is_used_and_left_running(llm, logged, monkeypatch, devi
         ("vllm", None, None, (True, None)),
         ("vllm", "http://127.0.0.1:1", None, (False, None)),
         ("transformers", "cuda:1", "cuda:1", (True, "cuda")),
+        ("transformers", "cuda:1,3", None, (True, "cuda:0,1")),
         ("onnx", "dml", "dml:1", (True, "dml")),
         ("mlx", "gpu", None, (True, None)),
     ],
