@@ -14,7 +14,7 @@ from typing import Any
 from nbkit.core import interrupts, progress
 from nbkit.views.marimo_output import MarimoOutput, in_marimo
 from nbkit.views.markup import View, visible
-from nbkit.views.script_progress import ScriptProgress
+from nbkit.views.script_progress import ScriptProgress, is_terminal
 from nbkit.views.streaming import progress_view
 
 FRAME_S = 0.125
@@ -43,7 +43,7 @@ class TransientText:
 
     def show(self, text: str) -> None:
         """Only as much of its end as fits is shown."""
-        if not (sys.stderr and sys.stderr.isatty() and (text or self._rows)):
+        if not ((text or self._rows) and is_terminal(sys.stderr)):
             return
         width, height = shutil.get_terminal_size()
         rows = [row for line in visible(text).split("\n") for row in textwrap.wrap(line, max(width - 1, 1)) or [""]]

@@ -27,6 +27,14 @@ _logged_at: dict[str, float] = {}
 """When each stage was last logged. It outlasts a call, so that a loop of calls logs no more than one long call."""
 
 
+def is_terminal(file: Any) -> bool:
+    """stderr may be `None`, closed, or a logger that can only write."""
+    try:
+        return bool(file.isatty())
+    except (AttributeError, OSError, ValueError):
+        return False
+
+
 class _Stage(NamedTuple):
     name: str
     since: float
@@ -62,7 +70,7 @@ class ScriptProgress:
 
     def _tick(self) -> None:
         with suppress(OSError, ValueError):  # a closed stderr must not end the work
-            if not self._file.isatty():
+            if not is_terminal(self._file):
                 self._log()
             elif self._bar is None:
                 self._bar = self._new_bar()
@@ -99,6 +107,7 @@ class ScriptProgress:
         assert self._stage is not None
         _, since, initial, state = self._stage
         label, times = " ".join(visible(state.label).split()), "[{elapsed}]"
+        counts: dict[str, float | None]
         if state.done is None or not state.total:
             form, counts = "{desc} " + times, {"n": 0, "total": None}
         else:

@@ -36,7 +36,8 @@ for work in (
 print("kept", llm.last_map["output"].notna().any(), len(llm.last.tokens) > 0)
 """
 STAGES = """
-import sys, time
+import sys, time, types
+sys.stderr = types.SimpleNamespace(write=sys.stderr.write, flush=sys.stderr.flush)  # as a logger replaces it
 from nbkit.core.progress import Progress, report
 from nbkit.views.live import passing_progress
 with passing_progress():
