@@ -113,8 +113,8 @@ class _StandIn:
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
 
-_Image, _Array, _Packed, _Frame, _Series, _Index = (type("StandIn", (_StandIn,), {}) for _ in range(6))
-_PANDAS = types.SimpleNamespace(DataFrame=_Frame, Series=_Series, Index=_Index)
+_Image, _Array, _Packed, _Frame, _Index = (type("StandIn", (_StandIn,), {}) for _ in range(5))
+_PANDAS = types.SimpleNamespace(DataFrame=_Frame, Index=_Index)
 _STAND_INS = {"Image": _Image, "NDArray": _Array, "array": _Packed, "pd": _PANDAS}
 _BY_CLASS: dict[Any, Codec] = {
     Any: Codec(value_to_json, value_from_json),
@@ -133,7 +133,7 @@ def _codec(kind: Any) -> Codec:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in _BY_CLASS:
         return _BY_CLASS[origin]
-    if origin in (_Frame, _Series, _Index):
+    if origin in (_Frame, _Index):
         return _of_pandas(origin)
     if origin in (_Array, _Packed):
         return _of_array(*arguments, packed=origin is _Packed)
@@ -207,7 +207,6 @@ def _of_pandas(origin: type) -> Codec:
 
         return {
             _Frame: Codec(frames.frame_to_json, frames.frame_from_json),
-            _Series: Codec(frames.series_to_json, frames.series_from_json),
             _Index: Codec(frames.index_to_json, frames.index_from_json),
         }[origin]
 

@@ -26,6 +26,7 @@ _OTHER_FORMATS = re.compile(
     r"|zip|tar|t?gz|bz2|xz|zst)",
     re.IGNORECASE,
 )
+_HEAD = 200  # bytes, within which a file names its format
 
 
 class Document(NamedTuple):
@@ -56,6 +57,11 @@ def parsed(content: bytes, path: str | os.PathLike[str]) -> object:
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
+        if b"nbkit." not in content[:_HEAD].replace(b"\0", b""):  # UTF-16 has zeros between the letters
+            raise InputError(
+                f"{path} is not whole JSON ({error}), and does not begin as nbkit's files do. "
+                "Pass a .json file that save() wrote."
+            ) from None
         raise InputError(f"{path} is damaged: it is not whole JSON ({error}). Copy or save it again.") from None
 
 

@@ -1,4 +1,4 @@
-"""pandas frames, series and indexes as JSON, with their dtypes. Only this module imports pandas for that."""
+"""pandas frames and indexes as JSON, with their dtypes. Only this module imports pandas for that."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ _PERIOD = re.compile(r"period\[[\w-]{1,12}\]")
 
 
 def frame_to_json(frame: pd.DataFrame) -> dict[str, Any]:
+    """Without its `attrs`, which no view shows, and which may say where the user's table came from."""
     columns = [_column_to_json(cells.array) for _, cells in frame.items()]
-    labels = {"index": index_to_json(frame.index), "columns": index_to_json(frame.columns)}
-    return {**labels, "data": columns, "attrs": value_to_json(frame.attrs)}
+    return {"index": index_to_json(frame.index), "columns": index_to_json(frame.columns), "data": columns}
 
 
 def frame_from_json(data: Any) -> pd.DataFrame:
@@ -36,19 +36,7 @@ def frame_from_json(data: Any) -> pd.DataFrame:
     columns = list(map(_column_from_json, data["data"]))
     if any(len(each) != len(index) for each in columns):
         raise ValueError("a table's columns are not as long as its index")
-    frame = pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(len(index))).set_axis(index).set_axis(names, axis=1)
-    frame.attrs = dict(value_from_json(data["attrs"]))
-    return frame
-
-
-def series_to_json(series: pd.Series[Any]) -> dict[str, Any]:
-    return {"name": value_to_json(series.name), "index": index_to_json(series.index), **_column_to_json(series.array)}
-
-
-def series_from_json(data: Any) -> pd.Series[Any]:
-    series = _column_from_json(data).set_axis(index_from_json(data["index"]))
-    series.name = value_from_json(data["name"])
-    return series
+    return pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(len(index))).set_axis(index).set_axis(names, axis=1)
 
 
 def index_to_json(index: pd.Index[Any]) -> dict[str, Any]:
@@ -82,6 +70,8 @@ def _column_to_json(cells: Any) -> dict[str, Any]:
     dtype = getattr(cells.dtype, "numpy_dtype", None) if isinstance(cells, pd.arrays.NumpyExtensionArray) else None
     dtype = cells.dtype if dtype is None or isinstance(cells.dtype, pd.StringDtype) else dtype
     if isinstance(dtype, pd.CategoricalDtype):
+        if not cells.ordered:  # it remembers the values of rows that were filtered out
+            cells = cells.remove_unused_categories()
         levels = {"categories": index_to_json(cells.categories), "ordered": bool(cells.ordered)}
         return {"dtype": "category", **levels, "values": cells.codes.tolist()}
     if isinstance(dtype, pd.IntervalDtype):

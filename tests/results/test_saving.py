@@ -125,7 +125,8 @@ def edited(name, **changes):
     [
         (lambda: b"", "is empty"),
         (lambda: edited("lens")[:-40], "damaged: it is not whole JSON"),
-        (lambda: b"[" * 100_000, "not whole JSON"),
+        (lambda: b'{"format": "nbkit.lens", "ids": ' + b"[" * 100_000, "not whole JSON"),
+        (lambda: b"text,answer\na,b\n", "does not begin as nbkit's files do"),
         (lambda: b'{"a": 1}', "not a saved nbkit result"),
         (lambda: pickle.dumps(nbkit.ProfilingData()), "is a pickle"),
         (lambda: b"<!doctype html>", "is a page"),

@@ -93,16 +93,22 @@ def test_a_dtype_is_kept_in_a_column_an_index_and_a_level(name):
         assert repr(back.to_dict("split")) == repr(frame.to_dict("split"))
 
 
-def test_labels_and_attributes_are_kept():
+def test_labels_are_kept():
     frame = pd.DataFrame([[1, "a", 2.5]] * 2, pd.date_range("2024", periods=2, freq="W"), columns=["x", "x", 3])
-    frame.attrs["made"] = {"on": dt.date(2024, 1, 2)}
     wide = frame.set_axis(pd.MultiIndex.from_product([["p"], [1, 2, 3]]), axis=1).set_axis(pd.RangeIndex(9, 3, -3))
     numbered = pd.DataFrame(index=pd.MultiIndex.from_arrays([["a"], ["b"]], names=[1, 0]))
     assert again(Held(numbered), Held).frame.index.tolist() == [("a", "b")]
     for each in (frame, wide, pd.DataFrame()):
         back = again(Held(each), Held).frame
         pd.testing.assert_frame_equal(back, each, check_index_type=True, check_column_type=True, check_freq=True)
-        assert back.attrs == each.attrs
+
+
+def test_what_a_frame_holds_unseen_is_not_stored():
+    names = pd.Categorical(["Bo", "Al", "private"])
+    frame = pd.DataFrame({"name": names}, pd.CategoricalIndex(names))[:2]
+    frame.attrs["source"] = "private"
+    assert "private" not in json.dumps(to_json(Held(frame), Held))
+    pd.testing.assert_frame_equal(again(Held(frame), Held).frame, frame, check_categorical=False)
 
 
 @pytest.mark.parametrize("value", VALUES, ids=ascii)
