@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,11 +93,9 @@ def load_sharing(source: Any, tokenizer: Any, config: ModelConfig, base_of: Call
         config = derive(config, backend=config.backend or ("mlx" if files.format == "mlx" else None))
         if config.backend:  # before the base is fetched or converted
             support_for(registry.named(config.backend), files)
-        if has_model:
-            base = str(replace(registry.source_for(source, None, None, config), without_adapter=True).folder)
-        else:
-            base = _base_of(files)
-        revision = None if has_model or Path(base).is_absolute() else files.settings.get("revision")
+        beside = has_model and adapter_base.whole_model_beside(files, registry.source_for(source, None, None, config))
+        base = beside or _base_of(files)
+        revision = None if Path(base).is_absolute() else files.settings.get("revision")
         try:
             model = base_of(base, derive(config, revision=revision))
         except LoadError as error:

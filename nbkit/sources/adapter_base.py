@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +30,8 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _IN_HUB_CACHE = re.compile(r"models--(?:([\w.-]+?)--)?([\w.-]+)[/\\]snapshots[/\\]")
 _FORMAT = re.compile(
     r"(?<![a-z\d])(i?q\d(_(k|nl|\d|x*[sml]))*|ud|i1|imat(rix)?|b?fp?(16|32)|(mx|nv)?fp[48]|int[48]|nf4|w\da\d+|\d[-_]?bits?"
-    r"|gguf|ggml|mlx|awq|gptq|bnb|dwq|unsloth|quantized|dynamic|hf|base|pt|\d{5}-of-\d{5})(?![a-z\d])"
+    r"|gguf|ggml|mlx|awq|gptq|bnb|dwq|unsloth|quantized|dynamic|hf|base|pt|\d{5}-of-\d{5}"
+    r"|[a-f\d]{12})(?![a-z\d])"  # the digest in the name of a conversion
 )
 _SIZE = re.compile(r"\d[bm](?![a-z\d])")
 
@@ -85,6 +86,19 @@ def mismatch(named: str, base: str | None, loaded: Identity) -> str | None:
         return None
     published = loaded.published and base is not None and "/" in base and not Path(base).is_absolute()
     return "their names differ" if published or any(_are_kin(wanted, name) for name in names) else None
+
+
+def whole_model_beside(files: AdapterFiles, source: Source) -> str | None:
+    """The folder of the model that is saved with an adapter, unless that is not the base which it names.
+
+    Such a model often has the adapter merged into it, and would get it twice.
+    """
+    whole = replace(source, without_adapter=True)
+    if files.base and (base := locate(files.base, files)):
+        beside = Identity([whole.name], published=True) if whole.repo else identity_of(whole)
+        if mismatch(files.base, base, beside):
+            return None
+    return str(whole.folder)
 
 
 def _on_this_machine(named: str, adapter: Path) -> Path | None:

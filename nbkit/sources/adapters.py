@@ -52,7 +52,16 @@ class AdapterFiles:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {} if self.format == "gguf" else self.tensors().shapes
+        """Raises if the file is whole, but has no weights."""
+        if self.format == "gguf":
+            return {}
+        shapes = self.tensors().shapes
+        if not shapes or any(0 in shape for shape in shapes.values()):
+            raise LoadError(
+                f"The adapter {self.name} was saved without its weights, as happens when DeepSpeed or FSDP has split "
+                "them over processes. Gather them and save it again, as Trainer.save_model does."
+            )
+        return shapes
 
     @cached_property
     def digest(self) -> str:

@@ -22,6 +22,10 @@ def test_from_the_hub(hub, tiny_folder, tiny_tokenizer, tmp_path):
     hub.repos["org/lora"] = {**files, "optimizer.pt": b"large"}
     hub.repos["org/runs"] = {f"step-9/{name}": content for name, content in files.items()}
     merged = with_peft(tiny_folder, tmp_path / "lora")
+    merged.save_pretrained(tmp_path / "merged")
+    hub.repos["org/both"] = files_of(tiny_folder) | files_of(tmp_path / "merged") | files
+    with nbkit.load("org/both") as tuned:
+        assert gap(tuned, merged, tiny_tokenizer) < 1e-3
     with nbkit.load("org/lora") as tuned, nbkit.load("org/base") as base:
         assert (tuned.info.source, gap(tuned, merged, tiny_tokenizer) < 1e-3) == ("org/base", True)
         assert gap(base.with_adapter("org/runs:step-9"), merged, tiny_tokenizer) < 1e-3
@@ -37,6 +41,7 @@ def test_from_the_hub(hub, tiny_folder, tiny_tokenizer, tmp_path):
         ("unsloth/Qwen3-4B-unsloth-bnb-4bit", "mlx-community/Qwen3-4B-8bit", True),
         ("google/gemma-3-1b-it", "/m/google_gemma-3-1b-it-UD-IQ2_XXS.gguf", True),
         ("meta-llama/Llama-2-7b-chat-hf", "/m/llama-2-7b-chat.Q5_K_S-00001-of-00002.gguf", True),
+        ("Qwen/Qwen3-4B", "/cache/Qwen3-4B-ca1e13a679e5-q8_0.gguf", True),
         ("Qwen/Qwen3-4B", "/m/model.gguf", True),
         ("/scratch/smol-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", True),
         ("meta-llama/Llama-3.1-8B", "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF", False),

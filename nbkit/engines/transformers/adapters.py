@@ -131,10 +131,7 @@ class Adapters:
         missing = set(map(short_name, result.missing_keys))
         if lacking := [name for name in fresh if name in missing and "lora_" in name]:
             raise misfit(files.name, self._name, f"it has no weights for {_plain(lacking[0])}, which it targets")
-        parts = dict(_changed(twin.eval(), self._model, ""))
-        if not parts:
-            raise LoadError(f"The adapter {files.name} has no weights. Save or download it again.")
-        return parts
+        return dict(_changed(twin.eval(), self._model, ""))
 
 
 def _note(called: set[Any], module: Any, *_: object) -> None:

@@ -153,6 +153,14 @@ class TestOnEveryEngine:
         if llm.info.backend != "llama_cpp":
             assert agrees(llm.with_adapter(foreign, check_base=False), with_peft(base, lora), words)
 
+    def test_one_that_is_untrained_or_was_saved_without_weights(self, llm, base, words, tmp_path):
+        weights = save_adapter(base, tmp_path, spread=0) / "adapter_model.safetensors"
+        assert agrees(llm.with_adapter(tmp_path), base_model(base), words)
+        for tensors in ({name: torch.empty(0) for name in safetensors.torch.load_file(weights)}, {}):
+            safetensors.torch.save_file(tensors, weights)
+            with pytest.raises(NbkitError, match="saved without its weights"):
+                llm.with_adapter(tmp_path)
+
     @pytest.mark.parametrize("change", [{"intermediate_size": 96}, {"num_hidden_layers": 3}])
     def test_another_shape_is_refused(self, llm, change, tmp_path):
         foreign = save_adapter(families.save("llama3", tmp_path, **change), tmp_path / "foreign")
@@ -363,6 +371,13 @@ class TestLoading:
         for source in (beside, edited(lora, tmp_path / "out/run", base_model_name_or_path="./models/base")):
             with nbkit.load(source) as tuned:
                 assert agrees(tuned, with_peft(base, lora), words)
+
+    def test_a_merged_model_beside_it_does_not_get_it_twice(self, base, lora, words, tmp_path):
+        merged = with_peft(base, lora)
+        for part in (merged, words):
+            part.save_pretrained(tmp_path)
+        with nbkit.load(shutil.copytree(lora, tmp_path, dirs_exist_ok=True)) as tuned:
+            assert agrees(tuned, merged, words)
 
     def test_the_weights_are_shared_and_a_model_in_memory_stays_as_it_was(self, base, lora, words):
         model = base_model(base)
