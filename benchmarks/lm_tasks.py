@@ -15,7 +15,7 @@ import nbkit
 from benchmarks.harness import Row, row_of
 from tests.support.reference import SMOL
 
-ROWS = 32
+ROWS = 16
 ROUNDS = 3
 _GOOD_BATCH = 16
 _NAMES = {

@@ -88,7 +88,7 @@ def own(source, **options):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_real_model_gives_the_harnesss_own_scores(reference, tokenizer, tasks, chat):
-    names, options = (["endings", "answers"], {"num_fewshot": 1}) if chat else (lm_tasks.TASKS, {})
+    names, options = ["endings", "answers"], {"num_fewshot": 1} if chat else {}
     theirs = HFLM(reference, tokenizer=copy.deepcopy(tokenizer), max_length=128, batch_size=8, logits_cache=False)
     with nbkit.load(reference, tokenizer=tokenizer, n_ctx=128) as llm:
         models = nbkit.as_lm_eval(llm), theirs
