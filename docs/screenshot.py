@@ -1,6 +1,7 @@
 """Draws the manual's pictures, in a real JupyterLab with real models.
 
-Arguments choose among the notebooks, `answers`, `explorer`, `inside`, `why` and `samples`. By default, all are drawn.
+Arguments choose among the notebooks, `answers`, `explorer`, `inside`, `why`, `samples` and `experiment`.
+By default, all are drawn.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import nbformat
 from PIL import Image
 from playwright.sync_api import Locator, expect
 
@@ -47,6 +49,8 @@ WHY = [
     "",
 ]
 SAMPLES = [ANSWERS[0], "%%generate --samples 20 -n 24 --seed 0\nWhat is 17 + 25? Answer briefly.", ""]
+TUTORIAL = nbformat.read(Path(__file__).parents[1] / "notebooks" / "11-experiments.ipynb", as_version=4)
+EXPERIMENT = [*[cell.source for cell in TUTORIAL.cells if cell.cell_type == "code"][1:3], ""]
 
 
 def save(part: Locator, name: str, *, down_to: Locator | None = None, flat: bool = False) -> None:
@@ -114,12 +118,20 @@ def draw_samples(notebook: Notebook) -> None:
     save(notebook.cell(1), "samples.png", flat=True)
 
 
+def draw_experiment(notebook: Notebook) -> None:
+    notebook.run(0, 1)
+    notebook.select(2)
+    expect(notebook.output(1)).to_contain_text("rows flipped")
+    save(notebook.output(1), "experiment.png", flat=True)
+
+
 NOTEBOOKS = {
     "answers": (ANSWERS, draw_answers),
     "explorer": (EXPLORER, draw_explorer),
     "inside": (INSIDE, draw_inside),
     "why": (WHY, draw_why),
     "samples": (SAMPLES, draw_samples),
+    "experiment": (EXPERIMENT, draw_experiment),
 }
 
 if __name__ == "__main__":

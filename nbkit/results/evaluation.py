@@ -13,6 +13,7 @@ from nbkit.core import checks
 from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError, did_you_mean
 from nbkit.core.identity import ModelInfo
+from nbkit.core.tables.headers import matching
 from nbkit.core.tokens import StopReason
 from nbkit.results import baselines, intervals
 from nbkit.results.confusion import Confusion, classified, counted
@@ -438,8 +439,10 @@ def column_of(evaluation: Evaluation, name: object, keyword: str) -> pd.Series[A
         str(each): rows.index.get_level_values(at).to_series() for at, each in enumerate(rows.index.names) if each
     }
     own = {each: rows[each] for each in rows.columns if each not in ("references", "value", "tool_calls")}
-    if str(name) not in (found := levels | own | input_columns(evaluation)):
-        if str(name) in evaluation._dropped:  # noqa: SLF001
+    found = levels | own | input_columns(evaluation)
+    spelt = matching({*found, *evaluation._dropped}, str(name))  # noqa: SLF001
+    if len(spelt) != 1 or spelt[0] not in found:
+        if len(spelt) == 1:
             raise InputError(
                 f"{keyword} names {name!r}, a column that save left out, since the prompt did not use it. "
                 "Use the evaluation that was saved, or put the column in the frame's index or in by= before saving."
@@ -447,7 +450,7 @@ def column_of(evaluation: Evaluation, name: object, keyword: str) -> pd.Series[A
         kept = ", ".join(list(input_columns(evaluation))[:20])[:400]
         hint = did_you_mean(str(name), list(found)) or (kept and f" It has {kept}.")
         raise InputError(f"{keyword} names {name!r}, but the evaluation has no such column of text or numbers.{hint}")
-    return found[str(name)]
+    return found[spelt[0]]
 
 
 def groups(evaluation: Evaluation, column: object) -> tuple[pd.Index[Any], list[Any]]:

@@ -150,6 +150,7 @@ class Experiment(Result, format="experiment"):
             for run, at in ((self.reference, ours), (name, theirs)):
                 columns[f"{column}_{run}"] = rows_of(self[run])[column].iloc[at]
         frame = pd.DataFrame({each: cells.reset_index(drop=True) for each, cells in columns.items()})
+        frame = frame.rename(columns={"delta": "delta_"})
         return frame.assign(delta=deltas[deltas != 0]).set_axis(rows_of(first).index[ours])
 
     def by(self, column: str) -> pd.DataFrame:
@@ -221,7 +222,7 @@ class Experiment(Result, format="experiment"):
         return len(self.runs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {name: value for name, value in vars(self).items() if name not in ("_paired", "_summary")}
 
     def __repr__(self) -> str:
         scores = (f"{name}={run.score and round(run.score, 4)}" for name, run in self.runs.items())

@@ -10,7 +10,7 @@ from nbkit.results.display import view_of
 from nbkit.results.evaluation import Evaluation, commonest_reference, cut_off, failed, view_details
 from nbkit.views import graded_rows, markup, plots
 from nbkit.views.error_bars import error_bar
-from nbkit.views.graded_rows import SHOWN_GROUPS, flat, footer_of, group_name, share
+from nbkit.views.graded_rows import SHOWN_GROUPS, flat, footer_of, group_name, lookalikes, share
 from nbkit.views.markup import BLUE, ORANGE, QUIET, RULE, SMALL, WASH, View, block, counted, escape
 from nbkit.views.plots import INK, NARROW_PX
 from nbkit.views.report_parts import heading, headline, partial_note, quiet, report, swatch
@@ -95,10 +95,10 @@ def _groups(table: Any) -> tuple[str, str]:
         bar = error_bar(score, low, high, colour, mark=None if math.isnan(baseline) else baseline) if rows else ""
         html.append([escape(line[0]), line[1], f"<b>{line[2]}</b>", f"{bar} {quiet(span)}", line[4]])
     key = "The upright line is the group's own baseline."
-    rest = f"These are the {len(shown)} largest of {len(table):,} groups. by() has them all." * (
-        len(table) > len(shown)
-    )
-    return markup.table(html) + markup.notes([f"{key} {rest}".strip()]), f"{markup.aligned(text)}\n{rest}".strip()
+    rest = lookalikes(table.index)
+    if len(table) > len(shown):
+        rest.append(f"These are the {len(shown)} largest of {len(table):,} groups. by() has them all.")
+    return markup.table(html) + markup.notes([key, *rest]), "\n".join([markup.aligned(text), *rest])
 
 
 def _table(rows: list[Any]) -> str:

@@ -15,7 +15,7 @@ from nbkit.results.experiment import Experiment, paired_rows
 from nbkit.views import markup, plots
 from nbkit.views.error_bars import error_bar
 from nbkit.views.flips import flips_table
-from nbkit.views.graded_rows import CELL, SHOWN_GROUPS, flat, group_name, share
+from nbkit.views.graded_rows import CELL, SHOWN_GROUPS, flat, group_name, lookalikes, share
 from nbkit.views.markup import BLUE, GREY, ORANGE, QUIET, SANS, View, block, counted, escape
 from nbkit.views.report_parts import heading, named, quiet, report
 from nbkit.views.verdicts import Difference, listed, run_name, verdict
@@ -99,6 +99,7 @@ def _groups(table: Any) -> tuple[str, str]:
         html.append([named(group_name(label), *about), scores, *_compared(found[at], span)])
         text.append([", ".join([group_name(label), *about[:-1]]), scores, *_words(found[at])])
     rest = [f"These are {len(places)} of {len(found):,} comparisons. by() has them all."] * (len(found) > len(places))
+    rest += lookalikes(table.index.levels[1])
     return markup.table(html, cell=_CELL) + markup.notes(rest), "\n".join([markup.aligned(text), *rest])
 
 
@@ -139,6 +140,8 @@ def _remarks(result: Experiment, others: dict[str, Difference]) -> Iterator[str]
     """What a reader must know to trust the finding."""
     yield from result.notes
     first, reference = run_name(result.reference), result[result.reference]
+    if not reference.reading.endswith(" as text."):
+        yield from filter(None, [reference.reading])
     if weak := [name for name, run in result.runs.items() if _no_better(run)]:
         names = f"{listed(list(map(run_name, weak)))} {'does' if len(weak) == 1 else 'do'} no"
         yield f"{names} better than always answering “{flat(commonest_reference(result[weak[0]]) or '', 24)}”."

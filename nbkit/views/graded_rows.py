@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -78,6 +79,16 @@ def group_name(label: Any) -> str:
     import pandas as pd
 
     return "(missing)" if pd.isna(label) else flat(str(label), 40) or "(blank)"
+
+
+def lookalikes(labels: Iterable[Any]) -> list[str]:
+    """A remark if two groups are likely one, typed in two ways."""
+    first: dict[str, str] = {}
+    for label in (each for each in labels if isinstance(each, str)):
+        key = "".join(unicodedata.normalize("NFKC", label).casefold().split())
+        if (other := first.setdefault(key, label)) != label:
+            return [f"{other[:40]!r} and {label[:40]!r} are separate groups. If they are one, spell them alike."]
+    return []
 
 
 def footer_of(model: ModelInfo | None, facts: Sequence[object]) -> str:

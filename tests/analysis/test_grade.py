@@ -86,3 +86,28 @@ def test_several_columns_are_an_experiment():
 def test_a_mistake_names_its_cure(options, message):
     with pytest.raises(NbkitError, match=message):
         nbkit.grade(SHEET, **options)
+
+
+def test_predictions_are_never_taken_for_options():
+    rows = pd.DataFrame({"A": list("BBA"), "B": list("ABB"), "answer": list("ABB")})
+    assert nbkit.grade(rows, predictions=("A", "B")).summary["score"].tolist() == [1 / 3, 1]
+
+
+@pytest.mark.parametrize(("output", "answer"), [("flag", "digit"), ("digit", "flag")])
+def test_true_and_false_match_1_and_0(output, answer):
+    rows = pd.DataFrame({"flag": [True, False, True, False], "digit": [1, 0, 1, 1]})
+    assert nbkit.grade(rows, predictions=output, answers=answer).to_frame()["score"].tolist() == [1, 1, 1, 0]
+
+
+def test_a_prediction_that_repeats_an_accountants_negative_is_right():
+    rows = pd.DataFrame({"answer": ["(40)", "(40)", "(40)", "7"], "output": ["(40)", "-40", "40", "7"]})
+    assert nbkit.grade(rows).to_frame()["score"].tolist() == [1, 1, 0, 1]
+
+
+def test_groups_are_found_in_the_index_and_in_any_case_and_lookalikes_are_pointed_out():
+    rows = pd.DataFrame({"Topic ": ["art", "Art ", "maps"], "answer": "a", "old": "b", "new": "a"})
+    for frame, by in ((rows, "topic"), (rows.set_index("Topic "), "Topic ")):
+        experiment = nbkit.grade(frame, predictions=["old", "new"], by=by)
+        assert experiment["new"].by("topic")["rows"].to_dict() == {"Art ": 1, "art": 1, "maps": 1}
+        for result in (experiment, experiment["new"]):
+            assert "'Art ' and 'art' are separate groups" in result._repr_mimebundle_()["text/plain"]

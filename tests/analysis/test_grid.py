@@ -1,10 +1,14 @@
 """`evaluate` over dicts of models and prompts."""
 
+import gc
 import json
+import pickle
+import re
 import subprocess
 import sys
 import time
 import warnings
+import weakref
 
 import pandas as pd
 import pytest
@@ -12,7 +16,7 @@ import pytest
 import nbkit
 from nbkit import Evaluation, Experiment, NbkitError
 from nbkit.core import progress
-from nbkit.models.base import open_models
+from nbkit.models.base import client_of, open_models
 from tests.support.echo import echoing
 from tests.support.kernel import ROOT
 from tests.support.scripted import hashing
@@ -60,6 +64,23 @@ def test_runs_are_named_by_whichever_came_in_a_dict():
         nbkit.evaluate(llm, ROWS, chat[0])
 
 
+def test_the_view_says_that_a_prompt_is_mistyped_and_how_the_answers_were_read():
+    rows = ROWS.assign(answer=True)
+    shown = nbkit.evaluate(echoing().llm(), rows, {"right": "{{word}}", "single": "{word}"})._repr_mimebundle_()
+    assert re.search(r"single: .*{{word}}", shown["text/plain"])
+    assert "read as true or false" in shown["text/plain"]
+
+
+def test_a_reopened_experiment_keeps_its_pairs_in_a_pickle(tmp_path):
+    rows, llm = ROWS.assign(word=list("aabbcc"), answer=list("aabbcc")), echoing().llm()
+    runs = {"all": rows, "some": rows[::-1].reset_index(drop=True)[:5]}
+    Experiment.of({name: nbkit.evaluate(llm, each, "{{part}}") for name, each in runs.items()}).save(
+        tmp_path / "a.json"
+    )
+    reopened = pickle.loads(pickle.dumps(nbkit.open_result(tmp_path / "a.json")))
+    assert reopened.summary.loc["some", "paired_rows"] == 5
+
+
 def test_progress_names_the_run():
     labels, llm = [], echoing().llm()
     with progress.listening(lambda state: labels.append(state.label.partition(":")[0])):
@@ -72,6 +93,7 @@ def test_progress_names_the_run():
     [
         ({}, {"typo": "{{wrod}}"}, {}, "typo: {{wrod}} names no column. Did you mean word"),
         ({"gone": "./no/such/model"}, {}, {}, "gone: There is no file or folder"),
+        ({"odd": ("a/b", "c/d")}, {}, {}, "name them in a dict"),
         ({"odd": 3}, {}, {}, "odd: The model must be"),
         ({"odd": ("a/b", {"quantt": "q4_0"})}, {}, {}, "odd: .*Did you mean quant"),
         ({"": "a/b"}, {}, {}, "a name of its own"),
@@ -183,3 +205,26 @@ def test_sources_are_loaded_one_at_a_time_and_closed(tmp_path):
     assert experiment.summary["score"].tolist() == [1, 1]
     experiment.save(tmp_path / "experiment.json")
     assert nbkit.open_result(tmp_path / "experiment.json")["q8 / chat"].prompt == chat
+
+
+def test_an_adapters_base_is_freed_before_the_next_model(tmp_path):
+    from tests.support import adapters, families
+
+    (tmp_path / "base").mkdir()
+    base = families.save("llama3", tmp_path / "base")
+    models = {name: adapters.save_adapter(base, tmp_path / name) for name in ("first", "second")}
+    bases, most = weakref.WeakSet(), []
+
+    def count(_):
+        bases.update(client_of(model).root for model in {*open_models()} - before)
+        most.append(sum(not each.closed for each in bases))
+
+    before = {*open_models()}
+    gc.disable()  # so that a base that is only held by a cycle counts
+    try:
+        with progress.listening(count):
+            nbkit.evaluate(models, ROWS, "{{word}}", max_tokens=1, raw=True)
+        count(None)
+    finally:
+        gc.enable()
+    assert (max(most), most[-1]) == (1, 0)

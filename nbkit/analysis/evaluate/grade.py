@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
 
@@ -21,18 +21,19 @@ from nbkit.results.experiment import Experiment
 if TYPE_CHECKING:
     import pandas as pd
 
+_Several: TypeAlias = Mapping[str, str] | list[str] | tuple[str, ...]
 _OF_MAP = ["confidence", "stop_reason", "generated_tokens", "error"]
 _MISSING = 'The prediction is missing. If it was "None", "NA" or empty, read the file with keep_default_na=False.'
 
 
 @overload
-def grade(frame: Any, *, predictions: Mapping[str, str] | list[str], **others: Any) -> Experiment: ...
+def grade(frame: Any, *, predictions: _Several, **others: Any) -> Experiment: ...
 @overload
 def grade(frame: Any, *, predictions: str = ..., **others: Any) -> Evaluation: ...
 def grade(
     frame: Any,
     *,
-    predictions: str | Mapping[str, str] | list[str] = "output",
+    predictions: str | _Several = "output",
     answers: str = "answer",
     answers_as: str | None = None,
     metric: str | grading.Metric | None = None,
@@ -65,7 +66,7 @@ def grade(
     """
     whole = as_frame(frame)
     frame = tables.tidied(whole, None, "frame")
-    named = {name: name for name in map(str, predictions)} if isinstance(predictions, list) else predictions
+    named = {name: name for name in map(str, predictions)} if isinstance(predictions, (list, tuple)) else predictions
     columns = {run: tables.column_name(frame, name, "predictions") for run, name in by_name(named, "columns").items()}
     if (labelled := tables.column_name(frame, answers, "answers")) in columns.values():
         raise InputError(f"predictions and answers both name the column {answers}. Name another for one of them.")

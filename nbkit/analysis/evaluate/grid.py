@@ -37,6 +37,12 @@ class Contender:
         self.loaded = given if isinstance(given, LLM) else None
         if self.loaded is None:
             source, options = given if isinstance(given, tuple) and len(given) == 2 else (given, {})
+            if (
+                isinstance(given, (list, tuple))
+                and given
+                and all(isinstance(x, (LLM, str, os.PathLike)) for x in given)
+            ):
+                raise InputError('To compare models, name them in a dict, as in {"full": full, "q4": q4}.')
             if not (isinstance(source, (str, os.PathLike)) and isinstance(options, Mapping)):
                 checks.refuse("The model", _A_MODEL, given)
             self._source, self._config = source, build(ModelConfig, None, options)
@@ -113,9 +119,10 @@ class Grid:
         names = [_run_name(model, prompt) for model in self._contenders for prompt in self._tasks]
 
         def result(reason: StopReason) -> Experiment | None:
-            missing = [name for name in names if name not in runs]
-            notes = (f"Not started: {', '.join(missing)}.",) if missing else ()
-            return replace(Experiment.of(runs), notes=notes) if runs else None
+            notes = [f"{name}: " * bool(name) + hint for name, task in self._tasks.items() for hint in task.hints]
+            if missing := [name for name in names if name not in runs]:
+                notes.append(f"Not started: {', '.join(missing)}.")
+            return replace(Experiment.of(runs), notes=tuple(notes)) if runs else None
 
         with keeping(result, lambda last: setattr(Experiment, "last", last), show=True) as kept, passing_progress():
             for model, contender in self._contenders.items():

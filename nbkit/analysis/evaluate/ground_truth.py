@@ -16,6 +16,7 @@ from nbkit.core import checks, constraints
 from nbkit.core.config import CONSTRAINTS, GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.options import build
+from nbkit.core.tables.headers import normalized
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,7 +62,7 @@ def read_ground_truth(
         names, vague = tables.option_columns(frame, answers)
     else:
         names, vague = list(options) if isinstance(options, (list, tuple)) else [options], False
-    shown = not {tables.normalized(name) for name in names}.isdisjoint(map(tables.normalized, used))
+    shown = not {normalized(name) for name in names}.isdisjoint(map(normalized, used))
     generated = written or shown or any(settings.get(name) is not None for name in CONSTRAINTS)
     for_options = metric in _FOR_OPTIONS and not (generated and metric is metrics.exact_match)
     if options is not None and names and not for_options:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.analysis.evaluate.literals import parsed
 from nbkit.analysis.evaluate.options import LETTER_AND_TEXT, Question
-from nbkit.analysis.evaluate.tables import is_blank, normalized, row_name
+from nbkit.analysis.evaluate.tables import is_blank, row_name
 from nbkit.core.errors import InputError
+from nbkit.core.tables.headers import normalized
 from nbkit.metrics.values import as_text
 
 if TYPE_CHECKING:

@@ -60,8 +60,9 @@ class Labelled:
     ) -> None:
         self._frame, self._inputs, self._labels, self._empty_rows = frame, inputs, labels, given_rows - len(frame)
         metric = None if labels.metric is None else metric_named(labels.metric)
+        given = frame.drop(columns=list(predictions))  # or predictions called A and B would be taken for options
         self.truth = read_ground_truth(
-            frame,
+            given,
             inputs,
             settings,
             labels.answers,
@@ -72,7 +73,9 @@ class Labelled:
             written=bool(predictions),
         )
         self._metric_error: Exception | None = None
-        self._columns = plain_columns(frame.drop(columns=list(predictions)))
+        if isinstance(by := labels.by, str) and by in frame.index.names and by not in frame.columns:
+            frame, given = (each.assign(**{by: each.index.get_level_values(by)}) for each in (frame, given))
+        self._columns = plain_columns(given)
         self._grouped_by, self._groups = _grouping(frame, self._columns, labels.by)
 
     def graded(self, answers: pd.DataFrame, notes: Sequence[str], shown: Shown, **run: Any) -> Evaluation:
@@ -124,7 +127,7 @@ class Labelled:
         for name in reversed(dict.fromkeys(self._inputs)):
             if name in (names := [str(each) for each in self._frame.columns]) and name not in rows:
                 cells = self._frame.iloc[:, names.index(name)]
-                if infer_dtype(cells) not in ("mixed", "bytes"):
+                if name in self._columns and infer_dtype(cells) != "mixed":
                     rows.insert(0, name, cells.copy().set_axis(rows.index))
         return rows
 

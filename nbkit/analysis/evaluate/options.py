@@ -10,10 +10,11 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbkit.analysis.evaluate.literals import parsed
-from nbkit.analysis.evaluate.tables import column, is_blank, normalized, row_name
+from nbkit.analysis.evaluate.tables import column, is_blank, row_name
 from nbkit.core.errors import InputError
 from nbkit.core.matching import words
 from nbkit.core.matching.numbers import same_amount
+from nbkit.core.tables.headers import normalized
 from nbkit.metrics.letters import letter
 from nbkit.metrics.values import as_text, is_missing
 

@@ -55,7 +55,9 @@ def read_references(
     if reading == "decimal_comma" or (reading != "text" and is_built_in(metric)):
         texts = {text: at for at, key in reversed(list(enumerate(found))) for text in key.references}
         spellings, way = _spellings(frame, texts, metric, reading)
-        for key in found:
+        for at, key in enumerate(found):
+            if reading is None and len(key.references) == 1 and key.references[0] in spellings:
+                found[at] = key._replace(written=key.written or key.references[0])
             key.references[:] = [new for old in key.references for new in spellings.get(old, [old])]
         ways.append(way)
     return found, ", and ".join(filter(None, ways)) or "text"

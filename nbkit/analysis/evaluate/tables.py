@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import numbers
 import re
+from collections.abc import Iterable
 from itertools import takewhile
 from string import ascii_lowercase
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nbkit.core.errors import InputError, did_you_mean
+from nbkit.core.tables.headers import matching, normalized
 from nbkit.core.tables.kinds import as_frame
 from nbkit.core.tables.reading import class_names
 from nbkit.metrics.values import is_missing
@@ -17,14 +21,11 @@ from nbkit.models.mapping.template import Template, TemplateLike
 if TYPE_CHECKING:
     import pandas as pd
 
+_NUMBER = (numbers.Real, np.bool_)
 _LISTS = ("choices", "options", "endings", "answerchoices", "answeroptions")
 _STEMS = ("", "option", "choice", "opt", "ending", "alternative", "op", "sol", "answer")
 _VAGUE_STEMS = ("", "op", "sol", "answer")
 _NUMBERINGS = (ascii_lowercase, range(26), range(1, 27))
-
-
-def normalized(name: object) -> str:
-    return re.sub(r"[\W_]", "", str(name).casefold())
 
 
 def is_blank(cell: object) -> bool:
@@ -36,7 +37,7 @@ def tidied(given: Any, template: TemplateLike | None, table: str) -> pd.DataFram
     frame = as_frame(given, table)
     filled = [not all(map(is_blank, row)) for row in frame.itertuples(index=False, name=None)]
     if not any(filled):
-        raise InputError(f"{table} has no rows. Give some.")
+        raise InputError(f"The {table} has no rows. Give some.")
     if len(frame.columns) == 1 and (separator := re.search(r"[;\t]", str(frame.columns[0]))):
         raise InputError(
             f"The {table} has only one column. Read its file with sep={separator[0]!r} (in Polars, separator=)."
@@ -62,10 +63,17 @@ def column(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame"
 
 
 def predictions(frame: pd.DataFrame, name: object, answers: object) -> list[Any]:
-    """The cells of a column of them. Where the answers were a `ClassLabel`, a class's number stands for its name."""
-    names: dict[object, str] = dict(enumerate(class_names(frame[column_name(frame, answers, "answers")]) or ()))
-    cells = column(frame, name, "predictions")
-    return [names.get(cell, cell) if isinstance(cell, numbers.Real) else cell for cell in cells]
+    """The cells of a column of them, as the answers spell them: a `ClassLabel`'s name for its number, 1 for True."""
+    labels, cells = frame[column_name(frame, answers, "answers")], column(frame, name, "predictions")
+    spelt: dict[object, Any] = dict(enumerate(class_names(labels) or ()))
+    if not spelt and _are_binary(labels) and _are_binary(cells):
+        kind = bool if all(isinstance(each, (bool, np.bool_)) for each in labels.dropna()) else int
+        spelt = {0: kind(0), 1: kind(1)}
+    return [spelt.get(cell, cell) if isinstance(cell, _NUMBER) else cell for cell in cells]
+
+
+def _are_binary(cells: Iterable[object]) -> bool:
+    return all(is_missing(cell) or (isinstance(cell, _NUMBER) and cell in (0, 1)) for cell in cells)
 
 
 def column_name(frame: pd.DataFrame, name: object, keyword: str, table: str = "frame") -> Any:
@@ -99,7 +107,4 @@ def row_name(frame: pd.DataFrame, at: int) -> str:
 
 
 def _columns_named(frame: pd.DataFrame, name: object) -> list[Any]:
-    names: list[Any] = list(frame.columns)
-    if not isinstance(name, (str, int)):
-        return []
-    return [each for each in names if each == name] or [each for each in names if normalized(each) == normalized(name)]
+    return matching(list(frame.columns), name) if isinstance(name, (str, int)) else []

@@ -48,7 +48,7 @@ class Task:
             self._settings["samples"] = checked_count("samples", settings["samples"])
         self._template = template = Template.of(template)
         self._frame = tables.tidied(frame, template, "frame")
-        self._prompts(PartReader())
+        self.hints = self._prompts(PartReader()).hints
         usual = 0 if examples is None else _SHOTS
         self._shots = usual if shots is None else checks.whole("shots", shots, 0, _MOST_SHOTS)
         self._examples = tables.tidied(examples, template, "examples") if examples is not None and self._shots else None

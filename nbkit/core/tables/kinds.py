@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import reprlib
 from abc import ABC, abstractmethod
@@ -208,6 +209,8 @@ def _cure(given: Any) -> str:
         return f"Pass one of its splits, as in data[{next(iter(given), 'test')!r}]. It has {reprlib.repr(list(given))}."
     if is_from(given, "datasets", "IterableDataset"):
         return "A stream may have no end. Pass some of its rows: datasets.Dataset.from_list(list(data.take(1000)))."
+    if isinstance(given, (str, os.PathLike)):
+        return "If it names a file, read that first, as with pd.read_csv."
     if isinstance(given, Iterator):
         return "Pass list(rows)."
     if reading.is_column(given):
