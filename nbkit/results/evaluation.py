@@ -471,6 +471,12 @@ def groups(evaluation: Evaluation, column: object) -> tuple[pd.Index[Any], list[
     return pd.Index(labels, name=str(column)), members
 
 
+def _holds_labels(cells: pd.Series[Any]) -> bool:
+    """Most of its values must recur, since a column of remarks that is mostly blank has few values too."""
+    counts = [count for count in cells.value_counts() if count]
+    return 2 <= len(counts) <= _MOST_LABELS and 2 * counts.count(1) < len(counts)
+
+
 @shareable.register(Evaluation)
 def shareable_run(evaluation: Evaluation, on: Collection[str] = ()) -> Evaluation:
     """Of the columns that no prompt used, only labels that can group rows stay, since the rest may be private.
@@ -482,8 +488,7 @@ def shareable_run(evaluation: Evaluation, on: Collection[str] = ()) -> Evaluatio
     rows["error"] = errors.map(redacted, na_action="ignore").astype(errors.dtype)
     if columns is not None and evaluation.model is not None:
         needed = {*template_columns(evaluation), *on, evaluation.grouped_by, evaluation._answers}  # noqa: SLF001
-        most = min(_MOST_LABELS, len(rows) // 2)
-        private = [name for name in columns.columns if name not in needed and not 2 <= columns[name].nunique() <= most]
+        private = [name for name in columns.columns if name not in needed and not _holds_labels(columns[name])]
         columns, dropped = columns.drop(columns=private), (*dropped, *private)
     public: Evaluation = with_shareable_fields(evaluation)
     return replace(public, _rows=rows, _columns=columns, _dropped=dropped)

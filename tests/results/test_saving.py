@@ -279,6 +279,7 @@ def test_users_and_models_texts_are_never_rewritten(path, monkeypatch):
 def test_columns_that_no_prompt_used_are_left_out_but_pairs_are_kept(path):
     people = [f"person{at}@example.org" for at in range(8)]
     frame = pd.DataFrame({"email": people, "id": range(8), "text": list("aaaabbbb"), "topic": list("xy" * 4)})
+    frame = frame.assign(remark=[*people[:2], *[None] * 6], aside=[people[0], *[""] * 7])
     frame, llm = frame.assign(answer=["12", "34", "34", "12"] * 2), saved.gallery.unsure()
     runs = {
         name: nbkit.evaluate(llm, rows, "{{text}}", choices=choices)
