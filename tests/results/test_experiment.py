@@ -249,7 +249,8 @@ def test_an_experiment_and_its_parts_reopen_whole(tmp_path):
         (lambda _: {"metric": "anls"}, "different metrics"),
     ],
 )
-def test_a_file_whose_parts_do_not_fit_is_refused(tmp_path, damage, cause):
+def test_a_file_whose_parts_do_not_fit_is_refused(tmp_path, damage, cause, monkeypatch):
+    monkeypatch.setattr("nbkit.results.saving.shareable", lambda result: result)  # which would notice the damage
     run = nbkit.grade(OLD)
     Experiment(runs={"a": run, "b": replace(run, **damage(run))}).save(tmp_path / "result.json")
     with pytest.raises(InputError, match=cause):
