@@ -27,9 +27,27 @@ _MISSING = 'The prediction is missing. If it was "None", "NA" or empty, read the
 
 
 @overload
-def grade(frame: Any, *, predictions: _Several, **others: Any) -> Experiment: ...
+def grade(
+    frame: Any,
+    *,
+    predictions: _Several,
+    answers: str = ...,
+    answers_as: str | None = ...,
+    metric: str | grading.Metric | None = ...,
+    options: str | Sequence[str] | None = ...,
+    by: str | None = ...,
+) -> Experiment: ...
 @overload
-def grade(frame: Any, *, predictions: str = ..., **others: Any) -> Evaluation: ...
+def grade(
+    frame: Any,
+    *,
+    predictions: str = ...,
+    answers: str = ...,
+    answers_as: str | None = ...,
+    metric: str | grading.Metric | None = ...,
+    options: str | Sequence[str] | None = ...,
+    by: str | None = ...,
+) -> Evaluation: ...
 def grade(
     frame: Any,
     *,
