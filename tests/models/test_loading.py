@@ -315,7 +315,7 @@ def test_one_models_thread_count_is_not_the_next_ones(tiny_folder):
     assert (threads_used(tiny_folder, n_threads=1), threads_used(tiny_folder)) == ({1}, usual)
 
 
-@pytest.mark.parametrize(("backend", "weights"), [("transformers", "538 MB"), ("llama_cpp", "143 MB")])
+@pytest.mark.parametrize(("backend", "weights"), [("transformers", "(437|538) MB"), ("llama_cpp", "143 MB")])
 def test_a_model_that_cannot_fit_is_refused_unless_told_otherwise(small_cgroup, backend, weights):
     with pytest.raises(NbkitError, match=f"{weights} of weights.*300 MB is free.*check_memory=False"):
         nbkit.load(SMOL, backend=backend, device="cpu")

@@ -20,9 +20,9 @@ import torch
 from nbkit.core.errors import InputError, LoadError, detached
 from nbkit.decoding.context import Adapter, Scales
 from nbkit.engines.adapters import both_replace, misfit, unreachable
+from nbkit.engines.transformers.half_weights import HalfWeight
 from nbkit.engines.transformers.hooks import Hooks
 from nbkit.engines.transformers.inside import is_compiled
-from nbkit.engines.transformers.weight_layout import HalfLinear
 from nbkit.sources.adapters import MERGE, AdapterFiles, short_name
 
 _NAME = "default"
@@ -110,11 +110,15 @@ class Adapters:
     def _built(self, files: AdapterFiles) -> dict[Any, _Part]:
         import peft
 
-        twin = _twin(self._model, {}, bool(files.settings.get("use_dora")))
+        twin = _twin(self._model, {})
         stored = files.tensors()
         tensors = {name: torch.from_numpy(stored.read(name)) for name in stored.shapes}
         try:
             if (rows := files.table_rows() or 0) > len(twin.get_input_embeddings().weight):
+                copies: dict[int, Any] = {}
+                for table in filter(None, (twin.get_input_embeddings(), twin.get_output_embeddings())):
+                    if isinstance(table.weight, HalfWeight):  # which cannot be resized
+                        table.weight = copy.deepcopy(table.weight, copies)
                 twin.resize_token_embeddings(rows, mean_resizing=False)
             config = peft.PeftConfig.from_peft_type(**files.settings | {"init_lora_weights": True})
             config.inference_mode, config.base_model_name_or_path = True, None
@@ -157,34 +161,30 @@ def _run(parts: list[tuple[_Part, float]], own: Forward, /, *args: Any, **kwargs
     return part.module.forward(*args, **kwargs)
 
 
-def _twin(module: Any, seen: dict[int, Any], reads_weights: bool) -> Any:
+def _twin(module: Any, seen: dict[int, Any]) -> Any:
     """Its parameters are other objects on the same memory, so that what peft sets on them stays with the twin."""
     if id(module) in seen:
         return seen[id(module)]
-    if isinstance(module, HalfLinear):  # peft knows only torch's own class
-        twin: Any = torch.nn.Linear(module.in_features, module.out_features, False, "meta")
-        twin.weight, twin.bias = torch.nn.Parameter(module.weight if reads_weights else module.half_weight), module.bias
-        return seen.setdefault(id(module), twin)
     twin = seen[id(module)] = object.__new__(type(module))
     own = {name: value for name, value in vars(module).items() if name not in ("forward", "_compiled_call_impl")}
     own |= {name: type(value)() for name, value in own.items() if "_hooks" in name and isinstance(value, dict)}
     if "config" in own:
         own["config"] = copy.deepcopy(own["config"], seen)
     own["_modules"] = {
-        name: None if each is None else _twin(each, seen, reads_weights)
-        for name, each in vars(module)["_modules"].items()
+        name: None if each is None else _twin(each, seen) for name, each in vars(module)["_modules"].items()
     }
     if "state" in own:  # bitsandbytes keeps a layer's scales there
         own["state"] = copy.copy(own["state"])
     own["_buffers"] = dict(own["_buffers"])
-    own["_parameters"] = {
-        name: seen.setdefault(
-            id(each), torch.nn.Parameter(each.data, False) if type(each) is torch.nn.Parameter else each
-        )
-        for name, each in own["_parameters"].items()
-    }
+    own["_parameters"] = {name: seen.setdefault(id(each), _alias(each)) for name, each in own["_parameters"].items()}
     vars(twin).update(own)
     return twin
+
+
+def _alias(weight: Any) -> Any:
+    if isinstance(weight, HalfWeight):  # if peft widens it, the model's own stays in 16 bits
+        return torch.nn.Parameter(HalfWeight(copy.copy(weight.matrix)), False)
+    return torch.nn.Parameter(weight.data, False) if type(weight) is torch.nn.Parameter else weight
 
 
 def _changed(twin: Any, module: Any, name: str) -> Iterator[tuple[Any, _Part]]:
@@ -209,11 +209,17 @@ def _shares_weights(twin: Any, module: Any) -> bool:
     """A weight that was saved with the adapter, but equals the model's own, is given up for that."""
     shared = True
     for name, own in module.named_parameters(recurse=False):
-        if (theirs := getattr(twin, name)).data_ptr() != own.data_ptr():
-            if theirs.shape == own.shape and theirs.dtype == own.dtype and torch.equal(theirs, own):
-                setattr(twin, name, torch.nn.Parameter(own.data, False))
-            else:
-                shared = False
+        theirs, is_half = getattr(twin, name), isinstance(own, HalfWeight)
+        if is_half:
+            untouched = isinstance(theirs, HalfWeight) and theirs.matrix.wide is None
+        else:
+            untouched = theirs.data_ptr() == own.data_ptr()
+        if untouched:
+            continue
+        if theirs.shape == own.shape and theirs.dtype == own.dtype and torch.equal(theirs, _alias(own)):
+            setattr(twin, name, _alias(own))
+        else:
+            shared = False
     return shared
 
 

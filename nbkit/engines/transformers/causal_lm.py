@@ -8,11 +8,10 @@ import transformers
 
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import LoadError
-from nbkit.engines.settings import context_length, dtype_for
-from nbkit.engines.transformers.loader import LoadedModel, read_config, stored_dtype
+from nbkit.engines.settings import context_length
+from nbkit.engines.transformers.loader import LoadedModel, read_config
 from nbkit.engines.transformers.processor import placeholder_ids
 from nbkit.engines.transformers.tokenizer import load_tokenizer
-from nbkit.engines.transformers.weight_layout import arrange
 from nbkit.sources.source import Source
 
 
@@ -25,11 +24,7 @@ def load_causal_lm(source: Source, config: ModelConfig) -> tuple[LoadedModel, An
     auto_class, n_ctx = _auto_class(settings, config), _context(settings, config)
     tokenizer = load_tokenizer(source.folder, config.trust_remote_code)
     cure = "Name a checkpoint that was trained to generate text."
-    loaded = LoadedModel(source, config, settings, auto_class, n_ctx=n_ctx, cure=cure)
-    float32_on_cpu = loaded.device.type == "cpu" and dtype_for(config) in (None, "float32")
-    if float32_on_cpu and not getattr(loaded.model, "is_quantized", False):
-        arrange(loaded.model, stored_dtype(settings))
-    return loaded, tokenizer
+    return LoadedModel(source, config, settings, auto_class, n_ctx=n_ctx, cure=cure), tokenizer
 
 
 def _context(settings: Any, config: ModelConfig) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers import modeling_utils
 
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
+from nbkit.engines.transformers.weight_layout import Halves, expect_halves
 from nbkit.sources import weights
 from nbkit.sources.private_copies import private_copy
 
@@ -28,14 +30,18 @@ def read_checkpoint(
     device: torch.device,
     config: ModelConfig,
     placement: dict[str, Any],
+    halves: Halves,
 ) -> tuple[Any, list[str]]:
-    """The model on its device, and the names of the weights that its files lack. It keeps none of the files open."""
+    """The model on its device, and the names of the weights that its files lack. It keeps none of the files open.
+
+    Matrices of the shapes in `halves` are left in 16 bits, for `arrange`.
+    """
     options = {"config": settings, "dtype": dtype, "trust_remote_code": config.trust_remote_code, **placement}
     files = weights.weight_paths(folder)
     # A model larger than the RAM can run only from memory-mapped files, which must already have the right dtype.
     as_stored = device.type == "cpu" and dtype == settings.dtype
     paged = as_stored and not config.check_memory and weights.weight_bytes(folder) > machine.available_memory()
-    with _without_bars(), private_copy(folder, files) if paged else _unmapped(folder) as readable:
+    with _without_bars(), _keeping(halves), private_copy(folder, files) if paged else _unmapped(folder) as readable:
         model, report = auto_class.from_pretrained(readable, output_loading_info=True, **options)
     if not paged and not (_HAS_PREAD and all(path.suffix == ".safetensors" for path in files)):
         for tensor in (*model.parameters(), *model.buffers()):
@@ -53,6 +59,28 @@ def _without_bars() -> Iterator[None]:
         yield
     finally:
         logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def _keeping(halves: Halves) -> Iterator[None]:
+    """Loading the whole model in 16 bits would also round its float32 weights, and the constants that it computes."""
+    module: Any = modeling_utils
+    original, thread = getattr(module, "convert_and_load_state_dict_in_model", None), threading.get_ident()
+    if not (original and halves):
+        yield
+        return
+
+    def load(model: Any, *args: Any, **options: Any) -> Any:
+        if threading.get_ident() == thread and keeping:
+            expect_halves(model, halves)
+        return original(model, *args, **options)
+
+    keeping, module.convert_and_load_state_dict_in_model = True, load
+    try:
+        yield
+    finally:
+        # Another thread's load may put this function back.
+        keeping, module.convert_and_load_state_dict_in_model = False, original
 
 
 @contextmanager

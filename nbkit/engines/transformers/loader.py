@@ -18,6 +18,7 @@ from nbkit.engines.settings import dtype_for
 from nbkit.engines.transformers import devices, quantization
 from nbkit.engines.transformers.checkpoint import read_checkpoint
 from nbkit.engines.transformers.kv_cache import token_bytes
+from nbkit.engines.transformers.weight_layout import Halves, arrange, expected_bytes, stored_halves
 from nbkit.sources import weights
 from nbkit.sources.source import Source
 
@@ -167,6 +168,9 @@ def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n
         counted = config.check_memory or device.type == "cuda"
         size = quantization.loaded_bytes(auto_class, source.folder, settings, dtype, device) if counted else 0
         cache = n_ctx * (config.n_seq_max or 1) * token_bytes(settings, dtype) if n_ctx and counted else 0
+        halves = _halves(source, config, settings) if n_ctx and device.type == "cpu" else {}
+        if halves and counted and size + cache > devices.free_memory(placed):  # counting them takes time
+            size = expected_bytes(quantization.empty_model(auto_class, settings, dtype), halves)
         placed = devices.with_room(placed, size + cache) if n_ctx else placed
         if config.check_memory and n_ctx:
             smaller = "use dtype bfloat16 or a quant such as q4_k_m"
@@ -176,9 +180,17 @@ def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n
         where = (
             devices.placement(placed, size, cache) if device.type != "cpu" or quantization.declared(settings) else {}
         )
-        model, missing = read_checkpoint(auto_class, source.folder, settings, dtype, device, config, where)
+        model, missing = read_checkpoint(auto_class, source.folder, settings, dtype, device, config, where, halves)
     devices.require_placed(model, placed)
+    if n_ctx and device.type == "cpu" and dtype == torch.float32 and not getattr(model, "is_quantized", False):
+        arrange(model, stored_dtype(settings), config.n_threads or devices.default_threads())
     return model, missing
+
+
+def _halves(source: Source, config: ModelConfig, settings: Any) -> Halves:
+    """What stays in 16 bits on a CPU. A model's own code might hand its weights' memory to a kernel."""
+    own_code = config.trust_remote_code and hasattr(settings, "auto_map")
+    return {} if dtype_for(config) or own_code or quantization.declared(settings) else stored_halves(source.folder)
 
 
 def _require_as_it_is(model: Any, config: ModelConfig) -> None:

@@ -41,10 +41,14 @@ def loaded_bytes(auto_class: Any, folder: Path, settings: Any, dtype: torch.dtyp
         return weights.parameter_count(folder) * dtype.itemsize
     if _stays_quantized(settings, device):
         return sum(_quantized_bytes(path, dtype) for path in weights.weight_paths(folder))
-    with torch.device("meta"):
-        own_code = {"trust_remote_code": True} if type(settings).__module__.startswith("transformers_modules") else {}
-        model = auto_class.from_config(copy.deepcopy(settings), **own_code)
+    model = empty_model(auto_class, settings, dtype)
     return int(sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize)
+
+
+def empty_model(auto_class: Any, settings: Any, dtype: torch.dtype) -> Any:
+    own_code = {"trust_remote_code": True} if type(settings).__module__.startswith("transformers_modules") else {}
+    with torch.device("meta"):
+        return auto_class.from_config(copy.deepcopy(settings), dtype=dtype, **own_code)
 
 
 def prepare(settings: Any, device: torch.device) -> None:
