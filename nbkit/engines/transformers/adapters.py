@@ -91,6 +91,10 @@ class Adapters:
             for attributes, forward in before:
                 attributes.update(forward=forward) if forward else attributes.pop("forward", None)
 
+    def matrices(self, scales: Scales) -> list[torch.Tensor]:
+        """Those of the plain LoRAs among these."""
+        return [each for digest, _ in scales for part in self._parts[digest].values() for each in part.pair or ()]
+
     def _uncompiled(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
 

@@ -31,6 +31,7 @@ from nbkit.engines.transformers.devices import TORCH_THREADS
 from nbkit.engines.transformers.inside import Inside, Taps, joined
 from nbkit.engines.transformers.ops import TorchOps
 from nbkit.engines.transformers.processor import TransformersProcessor, placeholder_ids
+from nbkit.engines.transformers.replay import Replays
 from nbkit.engines.transformers.rotary import long_factors
 from nbkit.engines.transformers.sweeps import CancelledError, SweepRunner
 from nbkit.engines.transformers.tile_inputs import TileInputs
@@ -43,6 +44,7 @@ from nbkit.sources.weights import declared_end_ids
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache", "state")
 _SWEEP_CHUNKS = 4  # the positions in one pass of a sweep
+_MOST_REPLAYS = 4  # sets of adapters that are recorded
 # A model in memory may be loaded twice, and one engine must not run it while the other has switched its attention.
 _locks: WeakKeyDictionary[Any, threading.Lock] = WeakKeyDictionary()
 
@@ -74,6 +76,8 @@ class TransformersEngine:
         self._recorded: dict[int, list[torch.Tensor]] = {}  # by layer, from each pass of the last feed
         self._adapters: Adapters | None = None
         self._fed_under: Scales = ()
+        self._can_replay = source.model is None and self._on_cpu and self.info.precision == "float32"
+        self._replays: dict[Scales, Replays] = {}
 
         end_ids = declared_end_ids(
             getattr(model.config.get_text_config(), "eos_token_id", None), model.generation_config.eos_token_id
@@ -149,6 +153,7 @@ class TransformersEngine:
     def keep_adapters(self, digests: Collection[str]) -> None:
         if self._adapters:
             self._adapters.keep(digests)
+            self._replays = {key: each for key, each in self._replays.items() if dict(key).keys() <= set(digests)}
 
     def anatomy(self) -> Anatomy:
         with self._running():
@@ -200,6 +205,7 @@ class TransformersEngine:
     def close(self) -> None:
         self._adapters = self._tiles = self.media_processor = self._found = None
         self._batches.clear()
+        self._replays.clear()
         self._caches.clear()
         torch.set_num_threads(TORCH_THREADS)
         self._loaded.close()
@@ -228,6 +234,17 @@ class TransformersEngine:
     def _hooked(self, contexts: list[Context], capturing: bool = False) -> AbstractContextManager[Taps | None]:
         edited = capturing or any(map(edits_in, contexts))
         return self._inside().hooked(contexts) if edited else nullcontext()
+
+    def _replayed(self, feed: Feed) -> AbstractContextManager[None]:
+        decodes = len(feed.tokens) == 1 and not feed.capture and not tile_at(feed.tokens, 0)
+        if not (self._can_replay and decodes and kv_cache.is_attention_only(self._caches.get(feed.sequence))):
+            return nullcontext()
+        if (scales := self._fed_under) not in self._replays:
+            if scales and len(self._replays) >= _MOST_REPLAYS:
+                return nullcontext()
+            matrices = self._adapters.matrices(scales) if self._adapters else []
+            self._replays[scales] = Replays(self._loaded.model, matrices)
+        return self._replays[scales].applied()
 
     def _decode_batch(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
         """One forward pass for the sequences that can share it. The batch is kept until its members change."""
@@ -299,7 +316,7 @@ class TransformersEngine:
         threads = self._loaded.threads if len(feed.tokens) == 1 else self._prefill_threads
         ids = [list(map(int, feed.tokens))]
         capture = feed.capture if feed.rows else None
-        with self._hooked([feed.context], capture is not None) as taps:
+        with self._hooked([feed.context], capture is not None) as taps, self._replayed(feed):
             if taps and capture:
                 taps.record(capture, feed.rows, lambda layer, part: self._recorded.setdefault(layer, []).append(part))
                 taps.last_logits_only()

@@ -66,11 +66,18 @@ class ModelInMemory:
 
 
 def global_hooks() -> list[object]:
+    return [_described(hook) for hook in _global_hooks()]
+
+
+def has_global_hooks() -> bool:
+    return bool(_global_hooks())
+
+
+def _global_hooks() -> list[object]:
     """The hooks that torch runs for every module."""
     if (registry := sys.modules.get("torch.nn.modules.module")) is None:
         return []
-    hooks = [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]  # noqa: SLF001
-    return [_described(hook) for hook in hooks]
+    return [*registry._global_forward_pre_hooks.values(), *registry._global_forward_hooks.values()]  # noqa: SLF001
 
 
 def _settings(values: Mapping[str, Any]) -> str:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nbkit.core import machine
 from nbkit.engines.transformers.table_file import TableFile
@@ -47,6 +50,15 @@ class Packed:
             parts = [self.product(inputs, each) for each in self.slices]
         outputs: torch.Tensor = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
         return outputs.mul_(self.scale)
+
+    def steps(self, inputs: torch.Tensor, out: NDArray[np.float32]) -> list[Callable[[], object]]:
+        """Calls that write what `linear` gives into `out`, with the least Python."""
+        product, scale = self.product, np.array(self.scale, np.float32)
+
+        def step(rows: Any, target: NDArray[np.float32]) -> Callable[[], object]:
+            return lambda: np.multiply(product(inputs, rows).numpy(), scale, target)
+
+        return [step(each, out[..., at * self._rows : (at + 1) * self._rows]) for at, each in enumerate(self.slices)]
 
     def values(self) -> torch.Tensor:
         return torch.cat([torch.ops.quantized.linear_unpack_fp16(each)[0] for each in self.slices]).mul_(self.scale)
