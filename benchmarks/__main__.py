@@ -15,6 +15,7 @@ from benchmarks import (
     interrupting,
     lm_tasks,
     mapping,
+    plain_install,
     reuse,
     samples,
 )
@@ -34,6 +35,7 @@ MEASURES = {
             interrupting.interrupts,
         ],
         *[inside.lens, inside.patching, inside.steering],
+        *[plain_install.plain_135m, plain_install.plain_360m, plain_install.plain_1_7b],
         adapters.adapters,
         attribution.attribution,
         samples.samples,
