@@ -133,4 +133,4 @@ def drafting() -> Iterator[Row]:
         for name, target, options, prompt, rounds in cases:
             on, off = (cell_speed(kernel, f"{options} {flag}", prompt) for flag in ("--draft -o drafted", ""))
             row = ratio(name, target, on, off, rounds, warm=True)
-            yield replace(row, detail=" ".join([f"{row.detail}.", *kernel.value("drafted.notes")]))
+            yield replace(row, detail=f"{row.detail}, {kernel.value('drafted.profile.guessed_tokens')} guessed")

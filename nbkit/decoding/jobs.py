@@ -137,6 +137,8 @@ class GenerationJob(Job):
         self.generated_tokens: int | None = None
         self.decoding_speed: float | None = None
         """With `generated_tokens`, a server's own figures, which win over what is seen here."""
+        self.drafts = False
+        """It may guess tokens, from earlier text or with a draft model."""
         self.chunked = False
         self.kept = 0
         self.paced = True
@@ -238,6 +240,7 @@ class GenerationJob(Job):
                     ttft_s=self._ttft_s,
                     decode_time_s=(count - 1) / self.decoding_speed if self.decoding_speed and count else seen_s,
                     generated_tokens=None if self.chunked and self.generated_tokens is None else count,
+                    guessed_tokens=min(self.drafted, len(times)) if self.drafts else None,
                     token_times_s=times if self.paced else (),
                 ),
                 prompt=self.prompt,
@@ -251,7 +254,7 @@ class GenerationJob(Job):
                 _messages=self.messages,
                 _shares=dict(self.option_shares) or None,
                 choice_probs=self.choice_probs,
-                notes=(*self.notes, *([f"Drafting spared {self.drafted:,} steps."] if self.drafted > 1 else [])),
+                notes=tuple(self.notes),
             )
         note = None if answer.answered or not tokens else unanswered(answer)
         if self.config.tools and self.reply_format.calls and not (note or answer.tool_calls):

@@ -338,9 +338,9 @@ class EngineRunner(Runner):
         if forced is None:
             return NextLogitsSequence(*shared, kept, [])
         if config.schema and has_enums(config.schema):
-            return FieldSequence(*shared, kept, forced, encoder=self.encoder)
+            return self._drafting(FieldSequence(*shared, kept, forced, encoder=self.encoder))
         if not config.choices:
-            return GenerationSequence(*shared, kept, forced)
+            return self._drafting(GenerationSequence(*shared, kept, forced))
         # A branch keeps what it has of the thought, and picks among the choices that begin as the rest does.
         given, thought, split = [*(step.id or 0 for step in kept), *forced], self._open_thought(job), 0
         while thought and not thought.over and split < len(given) and thought.take(self.piece(given[split])):
@@ -354,6 +354,10 @@ class EngineRunner(Runner):
             raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
         thinking = kept[:split], given[len(kept) : split]
         return ChoiceSequence(*shared, *thinking, choices=choices, allowed=allowed, continuations=continuations)
+
+    def _drafting(self, sequence: GenerationSequence) -> GenerationSequence:
+        sequence.job.drafts = sequence.drafter is not None
+        return sequence
 
     def _score(self, job: ScoringJob, plan: ScoringPlan, **options: bool) -> ScoringJob:
         job.prompt = plan.prompt

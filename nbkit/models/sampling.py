@@ -117,5 +117,6 @@ def _profile(answers: Sequence[Generation], reason: StopReason, seconds: float) 
         prompt_tokens=total("prompt_tokens"),
         cached_tokens=total("cached_tokens"),
         generated_tokens=total("generated_tokens"),
+        guessed_tokens=total("guessed_tokens"),
         stop_reason=reason,
     )

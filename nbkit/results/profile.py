@@ -17,12 +17,12 @@ from nbkit.results.storage import check_version
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_VERSION = 1
+_VERSION = 2
 _DERIVED = ("prefill_speed", "decoding_speed", "real_time_factor")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfilingData(Result, format="profile"):
+class ProfilingData(Result, format="profile", version=_VERSION):
     """Where the time of one request went. Every result that a model made has one as its `profile`.
 
     Times are in seconds, and what is unknown is `None`. A notebook shows it as a timeline.
@@ -36,6 +36,8 @@ class ProfilingData(Result, format="profile"):
         prompt_tokens: The length of the prompt, including cached tokens.
         cached_tokens: The prompt tokens that were reused from the KV cache.
         generated_tokens: The number of tokens generated.
+        guessed_tokens: How many of those were guessed right, and so took no step of their own. It is set only
+            under `draft` or with a `draft_model`.
         peak_memory_bytes: The process's peak resident memory, or torch's on a GPU.
         audio_duration_s: The length of the audio, if there was any.
         stop_reason: Why the request ended.
@@ -55,6 +57,7 @@ class ProfilingData(Result, format="profile"):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     generated_tokens: int | None = None
+    guessed_tokens: int | None = None
     peak_memory_bytes: int | None = None
     audio_duration_s: float | None = None
     stop_reason: StopReason | None = None

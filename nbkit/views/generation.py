@@ -77,6 +77,7 @@ def generation_view(
         generation.images and f"{counted(len(generation.images), 'image')} at {detail} detail",
         counted(len(generation.segments), "segment") if generation.segments else None,
         profile.generated_tokens is not None and counted(max(profile.generated_tokens, len(tokens)), "token"),
+        profile.guessed_tokens is not None and f"{profile.guessed_tokens:,} guessed",
         profile.ttft_s is not None and f"first in {markup.seconds(profile.ttft_s)}",
         profile.decoding_speed is not None and markup.speed(profile.decoding_speed),
         profile.real_time_factor is not None and f"real-time factor {profile.real_time_factor:.2f}",

@@ -54,7 +54,7 @@ def _remarks(samples: Samples) -> list[str]:
     ended = sum(answer.stop_reason not in (StopReason.USER, StopReason.ERROR) for answer in samples)
     biased = " Short answers end first, so the shares favour them." if ended and not samples[0].config.choices else ""
     kept = partial_note(samples.profile.stop_reason, f"{ended:,} of {counted(samples.n, 'sample')} had ended.{biased}")
-    own = Counter(note for answer in samples for note in answer.notes if not note.startswith("Drafting spared"))
+    own = Counter(note for answer in samples for note in answer.notes)
     return kept + [
         note if count == len(samples) else f"In {counted(count, 'sample')}: {note}"
         for note, count in own.most_common(_MOST_NOTES)

@@ -53,7 +53,7 @@ def test_right_guesses_spare_steps_and_wrong_ones_become_rare():
     engine = copying(30)
     answer = engine.llm().generate("abcdabdca" * 3, max_tokens=300, draft=True)
     assert len(engine.calls) < 40
-    assert answer.notes[-1] == f"Drafting spared {300 - len(engine.calls)} steps."
+    assert answer.profile.guessed_tokens == 300 - len(engine.calls)
     engine = hashing()
     engine.llm().generate("a", max_tokens=2000, top_k=2, accept={97, 98}.__contains__, seed=0, draft=True)
     assert 0 < sum(len(feed.tokens) > 1 for (feed,) in engine.calls) < 20
@@ -65,7 +65,7 @@ def test_a_real_model_copies_a_text_with_the_same_logprobs(backend, reference):
     with nbkit.load(SMOL, backend=backend, dtype="float32", n_ctx=256) as llm:
         answer = llm.generate(text * 2, raw=True, temperature=0, max_tokens=30, draft=True)
     ids, rows = expected.greedy(reference, answer.prompt_ids, 30)
-    assert (ids_of(answer), "Drafting spared" in answer.notes[-1]) == (ids, True)
+    assert (ids_of(answer), answer.profile.guessed_tokens > 1) == (ids, True)
     assert logprobs_of(answer) == pytest.approx(rows.max(-1).values.tolist(), abs=0.01)
 
 

@@ -142,7 +142,7 @@ class RescalesAlike:
         answer = pair.llm.generate(token * (SHORT_CONTEXT - 6), accept=token[0].__eq__, draft=True, max_tokens=14)
         rows = pair.rows(token * (SHORT_CONTEXT + 7))[-14:]
         assert logprobs_of(answer) == pair.close_to(rows[:, token[0]].tolist())
-        assert [note.startswith("Drafting spared") for note in answer.notes] == [True]
+        assert (answer.profile.guessed_tokens > 1, answer.notes) == (True, ())
 
     def test_a_branch_from_before_it(self, pair):
         answer = pair.llm.generate(prompt(SHORT_CONTEXT - 3), **GREEDY)
