@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkit.core import checks, constraints
 from nbkit.core.errors import InputError
+from nbkit.core.identity import ModelInfo
 from nbkit.core.options import Options, derive, option, options_of, tagged
 from nbkit.core.tools import MAX_TOOLS, check_choice, tool_choice, tools
 
@@ -100,6 +101,21 @@ def _function(name: str, value: object) -> object:
 
 def _text_or_path(name: str, value: object) -> object:
     return value if isinstance(value, os.PathLike) else checks.text(name, value)
+
+
+class ModelAgain(NamedTuple):
+    """How another process loads a draft model that is loaded in this one."""
+
+    source: Any
+    config: ModelConfig
+    context: tuple[Any, ...]
+
+
+def _draft_model(name: str, value: object) -> object:
+    is_model = isinstance(getattr(value, "info", None), ModelInfo)
+    if not (is_model or isinstance(value, (str, os.PathLike, ModelAgain))):
+        checks.refuse(name, "a source, or a language model from nbkit.load", value)
+    return value
 
 
 # An option's tags select it for the tuples that follow GenerationConfig. "%config" gives it a default that %config
@@ -322,6 +338,10 @@ class ModelConfig(Options):
         bounds=(1, 64),
     )
     n_gpu_layers: int | None = option(None, "Layers that llama.cpp puts on the GPU; -1 is all.", bounds=(-1, 10_000))
+    draft_model: Any = option(
+        None, "A smaller model with the same tokenizer, whose guesses this one checks: a source, or a loaded model.",
+        check=_draft_model, metavar="MODEL",
+    )
     chat_template: str | os.PathLike[str] | None = option(
         None, "A Jinja template, or a file that holds one.", check=_text_or_path, metavar="TEMPLATE"
     )

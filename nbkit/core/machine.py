@@ -8,7 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from nbkit.core.errors import LoadError
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 _OMP_PAUSE_SOFT = 1
+_for_drafts: list[int] = []
 
 
 def cpu_count() -> int:
@@ -45,12 +46,25 @@ def available_memory() -> int:
     return max(0, min(free))
 
 
+@contextmanager
+def beside_draft(size: int) -> Iterator[None]:
+    """While a model loads, keep free the `size` bytes that its draft model has yet to allocate."""
+    _for_drafts.append(size)
+    try:
+        yield
+    finally:
+        _for_drafts.remove(size)
+
+
 def require_memory(weights: int, cache: int, available: int, smaller: str) -> None:
+    available = max(0, available - sum(_for_drafts))
+    beside, cure = (" beside its draft model", " leave out draft_model,") if _for_drafts else ("", "")
     if weights + cache > available:
         raise LoadError(
             f"This model needs about {size_text(weights + cache)} ({size_text(weights)} of weights and "
-            f"{size_text(cache)} for a full context), and {size_text(available)} is free. Unload another model, "
-            f"lower n_ctx or {smaller}. To try anyway, pass check_memory=False (--no-check-memory)."
+            f"{size_text(cache)} for a full context), and {size_text(available)} is free{beside}. "
+            f"Unload another model,{cure} lower n_ctx or {smaller}. "
+            "To try anyway, pass check_memory=False (--no-check-memory)."
         )
 
 

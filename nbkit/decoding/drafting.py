@@ -40,6 +40,9 @@ class Drafter:
         elif right > 2:
             self._needed = max(_SHORTEST_MATCH, self._needed // 2)
 
+    def cannot_rewind(self, length: int) -> None:
+        """At this length, the model's cache could not take back a wrong guess."""
+
 
 def _match(ids: Sequence[int], place: int) -> int:
     """How many tokens before `place` are the same as the last ones."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import re
@@ -145,6 +146,12 @@ class Constraint:
     def forces(self, token: int) -> bool:
         """Whether, at the last `bias`, the grammar allowed no other text."""
         return token in self._forced
+
+    def fork(self) -> Constraint:
+        """Another that goes on from here, and leaves this one as it is."""
+        other = copy.copy(self)
+        vars(other).update(_matcher=self._matcher.deep_copy())
+        return other
 
     def finished(self) -> bool:
         """Whether nothing more may follow."""

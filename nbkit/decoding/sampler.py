@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import random
 from bisect import bisect_left
@@ -79,6 +80,12 @@ class Sampler:
         # The strict comparison passes over weights of zero, at either end.
         position = (bounds < (1 - self._random.random()) * bounds[-1]).sum()
         return position if ids is None else self._ops.at(ids, position)
+
+    def fork(self) -> Sampler:
+        """Another that would draw what this one would, and leaves it as it is."""
+        other = copy.copy(self)
+        vars(other).update(_random=copy.copy(self._random), _seen=set(self._seen), _generated=self._generated.copy())
+        return other
 
     def pass_over(self) -> None:
         """Use up a position's random number, so that those after a given token are what they would have been."""

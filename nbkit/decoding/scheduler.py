@@ -138,7 +138,7 @@ class Scheduler:
         return (sequence.n_prefill if prefilling else len(sequence.ids)) > self._short_context
 
     def _regime(self, sequence: TokenSequence) -> Regime:
-        return Regime(sequence.context, sequence.capture is not None, self._is_long(sequence))
+        return Regime(sequence.context, sequence.capture is not None, self._is_long(sequence), sequence.guessing)
 
     def _draft(self, sequence: TokenSequence) -> list[int]:
         if sequence.drafter is None:
@@ -321,6 +321,7 @@ class Scheduler:
         self._rewind(sequence, keep := sequence.fed)
         if sequence.fed < keep:
             job.notes.append("Drafting was switched off, since this model's cache cannot take back a wrong guess.")
+            sequence.drafter.cannot_rewind(start + len(rows))
             sequence.drafter, sequence.n_prefill, sequence.first_row = None, keep + 1, keep
 
     def _queue(self, slot: Slot, token: Array) -> None:
@@ -358,9 +359,9 @@ class Scheduler:
 
     def _idle_neighbours(self, regime: Regime) -> list[Slot]:
         """The idle caches beside which a request would not do the arithmetic of a cold run."""
-        if self._packing is None or (buffer := self._packing.buffer_of(*regime.use)) is None:
+        if self._packing is None or (buffer := self._packing.buffer_of(*regime.place)) is None:
             return []
-        return [slot for slot in self._free if slot.tokens and self._packing.buffer_of(*slot.regime.use) == buffer]
+        return [slot for slot in self._free if slot.tokens and self._packing.buffer_of(*slot.regime.place) == buffer]
 
     def _tokens_needed(self) -> int:
         apart = sum(max(len(slot.tokens), len(sequence.ids)) + 1 for sequence, slot in self._running.items())
@@ -370,7 +371,9 @@ class Scheduler:
         """The tokens of these slots that take no room: in one buffer, copies of a prompt share its cells."""
         if not (packing := self._packing):
             return 0
-        prompts = [each for slot in slots if (each := slot.prompt) and packing.buffer_of(*slot.regime.use) is not None]
+        prompts = [
+            each for slot in slots if (each := slot.prompt) and packing.buffer_of(*slot.regime.place) is not None
+        ]
         return sum(each.length for each in prompts) - sum(each.length for each in set(prompts))
 
     def _make_room(self) -> None:

@@ -44,6 +44,8 @@ class TokenSequence:
     context: Context = ()
     capture: Capture | None = None
     drafter: Drafter | None = None
+    guessing = False
+    """It is a draft model's round of guesses for another model."""
     resumes = False
     """It carries on from whatever the KV cache holds, not only from whole prefill chunks."""
     shared_prompt: SharedPrompt | None = None

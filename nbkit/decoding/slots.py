@@ -20,10 +20,17 @@ class Regime(NamedTuple):
     """To capture, an engine may use other kernels, or a cache of its own."""
     long: bool = False
     """With LongRoPE's long factors."""
+    guessing: bool = False
+    """As another model's draft."""
 
     @property
-    def use(self) -> tuple[Context, bool]:
+    def use(self) -> tuple[Context, bool, bool]:
         """What a cache is for. Each use keeps its own idle cache, so that uses can take turns."""
+        return self.context, self.capturing, self.guessing
+
+    @property
+    def place(self) -> tuple[Context, bool]:
+        """What decides where an engine keeps it."""
         return self.context, self.capturing
 
 

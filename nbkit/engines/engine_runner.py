@@ -26,8 +26,9 @@ from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_ch
 from nbkit.decoding.context import Context, adapters_of
 from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
 from nbkit.decoding.edits import Sweep
-from nbkit.decoding.engine import AppliesContexts, Engine, Inspects, Rescales, Vocabulary
+from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, Rescales, Vocabulary
 from nbkit.decoding.fields import FieldSequence
+from nbkit.decoding.guessing import DraftModel, ModelDrafter
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.likelihoods import Continuation, LikelihoodJob, LikelihoodSequence, by_length
 from nbkit.decoding.multimodal import Attachments, MediaCache, MediaProcessor, tile_at
@@ -73,6 +74,7 @@ _KEPT = re.compile(r"The numbers of (?:the first|tokens \d+ to) (\d+)(?: tokens)
 class EngineRunner(Runner):
     encoder: PromptEncoder
     context: Context = ()
+    draft: DraftModel | None = None
     vocabularies: Mapping[str, Vocabulary] = MappingProxyType({})
     """By digest, those of its adapters that read text otherwise than the base does."""
 
@@ -103,6 +105,8 @@ class EngineRunner(Runner):
         self.info, self.weight_bytes = engine.info, engine.weight_bytes
         self._n_ctx, self._max_prompt, self._pool = engine.n_ctx, engine.max_prompt, engine.pool
         self.chunk = engine.chunk
+        self.growth_bytes: int = getattr(engine, "growth_bytes", 0)
+        """A full context's KV cache, if that is allocated only as it fills."""
         self._template, self._declared = template, {**getattr(engine.vocabulary, "declared", {}), **declared}
         self.recommended = recommended(self._declared)
         self.base_vocabulary = engine.vocabulary
@@ -296,6 +300,27 @@ class EngineRunner(Runner):
             raise
         return variant
 
+    def start_guessing(self, sequence: TokenSequence) -> None:
+        """As another model's draft."""
+        sequence.context = self.context
+        self._start(sequence.job, lambda scheduler: scheduler.add(sequence))
+
+    def open_jobs(self) -> int:
+        """Its own, its parent's and its variants'."""
+        return self._owner.open_jobs()
+
+    def can_rewind(self) -> bool:
+        """Whether its cache can forget a token. Ask only before its first request."""
+
+        def tried(scheduler: Scheduler) -> bool:
+            (engine := scheduler.engine).rewind(0, 0)
+            engine.feed([Feed(0, [0, 0], 1)])
+            kept = engine.rewind(0, 1)
+            engine.rewind(0, 0)
+            return kept == 1
+
+        return self._owner.call(tried)
+
     def next_in_choices(self, choices: Sequence[str], start: Sequence[int | None]) -> list[int | None]:
         """For each choice, the token that follows `start` in it; `None` if it does not begin so."""
         whole = [[*self.encoder.data_ids(text), *sorted(self._vocabulary.end_ids)[:1]] for text in choices]
@@ -316,7 +341,11 @@ class EngineRunner(Runner):
     def close(self) -> None:
         if self._media:
             self._media.clear()
-        self._owner.close()
+        try:
+            self._owner.close()
+        finally:
+            if self.draft:
+                self.draft.close()
 
     def _with_detail(self, prompt: Prompt | None, config: GenerationConfig) -> GenerationConfig:
         if config.detail != "auto" or not media_in(prompt, "image"):
@@ -338,9 +367,9 @@ class EngineRunner(Runner):
         if forced is None:
             return NextLogitsSequence(*shared, kept, [])
         if config.schema and has_enums(config.schema):
-            return self._drafting(FieldSequence(*shared, kept, forced, encoder=self.encoder))
+            return self._drafting(FieldSequence(*shared, kept, forced, encoder=self.encoder), rules)
         if not config.choices:
-            return self._drafting(GenerationSequence(*shared, kept, forced))
+            return self._drafting(GenerationSequence(*shared, kept, forced), rules)
         # A branch keeps what it has of the thought, and picks among the choices that begin as the rest does.
         given, thought, split = [*(step.id or 0 for step in kept), *forced], self._open_thought(job), 0
         while thought and not thought.over and split < len(given) and thought.take(self.piece(given[split])):
@@ -355,7 +384,9 @@ class EngineRunner(Runner):
         thinking = kept[:split], given[len(kept) : split]
         return ChoiceSequence(*shared, *thinking, choices=choices, allowed=allowed, continuations=continuations)
 
-    def _drafting(self, sequence: GenerationSequence) -> GenerationSequence:
+    def _drafting(self, sequence: GenerationSequence, rules: Rules) -> GenerationSequence:
+        if self.draft:
+            sequence.drafter = ModelDrafter(self.draft, sequence.job, rules, self._vocabulary.size)
         sequence.job.drafts = sequence.drafter is not None
         return sequence
 

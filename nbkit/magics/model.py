@@ -31,6 +31,8 @@ def load_model(cell: Cell) -> None:
         cell.show(listing.listing_view(models))
         return
     variable = cell.take("as")
+    if "draft_model" in options:
+        options["draft_model"] = models.named(options["draft_model"])
     if names or "task" in options:
         current = models.open(names[0] if names else None, options)
     elif latest := models.latest():

@@ -14,6 +14,7 @@ from nbkit.core.options import build, derive
 from nbkit.decoding.context import Adapter, Context
 from nbkit.engines import registry
 from nbkit.engines.spec import EngineSpec
+from nbkit.models import drafts
 from nbkit.models.base import Client, Model, client_of
 from nbkit.models.cv import CVModel
 from nbkit.models.embedder import Embedder
@@ -129,10 +130,13 @@ def _load(source: Any, tokenizer: Any, config: ModelConfig) -> Any:
     if "url" in spec.sources and found.path and found.path.is_dir():  # a server that nbkit starts reads it unseen
         found.refuse_adapter(next(found.listings()))
     origin = Origin(source, found, spec, kept)
-    model = _open(spec, task, found, config)
+    with drafts.opened_draft(spec, task, config, load_in_context) as draft:
+        model = _open(spec, task, found, config)
+        if draft:
+            drafts.attach(model, draft, owned=not isinstance(config.draft_model, Model))
     client_of(model).origin = origin
-    if isinstance(source, (str, os.PathLike)):
-        client_of(model).loaded_as = source, config
+    if isinstance(source, (str, os.PathLike)) and (again := drafts.for_another_process(config)):
+        client_of(model).loaded_as = source, again
     return model
 
 

@@ -27,10 +27,13 @@ _Stamps = list[tuple[Path, int, int]]
 
 
 def self_contained(config: ModelConfig) -> ModelConfig:
-    """`config` with its template's text and its projector's absolute path, so that it means the same later."""
+    """`config` with its template's text and its projector's absolute path, so that it means the same later.
+
+    It has no draft model, which changes no answer, and is of no use to the batches of Ray's workers.
+    """
     template = template_text(config.chat_template) if config.chat_template else None
     projector = user_path(config.projector).absolute() if config.projector else None
-    return derive(config, chat_template=template, projector=projector)
+    return derive(config, chat_template=template, projector=projector, draft_model=None)
 
 
 class Origin:

@@ -105,6 +105,9 @@ class Owner(Generic[Owned]):
             self._jobs.add(job)
         job.when_done(partial(self._jobs.discard, job))
 
+    def open_jobs(self) -> int:
+        return len(self._jobs)
+
     def close(self, *, wait: bool = True) -> None:
         """Cancel every job, and free the model once its current call has returned."""
         self._stop(StopReason.USER)

@@ -43,7 +43,7 @@ def _plain_model(client: Client[Any]) -> str | None:
     if variable or not client.loaded_as:
         return variable
     (source, config), usual = client.loaded_as, vars(ModelConfig())
-    given = {name: value for name, value in vars(config).items() if value != usual[name]}
+    given = {name: value for name, value in vars(config).items() if value != usual[name] and name != "draft_model"}
     keywords = "".join(f", {name}={_plain(value)!r}" for name, value in given.items())
     return f"import nbkit\n\nnbkit.load({_plain(source)!r}{keywords})"
 

@@ -101,6 +101,7 @@ class TransformersEngine:
         self.weight_bytes = weight_bytes(model)
         token_bytes = kv_cache.token_bytes(model.config, model.dtype)
         self.n_sequences, self.pool = sequence_limits(config, self.n_ctx, token_bytes)
+        self.growth_bytes = self.n_ctx * token_bytes
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
