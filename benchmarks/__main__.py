@@ -8,6 +8,7 @@ from benchmarks import (
     adapters,
     attribution,
     decode,
+    drafts,
     fields,
     footprint,
     growth,
@@ -41,6 +42,7 @@ MEASURES = {
         samples.samples,
         fields.options,
         lm_tasks.lm_eval,
+        *drafts.MEASURES,
         *growth.MEASURES,
     ]
 }
