@@ -24,6 +24,7 @@ MERGE = "Merge it with peft's merge_and_unload(), save that and the tokenizer in
 TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|embed_out|embeddings|word_embeddings|wte|lm_head)\.")
 """In the name of a tensor of the embedding or the unembedding."""
 _LOW_RANK = re.compile(r"\.lora_([AB]\.weight|embedding_[AB]|[ab])$")
+_SPARE = re.compile(r"\.(original_module|modules_to_save)\.")
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 _UNSUPPORTED = {
     "alora_invocation_tokens": "activated LoRA, which is on for only a part of a text",
@@ -48,7 +49,12 @@ class AdapterFiles:
 
     def tensors(self) -> TensorFile:
         """Not kept, since that of a pickle holds all of its weights."""
-        return TensorFile(self.weights, self.unpickle)
+        stored = TensorFile(self.weights, self.unpickle)
+        # After a resize, peft saves an embedding in `modules_to_save` under two more names, and reads neither.
+        for name in list(stored.shapes):
+            if (plain := _SPARE.sub(".", name)) != name and plain in stored.shapes:
+                del stored.shapes[name]
+        return stored
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -134,7 +134,8 @@ class Adapters:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
             reason = short_name(next((line for line in lines if "size mismatch" in line), lines[0]))
             raise misfit(files.name, self._name, f"peft says: {reason[:300].rstrip('.')}") from None
-        if unexpected := result.unexpected_keys:
+        # peft may save a tied head's trained tokens, which are the embedding's, and does not read them.
+        if unexpected := [name for name in result.unexpected_keys if f"{short_name(name)}.{_NAME}" not in before]:
             raise misfit(files.name, self._name, f"the model has no place for {_plain(unexpected[0])}")
         missing = set(map(short_name, result.missing_keys))
         if lacking := [name for name in fresh if name in missing and "lora_" in name]:

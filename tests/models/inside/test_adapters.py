@@ -206,6 +206,13 @@ class TestKinds:
         with pytest.raises(NbkitError, match=f"{list(settings)[-1]}.*Use the transformers backend"):
             nbkit.load(adapter, backend="mlx")
 
+    def test_trained_tokens_that_were_saved_with_a_tied_head(self, tmp_path):
+        base = families.save("llama3", tmp_path, tie_word_embeddings=True)
+        settings = {"trainable_token_indices": list(range(259, 300)), "saving": {"save_embedding_layers": True}}
+        expected = with_peft(base, adapter := save_adapter(base, tmp_path / "lora", **settings), merge=False)
+        with nbkit.load(adapter) as tuned:
+            assert agrees(tuned, expected, transformers.AutoTokenizer.from_pretrained(base))
+
     @pytest.mark.heavy
     def test_gpt2_stores_its_weights_the_other_way_round(self, tmp_path):
         words = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
@@ -241,12 +248,13 @@ class TestKinds:
             llm.with_adapter(dora).with_adapter(dora)
 
     @IN_PYTHON
-    def test_added_tokens_and_a_template_are_the_variants_alone(self, backend, loaded, base, tmp_path):
+    @pytest.mark.parametrize("trained", [None, ["embed_tokens", "lm_head"]])
+    def test_added_tokens_and_a_template_are_the_variants_alone(self, backend, trained, loaded, base, tmp_path):
         words, model = transformers.AutoTokenizer.from_pretrained(base), base_model(base)
         words.add_special_tokens({"eos_token": "<|done|>"})
         words.chat_template = "{{ messages[0].content }}<|done|>"
         model.resize_token_embeddings(len(words), mean_resizing=False)
-        save_adapter(model, tmp_path, saving={"save_embedding_layers": True})
+        save_adapter(model, tmp_path, saving={"save_embedding_layers": True}, modules_to_save=trained)
         llm, expected = loaded(backend), base_model(base)
         with pytest.raises(NbkitError, match="Save its tokenizer"):
             llm.with_adapter(tmp_path)
