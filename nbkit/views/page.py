@@ -14,7 +14,7 @@ from nbkit.results.samples import Samples
 from nbkit.results.saving import Result
 from nbkit.results.scored_text import ScoredText
 from nbkit.views.markup import escape
-from nbkit.views.setups import Setup
+from nbkit.views.setups import Setup, is_transcript
 
 # Views are script-free and embed what they show. This makes the browser hold them to it.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:; form-action 'none'"
@@ -25,7 +25,7 @@ _TITLES = {"CVResults": "Vision", "CVResult": "Vision", "ProfilingData": "Profil
 @view_of(Result, "page")
 def page(result: Result, versions: Mapping[str, str]) -> str:
     setups: list[Setup] = draw(result, "setups")
-    title = _TITLES.get(kind := type(result).__name__, kind)
+    title = "Transcript" if is_transcript(result) else _TITLES.get(kind := type(result).__name__, kind)
     about = escape(" · ".join(dict.fromkeys(each.model.label for each in setups if each.model)))
     prompts, view = _prompts(setups), draw(result).html
     # An answer is read against its prompt. A long prompt would push it off the screen, and so follows it.

@@ -44,9 +44,15 @@ def setups(result: Any) -> list[Setup]:
     return [Setup("", getattr(result, "model", None), fields.get("prompt"), settings)]
 
 
+def is_transcript(result: Result) -> bool:
+    return isinstance(result, Generation) and bool(result.audio) and result.prompt.startswith("<|startoftranscript|>")
+
+
 @view_of(Generation, "setups")
 def _of_generation(gen: Generation) -> list[Setup]:
     (setup,), messages = setups(gen), None if gen.config.raw else messages_of(gen)
+    if is_transcript(gen):  # its prompt only names the language and the task
+        return [replace(setup, prompt=None, settings={"prompt": gen.prompt, **setup.settings})]
     if not messages:
         return [setup]
     system = setup.settings.pop("system", None)

@@ -309,6 +309,12 @@ def test_a_reopened_result_keeps_the_versions_that_it_was_saved_with(path):
     assert "Saved with nbkit 0.0.7." in page.read_text()
 
 
+def test_a_transcripts_page_leads_with_its_words(results):
+    page = draw(replace(results["transcript"], prompt="<|startoftranscript|><|en|>"), "page", versions={})
+    assert "<h1>Transcript</h1>" in page
+    assert page.index("0:00.5") < page.index("startoftranscript")
+
+
 def test_a_checkpoint_is_read_while_it_is_written_and_never_touched(tmp_path):
     frame, file, meanwhile = pd.DataFrame({"text": list("abcde")}), tmp_path / "rows.jsonl", []
 
