@@ -10,7 +10,7 @@ from benchmarks.harness import Row, Side, cell_speed, exactly, notebook, ratio, 
 from tests.support.kernel import Kernel
 
 _PEAK = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024e-6"
-_TEXT = "".join(f"On day {day} the wind was from the west. " for day in range(100, 109))
+_TEXT = "".join(f"On day {day} the wind was from the west. " for day in range(100, 108))
 
 
 def _prefill(kernel: Kernel) -> Side:
@@ -25,9 +25,9 @@ def _prefill(kernel: Kernel) -> Side:
 
 
 def _batch(kernel: Kernel, tokens: int) -> float:
-    """The warm-up leaves the prompts cached."""
+    """Samples share their prompt, so every pass but the first has 16 rows."""
     options = f"raw=True, seed=0, min_tokens={tokens}, max_tokens={tokens}"
-    return 16 * tokens / timed(kernel, f"llm.generate_batch(list('ABCDEFGHIJKLMNOP'), {options})")()
+    return 16 * tokens / timed(kernel, f"llm.sample('Once', n=16, {options})")()
 
 
 def _rows(size: str, speed: str, memory: str, tokens: int) -> Iterator[Row]:
