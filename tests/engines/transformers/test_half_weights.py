@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -136,6 +137,13 @@ def test_a_full_disk_leaves_a_tied_table_in_memory(base, monkeypatch):
         assert_agrees(llm, base_model(base))
 
 
+def test_closing_frees_the_weights(base):
+    with nbkit.load(base) as llm:
+        llm.generate(TEXT, **GREEDY)
+        held = [weakref.ref(getattr(each, "matrix", each)) for each in model_in(llm).parameters()]
+    assert all(each() is None for each in held)
+
+
 def test_the_checkpoint_may_be_overwritten_once_it_is_loaded(tmp_path):
     model = base_model(narrowed(families.save("llama3", tmp_path, tie_word_embeddings=True)))
     with nbkit.load(tmp_path) as llm:
@@ -169,6 +177,7 @@ def test_a_weight_that_is_changed_in_place_computes_with_its_new_values(base):
         {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
         {"modules_to_save": ["lm_head"]},
         {"rows": 8, "target_modules": ["q_proj"], "saving": {"save_embedding_layers": True}},
+        {"rows": 8, "target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
     ],
 )
 @pytest.mark.parametrize("tied", [False, True])
