@@ -32,9 +32,12 @@ def adapters() -> Iterator[Row]:
         ]:
             with notebook(f"{SMOL} {flags}") as kernel:
                 kernel.check(f"{_RESIDENT}\ntuned = llm.with_adapter({str(first)!r})\nbefore = resident(tuned)")
+                # Any variant that has run keeps a KV cache, so one that adds no weights is the control.
+                kernel.check(f"half = llm.with_adapter({str(first)!r}, 0.5)\ncontrol = resident(half)")
                 kernel.check(f"other = llm.with_adapter({str(second)!r})")
-                grown = kernel.value("resident(other) - before")
-                detail = f"{grown / 1e6:.3g} against {size / 1e6:.3g} MB"
+                grown, cache = kernel.value("(resident(other) - control, control - before)")
+                grown -= cache
+                detail = f"{grown / 1e6:.3g} against {size / 1e6:.3g} MB, besides {cache / 1e6:.3g} for any variant"
                 yield Row(f"Memory for a second adapter, against its file, {label}", [grown / size], "<= 1.25", detail)
                 sides = (cell_speed(kernel, f"{name} {exactly(count)}") for name in ("tuned", "llm"))
                 yield ratio(f"Decoding with an adapter, against without, {label}", ">= 0.7", *sides, 3)

@@ -40,7 +40,7 @@ def lm_eval() -> Iterator[Row]:
         models = [nbkit.as_lm_eval(llm), nbkit.as_lm_eval(quantized), own(), own(batch_size=_GOOD_BATCH)]
         for name, task in lm_tasks.written(Path(folder), ROWS).load(list(_NAMES))["tasks"].items():
             task.set_fewshot_seed(0)
-            task.build_all_requests()
+            task.build_all_requests(limit=ROWS // 2 if name == "passages" else None)
             for model in models:
                 _seconds(model, task.instances[:2])
             rounds = [[_seconds(model, task.instances) for model in models] for _ in range(ROUNDS)]
