@@ -20,6 +20,7 @@ QUICK := $(addprefix tests/,media metrics processes results test_interface.py te
 	$(patsubst %,simit/test_%.py,parts simit tuning) $(patsubst %,magics/test_%.py,arguments flags) \
 	analysis/test_evaluate.py views/test_views.py)
 unexport PYTHONDONTWRITEBYTECODE
+export SKBUILD_CMAKE_DEFINE ?= CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama-cpp.cmake
 
 .PHONY: lab setup lint quick docs test test-all test-vllm test-cuda $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
 
@@ -55,7 +56,7 @@ test-vllm: setup .venv/vllm/.done
 test-cuda: setup
 	$(BIN)/pytest -m cuda tests/engines
 
-bench: setup .venv/guidance/.done .venv/transformer-lens/.done
+bench: setup servers .venv/guidance/.done .venv/transformer-lens/.done
 	$(BIN)/python -m benchmarks $(ONLY)
 
 binder: browser
