@@ -72,6 +72,7 @@ class EngineSpec:
         name: What `backend=` and `info.backend` call it.
         aliases: Other values of `backend=` that mean it, for its own tasks.
         packages: Import names, and the packages that provide them. The first is the engine itself.
+        install_note: What else to say when the engine itself is missing.
         options: The keywords of `load` that it honours, besides `COMMON_OPTIONS`.
         sources: The kinds of source that it takes. With none, it gets what the user passed, as `source.model`.
         quants: A regular expression for the quants that choose it.
@@ -97,6 +98,7 @@ class EngineSpec:
     name: str
     aliases: Collection[str] = ()
     packages: Mapping[str, str] = field(default_factory=dict)
+    install_note: str = ""
     options: Collection[str] = ()
     sources: tuple[SourceKind, ...] = ("files",)
     quants: str | None = None
@@ -179,7 +181,8 @@ class EngineSpec:
     def require(self, more: Mapping[str, str] | None = None) -> None:
         """Raise unless its packages, and these, are installed."""
         if missing := _missing({**self.packages, **(more or {})}):
-            raise LoadError(f"The {self.name} backend is not fully installed. Run: %pip install {missing}")
+            note = f"\n{self.install_note}" if self.install_note and _missing(self.packages) else ""
+            raise LoadError(f"The {self.name} backend is not fully installed. Run: %pip install {missing}{note}")
 
     def _check_source(self, task: str, source: Source, config: ModelConfig) -> None:
         quantizes = task in _TEXT_TASKS and is_quantized(config.quant)

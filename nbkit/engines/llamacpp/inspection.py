@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +13,11 @@ from nbkit.processes.child import Child, ChildError, run
 from nbkit.sources.weights import refuse_pointer
 
 TOOLS = Path(__file__).with_name("tools.py")
+PREBUILT = (
+    "That compiles it for some minutes. To skip that, take one of its makers' prebuilt wheels: "
+    "https://llama-cpp-python.readthedocs.io/en/latest/#installation"
+)
+_OLDEST = "0.3.38"
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,11 @@ def _failure(function: str, *arguments: object) -> ChildError | None:
 
 def _unreadable(path: Path, error: ChildError) -> LoadError:
     log = "\n".join(error.log)
+    if version := _version_if_too_old():
+        return LoadError(
+            f"llama-cpp-python {version} is too old: nbkit needs {_OLDEST}. "
+            f"Run this, and restart the kernel: %pip install --upgrade llama-cpp-python\n{PREBUILT}"
+        )
     if re.search(r"file bounds|failed to read|gguf_init", log):
         return LoadError(f"{path} is truncated or damaged. Download it again.")
     if re.search(r"general\.type +str += adapter", log):
@@ -99,6 +110,18 @@ def _unreadable(path: Path, error: ChildError) -> LoadError:
         f"llama.cpp cannot load {path} ({reason[1] if reason else error.cause()}). "
         "Download it again, or upgrade llama-cpp-python."
     )
+
+
+def _version_if_too_old() -> str | None:
+    try:
+        version = importlib.metadata.version("llama-cpp-python")
+    except importlib.metadata.PackageNotFoundError:  # a build under another name
+        return None
+    return version if _numbers(version) < _numbers(_OLDEST) else None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 def _raise_if_illegal_instruction(error: ChildError) -> None:

@@ -197,6 +197,7 @@ def ready_file(source: Source, quant: str | None, *, with_projector: bool = True
 SPEC = EngineSpec(
     name="llama_cpp",
     packages={"llama_cpp": "llama-cpp-python"},
+    install_note=inspection.PREBUILT,
     options=GENERATE_OPTIONS | {"n_threads", "n_threads_batch", "n_ubatch", "n_gpu_layers", "projector", "draft_model"},
     ready_made=(".gguf",),
     ready_made_task=_ready_made_task,
