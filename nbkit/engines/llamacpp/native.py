@@ -20,6 +20,7 @@ import numpy as np
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
+from nbkit.core.huge_pages import NewMemory
 from nbkit.decoding.arrays import Array
 from nbkit.engines.llamacpp import inspection
 from nbkit.sources.private_copies import private_copy
@@ -54,10 +55,23 @@ def load_model(resources: ExitStack, path: Path, gpu_layers: int, overrides: Any
     params.use_extra_bufts = facts.repacks and not paged
     if not paged:
         params.load_mode, params.lazy_mode = lib.LLAMA_LOAD_MODE_NONE, lib.LLAMA_LAZY_MODE_OFF
+        params.progress_callback = _asking_for_huge_pages()
     with private_copy(path.parent, _shards(path) if paged else []) as folder:
         model = lib.llama_model_load_from_file(os.fsencode(folder / path.name), params)
     resources.callback(lib.llama_model_free, _required(model, "load the weights"))
     return model
+
+
+def _asking_for_huge_pages() -> Any:
+    """A progress callback. Its first call comes when the weights' buffers are allocated, and still untouched."""
+    pending = [NewMemory()]
+
+    def on_progress(*_: object) -> bool:
+        if pending:
+            pending.pop().prefer_huge_pages()
+        return True
+
+    return lib.llama_progress_callback(on_progress)
 
 
 def new_context(resources: ExitStack, model: Any, params: Any) -> Any:
