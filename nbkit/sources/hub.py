@@ -154,14 +154,15 @@ class HubRepo:
 
     def _stored_listing(self) -> list[str] | None:
         """nbkit's own listing, or the one that `hf download` leaves."""
-        from huggingface_hub import errors, get_cached_repo_tree
-
         if (commit := self.commit) is None:
             return None
         with suppress(OSError, KeyError, TypeError, ValueError):
             stored = json.loads(self._listing_path().read_bytes())
             self._refused.update(stored["refused"])
             return sorted(map(str, stored["files"]))
+
+        from huggingface_hub import errors, get_cached_repo_tree  # which brings the whole client
+
         with suppress(errors.CachedRepoTreeNotFoundError, ValueError):
             return sorted(file.path for file in get_cached_repo_tree(self.repo_id, revision=commit))
         return None

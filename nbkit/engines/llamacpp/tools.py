@@ -7,6 +7,7 @@ in their first matrix product, so a child also tries the file's tensor types, in
 from __future__ import annotations
 
 import ctypes
+import importlib.util
 import itertools
 import math
 import os
@@ -18,7 +19,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import llama_cpp as lib
+# Only the bindings: the package's __init__ would import NumPy, Jinja and more, which take longer than the work here.
+if "llama_cpp" not in sys.modules and (_package := importlib.util.find_spec("llama_cpp")):
+    sys.modules["llama_cpp"] = importlib.util.module_from_spec(_package)
+
+from llama_cpp import llama_cpp as lib
 
 if TYPE_CHECKING:
     from nbkit.processes.parent import Parent
@@ -121,7 +126,7 @@ def try_decoding(_: Parent, types: Sequence[str], repacked: bool) -> None:
 
 def _trial_model(types: Sequence[str]) -> bytes:
     """A GGUF file of zeros, with a block for each type. A last one follows, since that computes only the last row."""
-    ggml = ctypes.CDLL("ggml-base") if sys.platform == "win32" else lib.llama_cpp._lib  # noqa: SLF001
+    ggml = ctypes.CDLL("ggml-base") if sys.platform == "win32" else lib._lib  # noqa: SLF001
     ggml.ggml_type_name.restype, ggml.ggml_row_size.restype = ctypes.c_char_p, ctypes.c_size_t
     # Integers are tables, not matrices.
     named = [name.encode() for name in types if not re.fullmatch(r"i\d+|f64", name)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 from nbkit.core.config import ModelConfig
 from nbkit.decoding.engine import Engine
 from nbkit.engines.adapters import AdapterSupport
@@ -10,15 +12,22 @@ from nbkit.engines.engine_runner import IN_PROCESS, EngineRunner
 from nbkit.engines.runner import Runner
 from nbkit.engines.spec import GENERATE_OPTIONS, WEIGHT_OPTIONS, EngineSpec, Opener, on_model_thread
 from nbkit.engines.speech import SpeechEngine
+from nbkit.engines.starting import importing
 from nbkit.engines.transformers.fingerprint import ModelInMemory, global_hooks
 from nbkit.engines.vision import VisionEngine
 from nbkit.sources.generation_config import declared_in
 from nbkit.sources.source import Source
+from nbkit.sources.weights import weight_paths
+
+
+def _importing(source: Source) -> AbstractContextManager[None]:
+    return importing(weight_paths(source.folder) if source.model is None else [])
 
 
 def _generate(source: Source, config: ModelConfig) -> Runner:
     def load() -> Engine:
-        from nbkit.engines.transformers.engine import TransformersEngine
+        with _importing(source):
+            from nbkit.engines.transformers.engine import TransformersEngine
 
         return TransformersEngine(source, config)
 
@@ -31,21 +40,24 @@ def _generate(source: Source, config: ModelConfig) -> Runner:
 
 @on_model_thread
 def _embed(source: Source, config: ModelConfig) -> Encoder:
-    from nbkit.engines.transformers.encoder import TransformersEncoder
+    with _importing(source):
+        from nbkit.engines.transformers.encoder import TransformersEncoder
 
     return TransformersEncoder(source, config)
 
 
 @on_model_thread
 def _vision(source: Source, config: ModelConfig) -> VisionEngine:
-    from nbkit.engines.transformers.vision import TransformersVision
+    with _importing(source):
+        from nbkit.engines.transformers.vision import TransformersVision
 
     return TransformersVision(str(config.task), source, config)
 
 
 @on_model_thread
 def _transcribe(source: Source, config: ModelConfig) -> SpeechEngine:
-    from nbkit.engines.transformers.whisper import Whisper
+    with _importing(source):
+        from nbkit.engines.transformers.whisper import Whisper
 
     return Whisper(source, config)
 

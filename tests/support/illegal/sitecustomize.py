@@ -33,4 +33,5 @@ def decode(context, batch):
 
 if _WHEN == "import":
     _die()
-llama_cpp.llama_model_load_from_file, llama_cpp.llama_decode = load, decode
+for _module in (llama_cpp, llama_cpp.llama_cpp):
+    _module.llama_model_load_from_file, _module.llama_decode = load, decode
