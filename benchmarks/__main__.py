@@ -19,6 +19,8 @@ from benchmarks import (
     plain_install,
     reuse,
     samples,
+    servers,
+    starting,
 )
 from nbkit.analysis.bench.environment import hardware, versions
 
@@ -26,6 +28,8 @@ MEASURES = {
     measure.__name__: measure
     for measure in [
         *[decode.llama_cpp, decode.wide_vocabulary, decode.transformers, decode.onnx, decode.mlx],
+        *[decode.bare_360m, decode.bare_1_7b, servers.servers_135m, servers.servers_360m, servers.servers_1_7b],
+        *[starting.first_token, starting.first_token_llama_cpp],
         *[decode.schema, decode.drafting, reuse.edited_prompt, reuse.second_question, reuse.batch],
         *[
             footprint.scoring_memory,

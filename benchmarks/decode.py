@@ -15,7 +15,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import nbkit
-from benchmarks.harness import STORY, Row, Side, cell_speed, exactly, notebook, ratio, row_of, turns
+from benchmarks.harness import STORY, Row, Side, cell_speed, exactly, notebook, ratio, row_of, smol, turns
 from tests.support.kernel import ROOT, Kernel
 from tests.support.reference import SMOL
 
@@ -71,6 +71,19 @@ def _against_llama_peers(source: str, label: str, with_guidance: bool) -> Iterat
 
 def llama_cpp() -> Iterator[Row]:
     return _against_llama_peers(SMOL, "llama.cpp Q8_0", True)
+
+
+def _against_bare(size: str, count: int, starts: int) -> Iterator[Row]:
+    pairs = _race(str(nbkit.convert(smol(size), "llama_cpp", "q8_0")), "bare", count, starts)
+    yield row_of(f"{size} Q8_0, against a bare `llama_decode` loop", ">= 0.95", pairs)
+
+
+def bare_360m() -> Iterator[Row]:
+    return _against_bare("360M", 64, 4)
+
+
+def bare_1_7b() -> Iterator[Row]:
+    return _against_bare("1.7B", 24, 2)
 
 
 def wide_vocabulary() -> Iterator[Row]:

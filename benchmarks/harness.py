@@ -78,5 +78,9 @@ def timed(kernel: Kernel, line: str) -> Side:
     return run
 
 
+def smol(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
 def exactly(count: int) -> str:
     return f"--seed 0 --min-tokens {count} -n {count}"

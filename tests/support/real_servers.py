@@ -32,10 +32,10 @@ def llama_server(folder):
 
 
 @contextmanager
-def llama_server_for(folder, *model):
+def llama_server_for(folder, *model, flash_attention="off"):
     port = free_port()
     command = [program("llama-server"), *model]
-    command += ["--host", "127.0.0.1", "--port", port, "-t", cpu_count(), "-np", 1, "--metrics", "-fa", "off"]
+    command += ["--host", "127.0.0.1", "--port", port, "-t", cpu_count(), "-np", 1, "--metrics", "-fa", flash_attention]
     env = {**os.environ, "LLAMA_CACHE": str(folder / "cache")}  # a router also lists the models in its cache
     with serving(command, f"http://127.0.0.1:{port}/health", folder / "log", env=env):
         yield f"http://127.0.0.1:{port}"
