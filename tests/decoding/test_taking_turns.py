@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import nbkit
 from nbkit import NbkitError, StopReason
-from nbkit.decoding import scheduler
+from nbkit.decoding import tasks
 from nbkit.decoding.context import Steering
 from nbkit.decoding.edits import Sweep
 from nbkit.models.base import client_of
@@ -132,7 +132,7 @@ def test_sweeps_take_turns_and_leave_requests_half_of_the_time(monkeypatch):
     """On a clock by which a token takes 1 s, and a sweep's batch 10 s."""
     engine, events = LayeredEngine(), []
     clock = SimpleNamespace(perf_counter=lambda: sum(1 if each == "token" else 10 for each in events))
-    monkeypatch.setattr(scheduler, "time", clock)
+    monkeypatch.setattr(tasks, "time", clock)
     feed = engine.feed
     engine.feed = lambda feeds: events.append("token") or feed(feeds)
     llm, gate = engine.llm(), gated(engine)
