@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +17,11 @@ from nbkit.core.thinking import ReplyFormat
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.arrays import Array, NumpyOps
 from nbkit.decoding.detokenizer import Step
+from nbkit.decoding.likelihoods import Continuation, prefix_tree
+from nbkit.decoding.packing import Pass, in_one_pass
 from nbkit.decoding.prompts import PromptEncoder
 from nbkit.decoding.sampler import Sampler
+from nbkit.decoding.scoring import shared_length
 from nbkit.decoding.sequences import GenerationSequence, Queue, TokenSequence
 
 
@@ -93,45 +97,80 @@ class ChoiceScores:
 
 
 class ChoiceSequence(GenerationSequence):
-    """The prompt, and any thought, are read once. After each choice, the sequence goes back to their end.
+    """The prompt, and any thought, are read once. The choices are a tree whose root is the last token of those.
 
-    A choice that is a whole answer is scored with the end token. A branch picks only among those that are `allowed`.
+    An engine that `FeedsTrees` reads many choices in a pass, with the root. Any that are left are fed one by one, and
+    after each the sequence goes back to the root. A choice that is a whole answer is scored with the end token. A
+    branch picks only among those that are `allowed`.
     """
 
     def __init__(self, *generation: Any, choices: list[list[int]], allowed: list[bool], continuations: bool) -> None:
         super().__init__(*generation)
-        self._prompt: list[int] = []
         self._choices = choices
         self._allowed = allowed
         self._ends = [] if continuations else sorted(self._rules.end_ids)
         self.job.paced, self.drafter = self._thought is not None, None
-        self._steps: list[list[Step]] = []
+        self._steps: list[list[Step]] = [[] for _ in choices]
         self._endings: list[list[Step]] = [[] for _ in choices]
-        self._index = -1
+        self._to_read = [ids if self._ends else ids[:-1] for ids in choices]
+        self._unread = deque(sorted((n for n, ids in enumerate(self._to_read) if ids), key=self._to_read.__getitem__))
+        self._root: int | None = None  # its position, once choices are fed one by one
+        self._packs = True
+
+    def next_tree(self, size: int, reach: int, most_paths: Callable[[int], int]) -> Pass | None:
+        """The next choices that fit in `size` tokens, the root included, and keep the sequence within `reach`."""
+        if self._thought or not self._packs or self._overflows():
+            return None
+        longest = min(size - 1, reach - len(self.ids))
+        chosen, used, last = list[int](), 1, list[int]()
+        for index in self._unread:
+            if len(ids := self._to_read[index]) <= longest:
+                if used + (more := len(ids) - shared_length(last, ids)) > size:
+                    break
+                chosen.append(index)
+                used, last = used + more, ids
+        if not (chosen and (chosen := chosen[: most_paths(used)])):
+            return None
+        paths = {index: Continuation([self.ids[-1], *self._to_read[index], 0], 1) for index in chosen}
+        return in_one_pass(prefix_tree(paths))
+
+    def take_tree(self, tree: Pass, rows: Sequence[Array] | None) -> None:
+        if rows is None:
+            self._packs = False
+            return
+        if self.job.prompt_time_s is None:
+            self.job.prompt_time_s, self.job.prefilled = self._prefill_s, len(self.ids)
+        through: defaultdict[int, list[int]] = defaultdict(list)
+        for (row, _), branch in zip(tree.targets, tree.scored, strict=True):
+            through[row].append(branch.index)
+        for row, indices in through.items():
+            self._score(rows[row], tree.positions[row], indices)
+        read = set(through[0])
+        self._unread = deque(index for index in self._unread if index not in read)
+        if not self._unread:
+            self._answer()
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
         if self._thought:
             super().take(logits, position, queue)
+            if not self._thought:  # the root is not decoded, so that it may come with a tree
+                self.n_prefill, self.first_row = len(self.ids), len(self.ids) - 1
             return
-        self._prompt = self._prompt or list(self.ids)
-        index, at = self._index, position + 1 - len(self._prompt)
-        if at == 0:
-            if len(self._prompt) + max(map(len, self._choices)) > self._n_ctx:
+        if self._root is None:
+            if self._overflows():
                 self.job.finish(StopReason.CONTEXT)
                 return
-            self._steps = [[self._step(logits, choice[0])] for choice in self._choices]
-        elif at < len(self._choices[index]):
-            self._steps[index].append(self._step(logits, self._choices[index][at]))
+            self._root, self._packs = position, False
+            self._score(logits, 0, [])
         else:
-            self._endings[index] = [self._step(logits, end) for end in self._ends]
-        if position + 1 < len(self.ids):
-            return
-        for following in range(index + 1, len(self._choices)):
-            if unread := self._choices[following][: None if self._ends else -1]:
-                self._index = following
-                self.replace_from(len(self._prompt), unread)
+            self._score(logits, position - self._root, [self._unread[0]])
+            if position + 1 < len(self.ids):
                 return
-        self._answer()
+            self._unread.popleft()
+        if self._unread:
+            self.replace_from(self._root + 1, self._to_read[self._unread[0]])
+        else:
+            self._answer()
 
     def answer_from(self, leader: TokenSequence) -> None:
         """Without a thought, every sample has the same scores."""
@@ -143,8 +182,36 @@ class ChoiceSequence(GenerationSequence):
     def scored(self) -> tuple[list[list[Step]], list[list[Step]]]:
         return self._steps, self._endings
 
-    def _step(self, logits: Array, token: int) -> Step:
-        return self._model.measure(logits, token, self.job.config.top_logprobs)
+    def _overflows(self) -> bool:
+        return len(self.ids) + max(map(len, self._choices)) > self._n_ctx
+
+    def _score(self, logits: Array, depth: int, indices: Sequence[int]) -> None:
+        """Use the logits after `depth` tokens of these choices. The root's are used once, and for all choices."""
+        if depth == 0:
+            indices = [] if self._steps[0] else range(len(self._choices))
+        wanted: list[tuple[list[Step], int]] = []
+        for index in indices:
+            if depth < len(choice := self._choices[index]):
+                wanted.append((self._steps[index], choice[depth]))
+            else:
+                wanted += [(self._endings[index], end) for end in self._ends]
+        found = self._measured(logits, list({token for _, token in wanted})) if wanted else {}
+        for steps, token in wanted:
+            steps.append(found[token])
+
+    def _measured(self, logits: Array, tokens: list[int]) -> dict[int, Step]:
+        """The softmax and the alternatives are the same for all of them, so are computed once."""
+        n_top = self.job.config.top_logprobs
+        first = self._model.measure(logits, tokens[0], max(n_top, 1))
+        best, first = first.top[0], replace(first, top=first.top[:n_top])
+        found = {tokens[0]: first}
+        if others := tokens[1:]:
+            own = logits[self._ops.array([best.id or 0, *others], integer=True)]
+            (peak, *values), *likelier = self._ops.read([own, *((logits > value).sum() for value in own[1:])])
+            for token, value, count in zip(others, values, likelier, strict=True):
+                logprob, piece = value - peak + best.logprob, self._vocabulary.piece(token)
+                found[token] = replace(first, id=token, piece=piece, logprob=logprob, rank=1 + count)
+        return found
 
     def _answer(self) -> None:
         job, scores = self.job, ChoiceScores(self.job.config, self._steps, self._endings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from nbkit.core.tokens import StopReason
@@ -72,6 +72,12 @@ class KVPool:
             self.rewind(sequence, 0)
             keep = keep if keep and self._copy(sequence, source) else 0
         self.rewind(sequence, keep)
+
+    def note_fed(self, sequence: TokenSequence, tokens: Sequence[int]) -> None:
+        slot = self.running[sequence]
+        sequence.fed += len(tokens)
+        slot.tokens += tokens
+        slot.ahead = False
 
     def rewind(self, sequence: TokenSequence, keep: int) -> None:
         """Keep at most this many of its slot's tokens, and none that were computed under another regime."""

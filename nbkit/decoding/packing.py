@@ -10,12 +10,14 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from nbkit.decoding.arrays import Array
 from nbkit.decoding.context import Context
+from nbkit.decoding.engine import Feed
 from nbkit.decoding.likelihoods import Branch, Likelihood, LikelihoodJob
 from nbkit.decoding.logprobs import NotFiniteError
 
 _CHUNKS_A_PASS = 8
-_MOST_ROWS = 256  # of logits in one pass
+MOST_ROWS = 256  # of logits in one pass
 
 
 @dataclass
@@ -55,6 +57,26 @@ class ReadsTrees(Protocol):
         """Make the empty `sequence` hold these cells of a pass's KV cache."""
 
 
+@runtime_checkable
+class FeedsTrees(Protocol):
+    """An engine that can read a small tree after a sequence, and leave no trace of it."""
+
+    def most_paths(self, sequence: int, cells: int) -> int:
+        """How many paths a tree may have, if it and the sequence have so many tokens together. 0 rules out any."""
+
+    def feed_tree(self, feed: Feed, tree: Pass) -> Sequence[Array] | None:
+        """Append the feed, which has no rows and may be empty. Return the logits after each token of the tree.
+
+        The tree's positions count from the sequence's new end. `None` means that only the feed could be read.
+        """
+
+
+def in_one_pass(branches: Sequence[Branch]) -> Pass:
+    """They may need up to `MOST_ROWS` rows."""
+    size = sum(branch.end - branch.start for branch in branches)
+    return next(packed(branches, size, size))
+
+
 def read_packed(job: LikelihoodJob, engine: ReadsTrees, context: Context) -> Generator[None, None, None]:
     """A task for the scheduler."""
     cache = None
@@ -84,7 +106,7 @@ def packed(branches: Sequence[Branch], chunk: int, cells: int) -> Iterator[Pass]
             filling.finished = number + (len(path) == branch.end)
             if len(path) == branch.end:
                 filling.paths[number] = list(path)
-            if len(filling.tokens) == len(filling.visible) or len(filling.rows) == _MOST_ROWS:
+            if len(filling.tokens) == len(filling.visible) or len(filling.rows) == MOST_ROWS:
                 yield _trimmed(filling)
                 filling = None
     if filling:
@@ -101,7 +123,7 @@ def _extend(filling: Pass, branch: Branch, path: list[int]) -> None:
             filling.rows.append(len(filling.tokens))
         filling.tokens.append(branch.ids[position])
         filling.positions.append(position)
-        if len(filling.rows) == _MOST_ROWS:
+        if len(filling.rows) == MOST_ROWS:
             break
     count, cell = len(filling.tokens) - before, len(filling.kept) + before
     filling.visible[before : before + count, path] = True

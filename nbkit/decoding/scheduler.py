@@ -5,18 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from nbkit.decoding.admission import Admission
 from nbkit.decoding.arrays import Array
+from nbkit.decoding.choices import ChoiceSequence
 from nbkit.decoding.context import scales_of
 from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, RunsAhead
 from nbkit.decoding.failures import ending_on_error
 from nbkit.decoding.jobs import Job
 from nbkit.decoding.kv_pool import KVPool
 from nbkit.decoding.multimodal import tile_at
+from nbkit.decoding.packing import MOST_ROWS, FeedsTrees, Pass
 from nbkit.decoding.sequences import CaptureSequence, TokenSequence
 from nbkit.decoding.slots import Slot
 from nbkit.decoding.tasks import Task, Tasks
@@ -28,6 +30,14 @@ Batch = dict[TokenSequence, Feed]
 """One call of the engine: a token for each of several sequences, or one sequence's prefill chunk or draft."""
 
 
+class TreeCall(NamedTuple):
+    """One call of an engine that `FeedsTrees`: the rest of a prompt, and some of its choices."""
+
+    sequence: ChoiceSequence
+    feed: Feed
+    tree: Pass
+
+
 class Scheduler:
     """Continuous batching: requests join and leave between steps. Prefill runs in fixed chunks, one a call."""
 
@@ -35,6 +45,7 @@ class Scheduler:
         np.seterr(all="ignore")  # for the engine's thread only: NaN logits get an error of their own
         self.engine = engine
         self._ahead = engine if isinstance(engine, RunsAhead) else None
+        self._trees = engine if isinstance(engine, FeedsTrees) else None
         self._splits_by_context = isinstance(engine, AppliesContexts) and not engine.mixes_contexts
         self._pool = KVPool(engine, keeps)
         self._admission = Admission(self._pool, reuse=reuse)
@@ -52,9 +63,11 @@ class Scheduler:
 
     def step(self) -> bool:
         """Advance the requests, and return whether any is left."""
-        for batch in self._schedule():
-            if (logits := self._run(batch)) is not None:
-                self._postprocess(batch, logits)
+        for call in self._schedule():
+            if isinstance(call, TreeCall):
+                self._run_tree(*call)
+            elif (logits := self._run(call)) is not None:
+                self._postprocess(call, logits)
         self._admission.retire()
         busy = bool(self._admission.waiting or self._pool.running)
         if self._tasks:
@@ -71,7 +84,7 @@ class Scheduler:
 
     # Schedule
 
-    def _schedule(self) -> Iterator[Batch]:
+    def _schedule(self) -> Iterator[Batch | TreeCall]:
         """A token for every decoding sequence, then a little prefill. Each chunk is chosen once the last has run."""
         pool = self._pool
         self._admission.retire()
@@ -97,9 +110,21 @@ class Scheduler:
             n_rows = (
                 0 if next_up.capture and tile_at(next_up.ids, start) else max(0, end - max(start, next_up.first_row))
             )
-            yield {next_up: Feed(slot.number, next_up.ids[start:end], n_rows, next_up.context, next_up.capture)}
-            budget -= end - start
+            feed = Feed(slot.number, next_up.ids[start:end], n_rows, next_up.context, next_up.capture)
+            with_tree = self._with_tree(next_up, feed) if end == len(next_up.ids) else None
+            yield with_tree or {next_up: feed}
+            budget -= end - start + (len(with_tree.tree.tokens) if with_tree else 0)
         self._admission.admit_samples()
+
+    def _with_tree(self, sequence: TokenSequence, feed: Feed) -> TreeCall | None:
+        """In place of a prompt's last chunk. Its last token is the tree's root, so the sequence stays in prefill."""
+        if not (self._trees and isinstance(sequence, ChoiceSequence)) or tile_at(feed.tokens, 0):
+            return None
+        engine, pool, trees, stem = self.engine, self._pool, self._trees, len(sequence.ids) - 1
+        size = min(engine.chunk, MOST_ROWS, engine.pool - pool.cached_tokens() - (stem - sequence.fed))
+        reach = engine.n_ctx if pool.is_long(sequence) else pool.short_context or engine.n_ctx
+        tree = sequence.next_tree(size, reach, lambda used: trees.most_paths(feed.sequence, stem + used))
+        return tree and TreeCall(sequence, feed._replace(tokens=feed.tokens[:-1], rows=0), tree)
 
     def _draft(self, sequence: TokenSequence) -> list[int]:
         if sequence.drafter is None:
@@ -122,18 +147,34 @@ class Scheduler:
         now = time.perf_counter()
         for sequence, feed in batch.items():
             slot, start = self._pool.running[sequence], sequence.fed
-            sequence.fed += len(feed.tokens)
-            slot.tokens += feed.tokens
-            slot.ahead = False
+            self._pool.note_fed(sequence, feed.tokens)
             if start < sequence.n_prefill:
                 sequence.note_prefill(now - started)
                 if len(self._pool.running) == 1 and not self._pool.idle_neighbours(slot.regime):
                     slot.note_prefill(start)
-        if now - self._memory_sampled > _MEMORY_SAMPLE_S or any(each.job.peak_memory_bytes is None for each in batch):
-            self._memory_sampled, used = now, self.engine.memory_bytes()
-            for sequence in batch:
-                sequence.job.peak_memory_bytes = max(sequence.job.peak_memory_bytes or 0, used)
+        self._sample_memory([sequence.job for sequence in batch], now)
         return logits
+
+    def _run_tree(self, sequence: ChoiceSequence, feed: Feed, tree: Pass) -> None:
+        """A cold run of another request would not make this call, so the slot does not note it as a chunk."""
+        started = time.perf_counter()
+        try:
+            rows = cast(FeedsTrees, self._trees).feed_tree(feed, tree)
+        except Exception as error:
+            self._pool.fail([sequence], error)
+            return
+        now, of_prompt = time.perf_counter(), (len(feed.tokens) + 1) / (len(feed.tokens) + len(tree.tokens))
+        self._pool.note_fed(sequence, feed.tokens)
+        sequence.note_prefill(of_prompt * (now - started))
+        self._sample_memory([sequence.job], now)
+        with ending_on_error(sequence):
+            sequence.take_tree(tree, rows)
+
+    def _sample_memory(self, jobs: list[Job], now: float) -> None:
+        if now - self._memory_sampled > _MEMORY_SAMPLE_S or any(job.peak_memory_bytes is None for job in jobs):
+            self._memory_sampled, used = now, self.engine.memory_bytes()
+            for job in jobs:
+                job.peak_memory_bytes = max(job.peak_memory_bytes or 0, used)
 
     # Postprocess
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nbkit
+from nbkit.models.base import client_of
 from tests.support import families, reference
 from tests.support.families import SHORT_CONTEXT, WINDOW
 from tests.support.reference import ids_of, logprobs_of
@@ -24,6 +25,26 @@ def text(words):
 
 def prompt(length, first=30):
     return list(range(first, first + length))
+
+
+def counted(llm):
+    """A list that gets the tokens of each call that the scheduler makes of the model's engine."""
+    engine, calls, inside = client_of(llm).runner()._owner.call(lambda scheduler: scheduler.engine), [], []
+
+    def watch(name, tokens):
+        def watched(*arguments):
+            calls.extend([] if inside else [tokens(*arguments)])
+            inside.append(name)
+            try:
+                return getattr(type(engine), name)(engine, *arguments)
+            finally:
+                inside.pop()
+
+        setattr(engine, name, watched)
+
+    watch("feed", lambda feeds: [token for feed in feeds for token in feed.tokens])
+    watch("feed_tree", lambda feed, tree: [*feed.tokens, *tree.tokens])
+    return calls
 
 
 @dataclass
@@ -112,6 +133,7 @@ class Agrees:
 
     def test_choices(self, pair):
         pair.check_choices(text(30), [" one two", " the sun", " a bee"])
+        pair.check_choices("one", [" the", " the sun", " the sun set", " the bee", " a", " see" * (CHUNK + 1)])
 
 
 class RescalesAlike:

@@ -18,7 +18,8 @@ from nbkit.decoding.context import Context, Scales, adapters_of, edits_in, scale
 from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
-from nbkit.engines.llamacpp import attention, native
+from nbkit.decoding.packing import Pass
+from nbkit.engines.llamacpp import attention, native, trees
 from nbkit.engines.llamacpp.adapters import Adapters
 from nbkit.engines.llamacpp.inside.adapted import require_used
 from nbkit.engines.llamacpp.inside.hook import Hook
@@ -76,8 +77,13 @@ class LlamaEngine:
             self.short_context = attention.short_context(model)
             self._window = attention.ignored_window(model, windows, self.n_ctx)
             attention.set_yarn(params, model, not gpu_layers)
+            self._keeps_tokens_apart = trees.keeps_tokens_apart(model)
+            self._feeds_trees = self._keeps_tokens_apart and params.kv_unified
+            if self._feeds_trees:
+                params.n_seq_max += trees.SPARE_SEQUENCES
+                params.n_batch = max(params.n_batch, 2 * self.chunk, params.n_seq_max)  # a chunk and its tree
             self._contexts = [native.new_context(stack, model, params)]
-            self._batch = lib.llama_batch_init(params.n_batch, 0, 1)
+            self._batch = lib.llama_batch_init(params.n_batch, 0, params.n_seq_max)
             stack.callback(lib.llama_batch_free, self._batch)
             self.vocabulary: Vocabulary = vocabulary
             self._projector = None
@@ -124,6 +130,24 @@ class LlamaEngine:
             return self._keep(sequence, keep, sequence)
         lib.llama_memory_seq_rm(memory, sequence, -1, -1)
         return self._keep(sequence, 0, sequence)
+
+    def can_rewind(self, sequence: int, length: int) -> bool:
+        return self._keeps_tokens_apart and length < (self._window or lib.llama_model_n_swa(self._model) or length + 1)
+
+    def most_paths(self, sequence: int, cells: int) -> int:
+        return len(self._unused(sequence)) if self._feeds_trees and cells <= (self._window or cells) else 0
+
+    def feed_tree(self, feed: Feed, tree: Pass) -> Sequence[Array]:
+        number, batch, context = feed.sequence, self._batch, self._context(feed.sequence)
+        start, paths = self._positions.position(number), self._unused(number)[: len(tree.paths)]
+        self._fed_under, batch.n_tokens = scales_of(feed.context), 0
+        self._positions.advance(number, len(feed.tokens))
+        native.add_to_batch(batch, number, start, feed.tokens, 0)
+        trees.add_tree(batch, start + len(feed.tokens), tree, paths)
+        with trees.copies(self._memory(number), number, paths), self._applying(context, [feed]):
+            native.check(lib.llama_decode(context, batch))
+            lib.llama_synchronize(context)
+        return [native.logits(context, at, self.vocabulary.size) for at in range(len(feed.tokens), batch.n_tokens)]
 
     def rescale(self, sequence: int, long: bool) -> int:
         """Long sequences have a context of their own, made when first needed. Being larger, it has the long factors."""
@@ -203,6 +227,10 @@ class LlamaEngine:
 
     def _memory(self, sequence: int) -> Any:
         return lib.llama_get_memory(self._context(sequence))
+
+    def _unused(self, besides: int) -> list[int]:
+        numbers = range(self._params.n_seq_max)
+        return [number for number in numbers if number != besides and not self._positions.length(number)]
 
     def _slide(self, sequence: int) -> None:
         """Forget what is outside the next token's window, where llama.cpp would still attend to it."""

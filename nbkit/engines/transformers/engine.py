@@ -22,7 +22,7 @@ from nbkit.decoding.edits import Sweep
 from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.likelihoods import Likelihood
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, tile_at
-from nbkit.decoding.packing import Pass
+from nbkit.decoding.packing import MOST_ROWS, Pass
 from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, sequence_limits
 from nbkit.engines.transformers import kv_cache
 from nbkit.engines.transformers.adapters import Adapters
@@ -43,6 +43,7 @@ from nbkit.sources.source import Source
 from nbkit.sources.weights import declared_end_ids
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache", "state")
+_COPY = -2  # the number of a sequence's short-lived copy
 _SWEEP_CHUNKS = 4  # the positions in one pass of a sweep
 _MOST_REPLAYS = 4  # sets of adapters that are recorded
 # A model in memory may be loaded twice, and one engine must not run it while the other has switched its attention.
@@ -200,6 +201,26 @@ class TransformersEngine:
             self._caches[sequence] = path_of(cache, cells)
         self._positions.advance(sequence, len(cells))
 
+    def can_rewind(self, sequence: int, length: int) -> bool:
+        return kv_cache.holds_every_token(self._caches.get(sequence), length)
+
+    def most_paths(self, sequence: int, cells: int) -> int:
+        return MOST_ROWS if cells <= self.tree_cells() else 1
+
+    def feed_tree(self, feed: Feed, tree: Pass) -> Sequence[Array] | None:
+        number, positions = feed.sequence, self._positions
+        length, count = positions.length(number), len(feed.tokens) + len(tree.tokens)
+        if length + count > self.tree_cells():
+            return self._feed_path(feed, tree.tokens)
+        self._leave_batch(number)
+        with self._running(scales_of(feed.context)), self._hooked([feed.context]):
+            logits, self._caches[number] = self._trees().read_after(
+                self._caches.get(number), length, positions.position(number), feed.tokens, tree
+            )
+        positions.advance(number, count)
+        self.rewind(number, length + len(feed.tokens))
+        return self._rows(logits)
+
     def memory_bytes(self) -> int:
         return self._loaded.memory_bytes()
 
@@ -246,6 +267,20 @@ class TransformersEngine:
             matrices = self._adapters.matrices(scales) if self._adapters else []
             self._replays[scales] = Replays(self._loaded.model, matrices)
         return self._replays[scales].applied()
+
+    def _feed_path(self, feed: Feed, path: list[int]) -> Sequence[Array] | None:
+        """A tree that is one path needs no mask. A cache that could not forget the path is copied for it."""
+        if feed.tokens:
+            self.feed([feed])
+        number, length = feed.sequence, self._positions.length(feed.sequence)
+        reader = number if not length or self.can_rewind(number, length + len(path)) else _COPY
+        if reader == _COPY and not self.copy(number, _COPY):
+            return None
+        self.rescale(reader, number in self._long_rope)
+        try:
+            return self.feed([Feed(reader, path, len(path), feed.context)])[0]
+        finally:
+            self.rewind(reader, 0 if reader == _COPY else length)
 
     def _decode_batch(self, feeds: Sequence[Feed]) -> dict[int, Sequence[Array]]:
         """One forward pass for the sequences that can share it. The batch is kept until its members change."""

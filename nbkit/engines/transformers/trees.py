@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from nbkit.decoding.likelihoods import Continuation, Likelihood, prefix_tree
@@ -43,6 +44,18 @@ class TreeReader:
         if (tops := rows[greedy]).numel():  # argmax is slow, and needed only to break ties
             greedy[greedy.clone()] = logits[tops].argmax(-1) == tokens[greedy]
         return list(map(Likelihood, logprobs.tolist(), greedy.tolist())), cache
+
+    def read_after(
+        self, cache: Any, length: int, position: int, stem: Sequence[int], tree: Pass
+    ) -> tuple[torch.Tensor, Any]:
+        """The logits after each token of a tree that follows `stem`, which follows the `length` tokens in `cache`."""
+        before, size = len(stem), len(stem) + len(tree.tokens)
+        visible = np.tri(size, length + size, length, dtype=np.bool_)
+        visible[before:, length + before :] = tree.visible
+        positions = [*range(position, position + before), *(position + before + depth for depth in tree.positions)]
+        whole = Pass(list(range(length)), visible, [*stem, *tree.tokens], positions, list(range(before, size)))
+        logits, cache = self._logits(whole, cache)
+        return logits, kv_cache.preallocated(cache)
 
     def _logits(self, each: Pass, cache: Any) -> tuple[torch.Tensor, Any]:
         device, dtype = self._device, self._model.dtype
