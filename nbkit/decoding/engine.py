@@ -99,6 +99,14 @@ class RunsAhead(Protocol):
 
 
 @runtime_checkable
+class FeedsRuns(Protocol):
+    """An engine on which a few tokens in one feed, each with its logits, cost less than they do one by one."""
+
+    def can_rewind(self, sequence: int, length: int) -> bool:
+        """Whether this sequence, once it has grown to `length` tokens, could forget the last of them."""
+
+
+@runtime_checkable
 class AppliesContexts(Protocol):
     """An engine that honours `Feed.context`. A sequence changes its context only while it is empty."""
 

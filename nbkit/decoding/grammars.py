@@ -8,6 +8,8 @@ import math
 import re
 import subprocess
 import sys
+from collections import Counter
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +21,7 @@ from llguidance import LLMatcher
 from nbkit.core.calls.tool_call import callable_parameters
 from nbkit.core.config import GenerationConfig
 from nbkit.core.constraints import is_gbnf
-from nbkit.core.errors import EngineError, InputError
+from nbkit.core.errors import EngineError, InputError, NbkitError
 from nbkit.core.schemas import reading
 from nbkit.core.schemas.narrowing import for_grammar
 from nbkit.core.templates.chat_format import UNKNOWN_CALLS
@@ -117,6 +119,8 @@ class Constraint:
         self._starts: Starts = {}
         self._declined: list[bytes] = []
         self._forced: list[int] = []
+        self._sole: int | None = None
+        self._ahead: tuple[int, Constraint] | None = None  # the token that is expected next, and the state after it
         self._size = tokenizer.vocab_size
         self._matcher.compute_bitmask()
         if _OUT_OF_ROOM.search(self._error()):
@@ -128,6 +132,39 @@ class Constraint:
 
     def bias(self) -> Array:
         """0 for the tokens that may come next, and -inf for the rest."""
+        return np.where(self._mask(), np.float32(0), np.float32(-math.inf))
+
+    def sole_token(self) -> int | None:
+        """The next token, if no other is allowed."""
+        self._mask()
+        return self._sole
+
+    def ahead(self, most: int, *, guesses: bool) -> list[int]:
+        """Up to `most` tokens that must come next. With `guesses`, also any with which most of the allowed texts begin.
+
+        A guess may be wrong even where the text is fixed, since a longer token can hold that text and more.
+        """
+        tokens, state = list[int](), self
+        with suppress(NbkitError):  # it is raised again if the answer gets that far
+            while len(tokens) < most and (found := state.look_ahead(guesses=guesses)):
+                token, state = found
+                tokens.append(token)
+        return tokens
+
+    def look_ahead(self, *, guesses: bool) -> tuple[int, Constraint] | None:
+        """The expected token and the state after it, which `advance` takes over so that no mask is computed twice."""
+        if (token := self.sole_token()) is None and guesses:
+            counts = Counter(token for tokens in self._starts.values() for token in tokens)
+            token = next((token for token, count in counts.most_common(1) if 2 * count > len(self._starts)), None)
+        if token is None or token in self._ends:
+            return None
+        if self._ahead is None and (following := self.fork()).advance(token):
+            self._ahead = token, following
+        return self._ahead
+
+    def _mask(self) -> Array:
+        if self._allowed is not None:
+            return self._allowed
         if special := _FORCED_SPECIAL.match(self._matcher.compute_ff_bytes()):  # which no mask would have
             allowed, self._starts = np.arange(self._size) == int(special[1]), {}
         else:
@@ -141,7 +178,8 @@ class Constraint:
         count, shared = np.count_nonzero(allowed), set.intersection(*self._starts.values() or [set()])
         no_choice = count == 1 or count == np.count_nonzero(allowed[self._ends])
         self._forced = np.flatnonzero(allowed).tolist() if no_choice else list(shared)
-        return np.where(allowed, np.float32(0), np.float32(-math.inf))
+        self._sole = self._forced[0] if count == 1 else None
+        return allowed
 
     def forces(self, token: int) -> bool:
         """Whether, at the last `bias`, the grammar allowed no other text."""
@@ -150,7 +188,7 @@ class Constraint:
     def fork(self) -> Constraint:
         """Another that goes on from here, and leaves this one as it is."""
         other = copy.copy(self)
-        vars(other).update(_matcher=self._matcher.deep_copy())
+        vars(other).update(_matcher=self._matcher.deep_copy(), _ahead=None)
         return other
 
     def finished(self) -> bool:
@@ -160,11 +198,13 @@ class Constraint:
     def advance(self, token: int) -> bool:
         if token in self._ends:
             return self._matcher.is_accepting()
-        if self._allowed is None:  # a token that was given
-            self.bias()
-        allowed, self._allowed, self._declined = self._allowed, None, self._canonical.declined(self._starts, token)
+        if self._ahead and self._ahead[0] == token:
+            vars(self).update(vars(self._ahead[1]))
+            return True
+        allowed = self._mask()
+        self._allowed, self._ahead, self._declined = None, None, self._canonical.declined(self._starts, token)
         taken = self._matcher.try_consume_tokens([token]) == 1
-        if not taken and allowed is not None and allowed[token]:  # its lexer has run out of states
+        if not taken and allowed[token]:  # its lexer has run out of states
             raise InputError(_TOO_LARGE)
         return taken
 

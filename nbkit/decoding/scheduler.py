@@ -17,6 +17,7 @@ from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, RunsA
 from nbkit.decoding.failures import ending_on_error
 from nbkit.decoding.jobs import Job
 from nbkit.decoding.kv_pool import KVPool
+from nbkit.decoding.lookahead import Lookahead
 from nbkit.decoding.multimodal import tile_at
 from nbkit.decoding.packing import MOST_ROWS, FeedsTrees, Pass
 from nbkit.decoding.sequences import CaptureSequence, TokenSequence
@@ -27,7 +28,7 @@ _MEMORY_SAMPLE_S = 0.1
 _CHUNKS_A_STEP = 2
 
 Batch = dict[TokenSequence, Feed]
-"""One call of the engine: a token for each of several sequences, or one sequence's prefill chunk or draft."""
+"""One call of the engine: a token for each of several sequences, or one sequence's prefill chunk or lookahead."""
 
 
 class TreeCall(NamedTuple):
@@ -49,6 +50,7 @@ class Scheduler:
         self._splits_by_context = isinstance(engine, AppliesContexts) and not engine.mixes_contexts
         self._pool = KVPool(engine, keeps)
         self._admission = Admission(self._pool, reuse=reuse)
+        self._lookahead = Lookahead(self._pool)
         self._tasks = Tasks(engine)
         self._memory_sampled = 0.0
 
@@ -98,7 +100,7 @@ class Scheduler:
         decoding.sort(key=lambda sequence: pool.running[sequence].number)
         batches: dict[object, Batch] = {}
         for sequence in decoding:
-            tokens = sequence.ids[-1:] + (self._draft(sequence) if len(decoding) == 1 else [])
+            tokens = sequence.ids[-1:] + (self._lookahead.tokens(sequence) if len(decoding) == 1 else [])
             context = sequence.context
             batch = batches.setdefault(context if self._splits_by_context or not context else scales_of(context), {})
             batch[sequence] = Feed(pool.running[sequence].number, tokens, len(tokens), sequence.context)
@@ -125,14 +127,6 @@ class Scheduler:
         reach = engine.n_ctx if pool.is_long(sequence) else pool.short_context or engine.n_ctx
         tree = sequence.next_tree(size, reach, lambda used: trees.most_paths(feed.sequence, stem + used))
         return tree and TreeCall(sequence, feed._replace(tokens=feed.tokens[:-1], rows=0), tree)
-
-    def _draft(self, sequence: TokenSequence) -> list[int]:
-        if sequence.drafter is None:
-            return []
-        room = min(self.engine.pool - self.cached_tokens(), self.engine.n_ctx - sequence.fed, self.engine.chunk)
-        if self._pool.short_context is not None and not self._pool.is_long(sequence):
-            room = min(room, self._pool.short_context - len(sequence.ids))
-        return sequence.drafter.guess(sequence.ids, room - 1)
 
     # Run
 
@@ -186,31 +180,12 @@ class Scheduler:
                     prompt.logits = rows[-1] + 0  # a copy, since the engine reuses its memory
                     self._pool.running[sequence].prompt = prompt
                 if sequence.fed > sequence.n_prefill and feed.rows > 1:
-                    self._verify_draft(sequence, feed.tokens[1:], rows)
+                    self._lookahead.verify(sequence, feed.tokens[1:], rows)
                 elif feed.capture and feed.rows:
                     cast(CaptureSequence, sequence).take_chunk(feed, rows[-1], cast(Inspects, self.engine))
                 else:
                     for position, row in enumerate(rows, sequence.fed - len(rows)):
                         sequence.take(row, position, queue)
-
-    def _verify_draft(self, sequence: TokenSequence, draft: Sequence[int], rows: Sequence[Array]) -> None:
-        """Tokens are sampled as ever. For as long as they are the drafted ones, the next row is already there."""
-        start, job = sequence.fed - len(rows), sequence.job
-        for accepted, row in enumerate(rows):
-            sequence.fed = start + accepted + 1
-            job.drafted += bool(accepted)
-            sequence.take(row, start + accepted, None)
-            if job.done or sequence.rewind_to is not None:
-                return
-            if sequence.ids[-1:] != draft[accepted : accepted + 1]:
-                break
-        assert sequence.drafter is not None
-        sequence.drafter.learn(accepted)
-        self._pool.rewind(sequence, keep := sequence.fed)
-        if sequence.fed < keep:
-            job.notes.append("Drafting was switched off, since this model's cache cannot take back a wrong guess.")
-            sequence.drafter.cannot_rewind(start + len(rows))
-            sequence.drafter, sequence.n_prefill, sequence.first_row = None, keep + 1, keep
 
     def _queue(self, slot: Slot, token: Array) -> None:
         if self._ahead:

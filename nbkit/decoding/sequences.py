@@ -44,6 +44,8 @@ class TokenSequence:
     context: Context = ()
     capture: Capture | None = None
     drafter: Drafter | None = None
+    constrained = False
+    """A grammar may force some of its tokens."""
     guessing = False
     """It is a draft model's round of guesses for another model."""
     resumes = False
@@ -84,6 +86,10 @@ class TokenSequence:
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
         """Use the logits that follow `ids[position]`. `queue` starts the engine on a token that is still unread."""
 
+    def forced_ahead(self, most: int, *, guesses: bool) -> list[int]:
+        """Up to `most` tokens that must follow `ids`, and with `guesses` also those that very likely do."""
+        return []
+
     def answer_from(self, leader: TokenSequence) -> None:
         """End without the engine, if another sample of the same request has computed all that it needs."""
 
@@ -101,7 +107,7 @@ class GenerationSequence(TokenSequence):
         self._model = model
         self._ops, self._vocabulary, self._n_ctx = model
         self._rules = rules
-        self._thought = rules.thought
+        self._thought, self.constrained = rules.thought, rules.constraint is not None
         self._forced = deque(forced)
         self.drafter = Drafter() if job.config.draft else None
         self._sampler = Sampler(job.config, model.ops, (int(token) for token in ids if token < model.vocabulary.size))
@@ -115,12 +121,13 @@ class GenerationSequence(TokenSequence):
         constraint, banned = None if thought else self._rules.constraint, self._banned()
         given = self._forced.popleft() if self._forced else thought and thought.forced_token()
         bias = self._bias()
-        if given is None:
+        sole = constraint.sole_token() if constraint and given is None and not config.accept else None
+        if (known := sole if given is None else given) is None:
             choice, top = self._sampler.draw(logits, banned, bias)
         else:
             self._sampler.pass_over()
-            choice, top = given, None
-        masked = None if bias is None else self._sampler.masked(logits, banned, bias)
+            choice, top = known, None
+        masked = None if bias is None or sole is not None else self._sampler.masked(logits, banned, bias)
         measurement = Measurement(self._ops, logits, choice, config.top_logprobs, top, masked)
         at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
         watched = config.constraint or config.accept or self.drafter or thought
@@ -134,7 +141,9 @@ class GenerationSequence(TokenSequence):
         token = step.id or 0
         if given is None and (token in banned or step.logprob == -math.inf):
             raise InputError(NO_TOKEN_LEFT)
-        if given is not None or (constraint and step.constrained_logprob is not None and constraint.forces(token)):
+        if sole is not None:
+            step = replace(step, forced=True, constrained_logprob=0.0)
+        elif given is not None or (constraint and step.constrained_logprob is not None and constraint.forces(token)):
             step = replace(step, forced=True)
         self._observe(logits, step, bias)
         self._record(token, given=given is not None)
@@ -146,6 +155,12 @@ class GenerationSequence(TokenSequence):
             self.ids.append(token)
             last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
             job.add(step, StopReason.EOS if last and constraint and constraint.finished() else last)
+
+    def forced_ahead(self, most: int, *, guesses: bool) -> list[int]:
+        job, constraint = self.job, self._rules.constraint
+        if not constraint or self._thought or self._forced or job.ending:
+            return []
+        return constraint.ahead(min(most, job.config.max_tokens - job.count - 1), guesses=guesses)
 
     def _observe(self, logits: Array, step: Step, bias: Array | None) -> None:
         """A subclass's look at each row, before its token is added."""

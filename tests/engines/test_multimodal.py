@@ -183,6 +183,11 @@ def check_family(family, backend, folder):
         for parts in (["one ", one, "two", two, " see the sun"], ["one ", one, "the sun"]):
             given = [nbkit.open_audio(p, rate=16000) if isinstance(p, np.ndarray) else p for p in parts]
             assert_matches(vlm.generate(given, **GREEDY), model, seeing.inputs_for(processor, parts))
+        plain = vlm.generate(given, **GREEDY)
+        for constraint in ({"choices": ["a bee see", "a bee fee", "sun set"]}, {"regex": "a bee see"}):
+            held = vlm.generate(given, **constraint)
+            stepwise = logprobs_of(vlm.branch(plain, 0, held.text))[: len(held.tokens)]
+            assert logprobs_of(held) == pytest.approx(stepwise, abs=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,12 @@ class Agrees:
         pair.check_choices(text(30), [" one two", " the sun", " a bee"])
         pair.check_choices("one", [" the", " the sun", " the sun set", " the bee", " a", " see" * (CHUNK + 1)])
 
+    def test_forced_tokens_across_the_window(self, pair):
+        answer = pair.llm.generate(prompt(WINDOW - 9), regex="(thebeeseea(sun|one)s?(two|set)){6}", temperature=0)
+        rows = pair.rows(answer.prompt_ids + ids_of(answer)[:-1])[len(answer.prompt_ids) - 1 :]
+        assert len(answer.prompt_ids) + len(answer.tokens) > SHORT_CONTEXT
+        assert logprobs_of(answer) == pair.close_to(rows[range(len(rows)), ids_of(answer)].tolist())
+
 
 class RescalesAlike:
     """LongRoPE's boundary, by each way of coming to it."""
