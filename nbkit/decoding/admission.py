@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import cast
 
 from nbkit.decoding.failures import ending_on_error
@@ -29,6 +30,7 @@ class Admission:
         self.waiting: deque[TokenSequence] = deque()
 
     def add(self, sequence: TokenSequence) -> None:
+        sequence.overlaps = self._is_busy()
         self.waiting.append(sequence)
 
     def add_samples(self, sequences: Sequence[TokenSequence]) -> None:
@@ -36,6 +38,7 @@ class Admission:
         leader, prompt = sequences[0], SharedPrompt(len(sequences[0].ids))
         for sequence in sequences:
             sequence.shared_prompt, sequence.leader = prompt, None if sequence is leader else leader
+        leader.overlaps = self._is_busy()
         self.waiting += sequences
 
     def retire(self) -> None:
@@ -77,6 +80,9 @@ class Admission:
         if self.waiting and self.waiting[0].leader:
             self.next_to_prefill()
 
+    def _is_busy(self) -> bool:
+        return any(not each.job.done for each in chain(self._pool.running, reversed(self.waiting)))
+
     def _has_ended(self, waiting: TokenSequence) -> bool:
         if waiting.leader and not waiting.job.done:
             with ending_on_error(waiting):
@@ -115,7 +121,7 @@ class Admission:
     def _admit(self, sequence: TokenSequence) -> None:
         """Give it a slot, and the longest cached prefix that it may use: that slot's own, or a running one's."""
         pool = self._pool
-        alone = not pool.running and all(each.leader is sequence for each in self.waiting)
+        alone = not (pool.running or sequence.overlaps) and all(each.leader is sequence for each in self.waiting)
         regime = pool.regime(sequence)
 
         def reusable(slot: Slot) -> int:

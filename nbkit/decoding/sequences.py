@@ -50,6 +50,8 @@ class TokenSequence:
     """It is a draft model's round of guesses for another model."""
     resumes = False
     """It carries on from whatever the KV cache holds, not only from whole prefill chunks."""
+    overlaps = False
+    """It came while other requests were running or waiting."""
     shared_prompt: SharedPrompt | None = None
     """For one of several samples."""
     leader: TokenSequence | None = None

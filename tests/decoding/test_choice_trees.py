@@ -1,6 +1,7 @@
 """Choices that are read as a tree, against each one read alone."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,7 +11,7 @@ import nbkit
 from tests.support import reference as expected
 from tests.support.agreement import counted, paired, prompt
 from tests.support.reference import SMOL
-from tests.support.scripted import CHAT, ByteVocabulary, ScriptedEngine
+from tests.support.scripted import CHAT, ByteVocabulary, ScriptedEngine, gated
 
 
 class Forking(ScriptedEngine):
@@ -92,6 +93,17 @@ def test_a_failure_in_a_tree_ends_only_that_request():
     assert len(llm.generate("x", min_tokens=3, max_tokens=3).tokens) == 3
 
 
+def test_a_cancelled_request_does_not_make_the_next_one_overlap():
+    engine = Forking(chunk=8)
+    llm = engine.llm()
+    llm.generate("x" * 30, raw=True, max_tokens=1)
+    gate = gated(engine)
+    llm.submit("x" * 30, raw=True).cancel()
+    again = llm.submit("x" * 30, raw=True, max_tokens=1)
+    gate.set()
+    assert again.result().profile.cached_tokens in (0, 24)
+
+
 @pytest.mark.parametrize("backend", ["transformers", "llama_cpp"])
 def test_twenty_choices_take_one_pass_and_have_a_real_models_numbers(backend, reference, tokenizer):
     choices = [f"{kind} {thing}" for kind in ("Red", "Blue", "Green", "Dark") for thing in ("sky", "sea", "car", "hat")]
@@ -121,6 +133,17 @@ def pair(request, tmp_path_factory):
     )
     with made.llm:
         yield made
+
+
+def test_map_reads_a_long_instruction_once(pair):
+    llm, words = pair.llm, ["one", "two", "bee", "sun", "fee"] * 8
+    instruction, calls = "the " * 500, counted(pair.llm)
+    frame = llm.map(pd.DataFrame({"word": words}), instruction + "{{word}}", choices=[" sun set", " a bee"])
+    assert frame["output"].notna().all()
+    the = llm.tokenize("the the")[-1]
+    assert (
+        sum(call.count(the) for call in calls) == llm.generate(instruction, max_tokens=1).prompt_ids.count(the) >= 499
+    )
 
 
 def test_choices_beside_other_requests_leave_them_right(pair):
