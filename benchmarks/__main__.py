@@ -21,6 +21,7 @@ from benchmarks import (
     samples,
     servers,
     starting,
+    structured,
 )
 from nbkit.analysis.bench.environment import hardware, versions
 
@@ -45,6 +46,7 @@ MEASURES = {
         attribution.attribution,
         samples.samples,
         fields.options,
+        structured.structured,
         lm_tasks.lm_eval,
         *drafts.MEASURES,
         *growth.MEASURES,
