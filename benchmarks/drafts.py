@@ -8,36 +8,47 @@ from functools import partial
 from typing import Any
 
 import nbkit
-from benchmarks.harness import STORY, Row, ratio
+from benchmarks.harness import STORY, Row, row_of
 from tests.support.reference import SMOL
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_TOKENS = 96
+_TOKENS = 64
+_CODE = [
+    "Write a Python function that checks whether a number is prime.",
+    "Write a binary search in Python.",
+    "Write a JavaScript function that removes the duplicates from an array.",
+]
+_FACTS = ["Name the days of the week, and the origin of each name.", "Describe the water cycle.", "What is DNA?"]
 _CASES = [
-    ("code", ">= 1.4", "Write a Python function that merges two sorted lists into one sorted list.", 0),
-    ("facts", ">= 1.4", "List the planets of the solar system in order, with one fact about each.", 0),
-    ("a sampled story", ">= 0.95", STORY, 0.8),
+    ("greedy code", ">= 1.4", _CODE, 0),
+    ("greedy facts", ">= 1.4", _FACTS, 0),
+    ("sampled stories", ">= 0.95", [STORY, "Tell me a story about a fox."], 0.8),
 ]
 
 
-def _speed(llm: nbkit.LLM, prompt: str, temperature: float) -> float:
+def _speed(answer: nbkit.Generation) -> float:
     """Over the whole request, so that the draft's reading of the prompt counts."""
-    answer = llm.generate(prompt, temperature=temperature, seed=0, min_tokens=_TOKENS, max_tokens=_TOKENS)
     return _TOKENS / (answer.profile.total_time_s or 0)
 
 
-def _rows(engine: str, rounds: int = 3, **options: Any) -> Iterator[Row]:
-    options |= {"device": "cpu", "n_ctx": 1024}
-    with nbkit.load(LARGE, **options) as plain, nbkit.load(LARGE, draft_model=SMOL, **options) as drafted:
+def _rows(engine: str, **options: Any) -> Iterator[Row]:
+    """Each prompt is asked once, so the draft has never seen it. The side that goes first alternates."""
+    load = partial(nbkit.load, LARGE, device="cpu", n_ctx=512, **options)
+    with load() as plain, load(draft_model=SMOL) as drafted:
         for llm in (plain, drafted):
-            llm.generate("Warm up.", max_tokens=2)
-        for kind, target, *asked in _CASES:
-            sides = (partial(_speed, llm, *asked) for llm in (drafted, plain))
-            row = ratio(
-                f"1.7B on {engine} with the 135M as draft, against none: {kind}", target, *sides, rounds, warm=True
-            )
-            same = "the same tokens" if drafted.last.text == plain.last.text else "other tokens"
-            yield replace(row, detail=f"{row.detail}; {drafted.last.profile.guessed_tokens} guessed; {same}")
+            llm.generate("Warm up.", min_tokens=6, max_tokens=6)
+        for kind, target, prompts, temperature in _CASES:
+            asked = {"temperature": temperature, "seed": 0, "min_tokens": _TOKENS, "max_tokens": _TOKENS}
+            pairs = []
+            for turn, prompt in enumerate(prompts):
+                order = 1 if turn % 2 else -1
+                pairs.append([llm.generate(prompt, **asked) for llm in (drafted, plain)[::order]][::order])
+            speeds = [(_speed(ours), _speed(theirs)) for ours, theirs in pairs]
+            row = row_of(f"1.7B on {engine} with the 135M as draft, against none: {kind}", target, speeds)
+            guessed = sum(ours.profile.guessed_tokens or 0 for ours, _ in pairs) / (_TOKENS * len(pairs))
+            same = sum(ours.text == theirs.text for ours, theirs in pairs)
+            detail = f"least {min(row.values):.2f}; {guessed:.0%} guessed; the same text in {same} of {len(pairs)}"
+            yield replace(row, detail=f"{row.detail}; {detail}")
 
 
 def draft_model() -> Iterator[Row]:
