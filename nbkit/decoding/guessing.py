@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _POLL_S = 0.05
 _FEW_UNREAD = 16
+_READ_AFTER_PAUSE = 24
 _FIRST_READ = 128
 # The draft reads a prompt once that costs no more than these shares of the prefill, and of the answer so far.
 _OF_PREFILL, _OF_ANSWER = 0.03, 0.15
@@ -126,10 +127,14 @@ class DraftModel:
         if held:
             held[1]()
 
+    def reading_s(self, count: int) -> float:
+        """How long it takes to read this many tokens. Until that has been timed, it is infinite."""
+        return count * self._read_s / self._read_tokens if self._read_tokens else math.inf
+
     def has_read(self, draft: Guesser, ids: list[int], allowed_s: float, asking: Job) -> bool:
         """Whether it is all but up to date with `ids`, after reading them if that should take at most `allowed_s`."""
         while (unread := len(ids) - (known := shared_length(self._read, ids))) > _FEW_UNREAD:
-            if self._read_tokens and unread * self._read_s / self._read_tokens > allowed_s:
+            if self._read_tokens and self.reading_s(unread) > allowed_s:
                 return False
             end = len(ids) - 1 if self._read_tokens else min(len(ids) - 1, known + _FIRST_READ)
             started = perf_counter()
@@ -172,10 +177,10 @@ class ModelDrafter(Drafter):
         super().__init__()
         self._draft, self._job, self._rules, self._size = draft, job, rules, size
         self._text: list[int] = []  # as much of the sequence as the draft can read
-        self._followed = 0
+        self._followed = self._seen = 0
         self._sampler: Sampler | None = None
         self._step: _Step | None = None
-        self._looked_up = self._has_begun = self._off = False
+        self._looked_up = self._off = False
 
     def guess(self, ids: Sequence[int], most: int) -> list[int]:
         self._settle(ids)
@@ -225,18 +230,8 @@ class ModelDrafter(Drafter):
         sampler = self._follow(draft, ids)
         if (outlook := pacer.outlook()) is None or draft.open_jobs():
             return None
-        # A draft with a shorter context reads the end of the text, from a start that moves half a context at a time.
-        half = max((draft.max_scored_tokens() - LONGEST_GUESS - 1) // 2, 1)
-        text = self._text[max(len(self._text) // half - 1, 0) * half :]
-        likely_to_come = min(job.count, job.config.max_tokens - job.count)
-        allowed_s = _OF_PREFILL * (job.prompt_time_s or 0) + _OF_ANSWER * likely_to_come * pacer.step_s
-        allowed_s = outlook.spare * pacer.step_s if self._has_begun else allowed_s
-        started = perf_counter()
-        if not (text and self._draft.has_read(draft, text, allowed_s, job)):
+        if not self._has_read(draft, outlook):
             return None
-        if self._has_begun:
-            pacer.note_catching_up(perf_counter() - started)
-        self._has_begun = True
         started, size = perf_counter(), draft.model.vocabulary.size
         constraint = rules.constraint if not rules.thought or rules.thought.over else None
         banned = {
@@ -245,12 +240,34 @@ class ModelDrafter(Drafter):
         }
         known = [token for token in banned if token < size]
         plan = Plan(sampler.fork(), constraint and constraint.fork(), known, rules.end_ids, most, outlook)
-        if not self._draft.ran(draft, sequence := GuessSequence(draft, text, plan), job):
+        if not self._draft.ran(draft, sequence := GuessSequence(draft, self._window(draft), plan), job):
             return None
         pacer.note_guesses(len(sequence.guesses), perf_counter() - started)
         usable = next((at for at, token in enumerate(sequence.guesses) if token >= self._size), len(sequence.guesses))
         checked = min(usable, outlook.to_check(sequence.confidences))
         return _Step(len(ids), sequence.guesses, sequence.confidences, checked)
+
+    def _has_read(self, draft: Guesser, outlook: Outlook) -> bool:
+        """Have the draft read what it has not seen, if that is likely to be repaid."""
+        job, pacer, started = self._job, self._draft.pacer, perf_counter()
+        likely_to_come = min(job.count, job.config.max_tokens - job.count)
+        allowed_s = _OF_PREFILL * (job.prompt_time_s or 0) + _OF_ANSWER * likely_to_come * pacer.step_s
+        unread = len(self._text) - self._seen
+        after_pause = self._seen and unread > _FEW_UNREAD
+        if after_pause and self._draft.reading_s(unread) > outlook.spare * pacer.step_s:
+            # Reading a token can cost more credit than a plain step earns, so it would never catch up.
+            del self._text[self._seen : -_READ_AFTER_PAUSE]
+        if not (self._text and self._draft.has_read(draft, self._window(draft), allowed_s, job)):
+            return False
+        if after_pause:
+            pacer.note_catching_up(perf_counter() - started)
+        self._seen = len(self._text)
+        return True
+
+    def _window(self, draft: Guesser) -> list[int]:
+        """The end of the text, if the draft's context is shorter. Its start moves half a context at a time."""
+        half = max((draft.max_scored_tokens() - LONGEST_GUESS - 1) // 2, 1)
+        return self._text[max(len(self._text) // half - 1, 0) * half :]
 
     def _follow(self, draft: Guesser, ids: Sequence[int]) -> Sampler:
         """Bring the draft's text and its sampler up to `ids`. It sees no images, and never asks `accept`."""

@@ -130,11 +130,27 @@ def test_guessing_pays_or_backs_off(clock, noise, row, guess, least):
         assert 200 / (clock.now - started) >= least
 
 
-def test_it_guesses_again_once_the_text_becomes_easy(clock):
-    small, exact, wild = writer(), writer().logits, writer(50).logits
-    small.logits = lambda history, count: (wild if len(history) < 200 else exact)(history, count)
-    llm, _ = paired(clock, writer(), small, row=0.1, guess=0.2)
-    assert llm.generate("a", temperature=0, max_tokens=600).profile.guessed_tokens > 250
+def test_it_learns_which_numbers_of_rows_are_dear(clock):
+    llm, _ = paired(clock, large := writer(), writer(1))
+    feed = large.feed
+
+    def dear_at_eight(feeds):
+        clock.now += 3 * (len(feeds[0].tokens) == 8)
+        return feed(feeds)
+
+    large.feed = dear_at_eight
+    llm.generate("a", temperature=0, max_tokens=400)
+    rows = [len(feed.tokens) for (feed,) in large.calls]
+    assert 0 < 4 * rows.count(8) < rows.count(7)
+
+
+@pytest.mark.parametrize("reading", [0, 0.03], ids=["cheap to read", "dear to read"])
+def test_it_guesses_again_once_the_text_becomes_easy(clock, reading):
+    large, small = writer(sees=9), clock.charging(writer(), 0, reading)
+    exact, wild = writer(sees=9).logits, writer(50).logits
+    small.logits = lambda history, count: (wild if len(large.histories.get(0, ())) < 200 else exact)(history, count)
+    llm, _ = paired(clock, large, small, row=0.1, guess=0.2)
+    assert llm.generate("a", temperature=0, max_tokens=600).profile.guessed_tokens > 200
 
 
 def test_the_draft_reads_a_long_prompt_only_for_a_long_answer(clock):

@@ -30,7 +30,7 @@ GREEDY = {"temperature": 0, "max_tokens": 40, "min_tokens": 40}
 def eager(monkeypatch):
     """Four guesses in every round, whatever they cost."""
     monkeypatch.setattr(
-        Pacer, "outlook", lambda self: Outlook((1.0,) * 5, 1, 0, 0, 0, 1, 1e9, True) if self.step_s else None
+        Pacer, "outlook", lambda self: Outlook((1,) * 5, (0.2,) * 5, 0, (0,) * 8, 1, 1e9, True) if self.step_s else None
     )
     monkeypatch.setattr("nbkit.decoding.guessing.LONGEST_GUESS", 4)
     monkeypatch.setattr("nbkit.decoding.guessing._OF_ANSWER", 1e9)
