@@ -151,6 +151,8 @@ class ProfilingData(Result, format="profile", version=_VERSION):
 
 def _from_json(data: Any) -> ProfilingData:
     check_version(data.get("version", _VERSION), _VERSION, "its profile")
+    if data.get("version") == 1:  # also within a file whose own version is the latest
+        data = {"guessed_tokens": None, **data}
     read: ProfilingData = _FIELDS.read({key: data[key] for key in data if key not in ("version", *_DERIVED)})
     return read
 

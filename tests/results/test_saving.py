@@ -345,6 +345,11 @@ def test_an_experiments_checkpoint_names_its_runs(tmp_path):
         assert rows["p_12"].tolist() == experiment[name].to_frame()["p_12"].tolist()
 
 
+def test_a_result_may_hold_an_older_profile(path):
+    older = {key: value for key, value in stored("scores")["profile"].items() if key != "guessed_tokens"}
+    assert opened(path, stored("scores") | {"profile": older | {"version": 1}}).profile.guessed_tokens is None
+
+
 def test_a_checkpoint_of_the_first_release_is_read(tmp_path):
     lines = [json.loads(line) for line in (DATA / "map-first-release.jsonl").read_text().splitlines()[1:]]
     copy = Path(shutil.copy(DATA / "map-first-release.jsonl", tmp_path))
