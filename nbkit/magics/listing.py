@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nbkit.core.config import changed_options
 from nbkit.engines.capability_table import capability_table
+from nbkit.engines.engine_runner import EngineRunner
 from nbkit.engines.registry import backends
 from nbkit.magics.registry import AnyModel, ModelRegistry
 from nbkit.models.base import client_of, open_models
@@ -23,12 +24,18 @@ def line_view(line: str) -> View:
 def ready_view(model: AnyModel, variable: str | None) -> View:
     info = model.info
     context = info.n_ctx is not None and f"context {info.n_ctx:,}"
-    line = footer_line(info, [context, f"ready as {variable}" if variable else "ready"])
+    line = footer_line(info, [_draft(model), context, f"ready as {variable}" if variable else "ready"])
     if not (flags := _recommended(model)):
         return line_view(line)
     advice = "Its makers recommend: "
     html = block(escape(line), QUIET) + block(f"{advice}<code>{escape(flags)}</code>", QUIET)
     return View(markup.card(html), visible(f"{line}\n{advice}{flags}"))
+
+
+def _draft(model: AnyModel) -> str | None:
+    """Names its draft model, while that is open."""
+    draft = runner.draft if isinstance(runner := client_of(model).runner(), EngineRunner) else None
+    return f"draft model {draft.name}" if draft and draft.runner() else None
 
 
 def _recommended(model: AnyModel) -> str:
@@ -63,7 +70,7 @@ def listing_view(registry: ModelRegistry) -> View:
     models = [
         [
             _source(model, registry),
-            model.info.engine,
+            ", ".join(filter(None, [model.info.engine, _draft(model)])),
             f"{model.info.n_ctx:,}" if model.info.n_ctx else "",
             ", ".join([*registry.names_of(model), *(["(current)"] if registry.is_current(model) else [])]),
             _recommended(model),

@@ -97,17 +97,22 @@ class ModelRegistry:
         for model in sorted(open_models(), key=self.is_current)[::-1]:
             origin = client_of(model).origin
             if isinstance(model, LLM) and origin and origin.source == source and not client_of(model).parent:
-                own = {**vars(origin.config), "backend": model.info.backend}
+                draft = recipe[1].draft_model if (recipe := self._recipe(model)) else None
+                own = {**vars(origin.config), "backend": model.info.backend, "draft_model": draft}
                 if origin.spec.adapters and not origin.changed() and all(own[name] == asked[name] for name in asked):
                     return model
         self._loaded[source, config] = load_whole(source, config)
         return self._loaded[source, config]
 
+    def _recipe(self, model: AnyModel) -> tuple[Any, ModelConfig] | None:
+        """The source and options that it was loaded with."""
+        return next((key for key, loaded in self._loaded.items() if loaded is model), client_of(model).loaded_as)
+
     def vary(self, model: AnyModel, options: Mapping[str, Any]) -> AnyModel:
         """What `%model options` means: the current model, loaded as before but for these. It takes its place."""
         if not options:
             return model
-        recipe = next((key for key, loaded in self._loaded.items() if loaded is model), client_of(model).loaded_as)
+        recipe = self._recipe(model)
         if client_of(model).parent and recipe is None:
             raise InputError(
                 f"That is a variant ({', '.join(model.info.changes)}), which has no weights of its own to load. "

@@ -19,5 +19,7 @@ def test_cells_share_the_base_and_notice_new_training(tiny_folder, tmp_path):
         kernel.check(f"%model {lora} --as again\n%model --n-ctx 64 --as short")
         assert kernel.value("tuned.info.changes != again.info.changes == short.info.changes")
         assert kernel.value("short.info.n_ctx") == 64
+        kernel.check(f'%model "{tiny_folder}" --draft-model base --as fast\n%model {lora} --draft-model base --as both')
+        assert kernel.value("client_of(both).root is client_of(fast) is not client_of(base)")
         kernel.check("%unload base")
         assert kernel.value("(tuned.closed, again.closed, short.closed)") == (True, True, False)

@@ -211,6 +211,7 @@ def test_in_a_notebook(tiny_gguf):
             f"%model {tiny_gguf} --draft-model small --as llm\n%model {tiny_gguf} --draft-model small --as same"
         )
         assert kernel.value("llm is same")
+        assert all("draft model" in kernel.check(line).text for line in ("%model llm", "%model"))
         assert " guessed · " in kernel.check("%%generate -t 0 -n 9\none two").text
         kernel.check("%unload small")
         assert "has been closed" in kernel.check("%%generate -t 0 -n 9 --min-tokens 9\none two").text
