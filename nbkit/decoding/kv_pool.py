@@ -55,6 +55,10 @@ class KVPool:
         apart = sum(max(len(slot.tokens), len(sequence.ids)) + 1 for sequence, slot in self.running.items())
         return apart - self.stored_once(self.running.values())
 
+    def spare(self) -> int:
+        """The room that is neither cached nor needed by a running request. It is below 0 if some must be made."""
+        return self.engine.pool - self.tokens_needed() - sum(len(slot.tokens) for slot in self.free)
+
     def stored_once(self, slots: Iterable[Slot]) -> int:
         """The tokens of these slots that take no room: in one buffer, copies of a prompt share its cells."""
         if not (packing := self.packing):
@@ -112,7 +116,7 @@ class KVPool:
     def make_room(self) -> list[TokenSequence]:
         """When the pool is full, idle caches go first. Then the newest request is preempted, and returned to wait."""
         preempted = []
-        while self.tokens_needed() + sum(len(slot.tokens) for slot in self.free) > self.engine.pool:
+        while self.spare() < 0:
             if idle := next((slot for slot in self.free if slot.tokens), None):
                 self.evict(idle)
             elif len(self.running) > 1:

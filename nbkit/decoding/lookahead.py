@@ -24,7 +24,8 @@ class Lookahead:
         if not (sequence.constrained or sequence.drafter):
             return []
         pool, engine = self._pool, self._pool.engine
-        room = min(engine.pool - pool.cached_tokens(), engine.n_ctx - sequence.fed, engine.chunk)
+        own = 2  # its last token and the next are counted as needed
+        room = min(pool.spare() + own, engine.n_ctx - sequence.fed, engine.chunk)
         if pool.short_context is not None and not pool.is_long(sequence):
             room = min(room, pool.short_context - len(sequence.ids))
         if self._runs and sequence.constrained:

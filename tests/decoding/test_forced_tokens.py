@@ -107,6 +107,18 @@ def test_requests_that_overlap_keep_their_answers():
     assert [numbers(run.result()) for run in runs] == list(map(numbers, alone))
 
 
+@pytest.mark.parametrize("length", range(330, 420, 20))
+def test_forced_tokens_leave_the_room_that_another_prompt_still_needs(length):
+    engine, held = babbling(True, n_sequences=2, n_ctx=512, pool=512), []
+    feed = engine.feed
+    engine.feed = lambda feeds: (feed(feeds), held.append(sum(map(len, engine.histories.values()))))[0]
+    llm, gate = engine.llm(), gated(engine)
+    runs = [llm.submit("x", regex="0{200}"), llm.submit("y" * length, max_tokens=1)]
+    gate.set()
+    assert [len(run.result().tokens) for run in runs] == [200, 1]
+    assert max(held) <= 512
+
+
 @pytest.mark.parametrize("backend", ["transformers", "llama_cpp"])
 def test_a_real_model_has_its_own_numbers_in_half_the_passes(backend, reference, tokenizer):
     kinds, number = ["cat", "dog", "fish"], {"type": "integer", "minimum": 0, "maximum": 9}
