@@ -16,6 +16,9 @@ _PLACES_TRIED = 8
 class Drafter:
     """Each guess that is wrong from its first token doubles the match that the next one needs, so few are wasted."""
 
+    needs_rewind = False
+    """It is wrong too often to guess where a wrong guess means reading the whole text again."""
+
     def __init__(self) -> None:
         self._places: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self._indexed = _SHORTEST_MATCH
@@ -39,9 +42,6 @@ class Drafter:
             self._needed = min(2 * self._needed, _SURE_MATCH)
         elif right > 2:
             self._needed = max(_SHORTEST_MATCH, self._needed // 2)
-
-    def cannot_rewind(self, length: int) -> None:
-        """At this length, the model's cache could not take back a wrong guess."""
 
 
 def _match(ids: Sequence[int], place: int) -> int:

@@ -105,8 +105,6 @@ class DraftModel:
         self._held: tuple[Callable[[], Guesser], Callable[[], object]] | None = runner, release
         self.name = runner().info.label
         self.pacer = Pacer()
-        self.longest = math.inf
-        """Past this length, the large model's cache cannot take back a guess."""
         self._read: list[int] = []
         self._read_tokens = self._read_s = 0.0
 
@@ -172,6 +170,8 @@ class _Step:
 class ModelDrafter(Drafter):
     """One request's guesses. Under `draft=True`, earlier text is looked up first, since that costs nothing."""
 
+    needs_rewind = True
+
     def __init__(self, draft: DraftModel, job: GenerationJob, rules: Rules, size: int) -> None:
         """`size` is that of the large model's vocabulary."""
         super().__init__()
@@ -185,7 +185,7 @@ class ModelDrafter(Drafter):
     def guess(self, ids: Sequence[int], most: int) -> list[int]:
         self._settle(ids)
         job = self._job
-        most = int(min(most, self._draft.longest - len(ids), job.config.max_tokens - job.count - 1))
+        most = min(most, job.config.max_tokens - job.count - 1)
         found = super().guess(ids, most) if job.config.draft else []
         self._looked_up = bool(found)
         if found or most < 1 or self._off:
@@ -205,9 +205,6 @@ class ModelDrafter(Drafter):
     def learn(self, right: int) -> None:
         if self._looked_up:
             super().learn(right)
-
-    def cannot_rewind(self, length: int) -> None:
-        self._draft.longest = min(self._draft.longest, length - LONGEST_GUESS - 1)
 
     def _switch_off(self, why: str) -> None:
         self._off = True

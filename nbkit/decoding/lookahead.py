@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from nbkit.decoding.arrays import Array
@@ -29,13 +30,15 @@ class Lookahead:
         if pool.short_context is not None and not pool.is_long(sequence):
             room = min(room, pool.short_context - len(sequence.ids))
         if self._runs and sequence.constrained:
-            guesses = self._runs.can_rewind(pool.running[sequence].number, sequence.fed + room)
+            guesses = self._rewindable(sequence, room) == room
             with ending_on_error(sequence):
                 if forced := sequence.forced_ahead(room - 1, guesses=guesses):
                     self._drafted = False
                     return forced
         self._drafted = True
-        return sequence.drafter.guess(sequence.ids, room - 1) if sequence.drafter else []
+        if not (drafter := sequence.drafter):
+            return []
+        return drafter.guess(sequence.ids, (self._rewindable(sequence, room) if drafter.needs_rewind else room) - 1)
 
     def verify(self, sequence: TokenSequence, fed: Sequence[int], rows: Sequence[Array]) -> None:
         """`rows` follow the sequence's last token and each of those that were `fed` after it."""
@@ -55,5 +58,11 @@ class Lookahead:
             sequence.n_prefill, sequence.first_row = keep + 1, keep
             if drafter:
                 job.notes.append("Drafting was switched off, since this model's cache cannot take back a wrong guess.")
-                drafter.cannot_rewind(start + len(rows))
                 sequence.drafter = None
+
+    def _rewindable(self, sequence: TokenSequence, room: int) -> int:
+        """How many of `room` more tokens it can be fed, and still forget them."""
+        runs, number, fed = self._runs, self._pool.running[sequence].number, sequence.fed
+        if runs is None or runs.can_rewind(number, fed + room):
+            return room
+        return bisect_left(range(fed + 1, fed + room), True, key=lambda length: not runs.can_rewind(number, length))

@@ -209,13 +209,14 @@ def test_variants_keep_their_own_numbers_and_may_be_drafts(clock):
     assert answers[0].profile.guessed_tokens > 160 > answers[2].profile.guessed_tokens
 
 
-def test_a_cache_that_stops_rewinding_is_read_again_only_once(clock):
-    llm, _ = paired(clock, large := writer(), writer(2))
-    rewind = large.rewind
-    large.rewind = lambda number, keep: rewind(number, keep * (len(large.histories[number]) < 50))
-    first, second = (llm.generate(prompt, **GREEDY) for prompt in "ab")
-    assert ("switched off" in first.notes[-1], "switched off" in second.notes[-1]) == (True, False)
-    assert second.profile.guessed_tokens > 10
+@pytest.mark.parametrize("length", [1, 60])
+def test_guessing_ends_where_a_window_begins_to_slide_and_nothing_is_read_again(clock, length):
+    (large := writer()).can_rewind = lambda _, length: length < 50
+    (llm, _), rewind = paired(clock, large, writer(2)), large.rewind
+    large.rewind = lambda number, keep: rewind(number, keep * (len(large.histories.get(number, ())) < 50))
+    answer = llm.generate("a" * length, draft=True, **GREEDY)
+    assert sum(len(feed.tokens) - feed.rows for (feed,) in large.calls) == length - 1
+    assert (answer.profile.guessed_tokens > 10, "switched off" in str(answer.notes)) == (length == 1, False)
 
 
 @pytest.mark.parametrize("how", ["has been closed", "failed.*broken", "failed.*NaN"])

@@ -132,7 +132,9 @@ class LlamaEngine:
         return self._keep(sequence, 0, sequence)
 
     def can_rewind(self, sequence: int, length: int) -> bool:
-        return self._keeps_tokens_apart and length < (self._window or lib.llama_model_n_swa(self._model) or length + 1)
+        """llama.cpp keeps what has left a window that it knows of, until it wants the cells for something else."""
+        intact = lib.llama_memory_seq_pos_min(self._memory(sequence), sequence) <= 0
+        return self._keeps_tokens_apart and intact and length < (self._window or length + 1)
 
     def most_paths(self, sequence: int, cells: int) -> int:
         return len(self._unused(sequence)) if self._feeds_trees and cells <= (self._window or cells) else 0
