@@ -372,8 +372,8 @@ class TransformersEngine:
         output = self._run(ids, 0, self._prefill_threads, long, **options)
         return output.logits, output.get(self._cache_argument)
 
-    def _run(self, ids: list[list[int]], rows: int | torch.Tensor, threads: int, long: bool, **options: Any) -> Any:
-        """Logits are wanted at the last `rows` positions, with 0 at all, or at those in a tensor."""
+    def _run(self, ids: list[list[int]], rows: Any, threads: int, long: bool, **options: Any) -> Any:
+        """Logits are wanted at the last `rows` positions, with 0 at all, or at those in a tensor or a list."""
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         if self._trims_logits:

@@ -63,10 +63,11 @@ class TreeReader:
         mask = torch.zeros(each.visible.shape, dtype=dtype, device=device)
         mask.masked_fill_(torch.from_numpy(~each.visible).to(device), torch.finfo(dtype).min)
         positions = torch.tensor([each.positions], device=device)
-        rows = torch.tensor(each.rows or [0], device=device)
+        rows = list(each.rows or [0])
         output = self._run(
             [each.tokens],
-            rows,
+            # On several GPUs, accelerate would move a tensor to the first, and the states are on the last.
+            rows if hasattr(self._model, "hf_device_map") else torch.tensor(rows, device=device),
             attention_mask=mask[None, None],
             position_ids=positions.expand(3, -1, -1) if self._spatial else positions,
             **{self._keyword: cache},

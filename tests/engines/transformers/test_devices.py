@@ -12,6 +12,7 @@ from nbkit import NbkitError
 from nbkit.decoding.scheduler import Scheduler
 from nbkit.engines.transformers.engine import TransformersEngine
 from nbkit.engines.transformers.ops import TorchOps
+from tests.support.halves import engine_of
 
 GPUS = [pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda", "cuda:0,1")]
 reads = []
@@ -91,6 +92,18 @@ def test_batches_scores_and_the_lens_have_the_hosts_numbers(on_device, on_host):
         return [*logprobs, *llm.lens("one two").to_frame()["logprob"]]
 
     assert numbers(on_device) == pytest.approx(numbers(on_host), abs=1e-3)
+
+
+def test_trees_are_read_though_the_first_and_the_last_gpu_differ(tiny_folder, on_device):
+    def to_the_first(_, arguments, options):  # as accelerate does
+        rows = options["logits_to_keep"]
+        return arguments, options | {"logits_to_keep": rows.to("meta") if torch.is_tensor(rows) else rows}
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder)
+    model.hf_device_map = {"": "cpu"}
+    model.register_forward_pre_hook(to_the_first, with_kwargs=True)
+    with nbkit.load(model, tokenizer=AutoTokenizer.from_pretrained(tiny_folder)) as llm:
+        assert engine_of(llm).tree_cells() == engine_of(on_device).tree_cells() > 0
 
 
 @pytest.fixture(scope="module")
