@@ -56,8 +56,12 @@ def beside_draft(size: int) -> Iterator[None]:
         _for_drafts.remove(size)
 
 
+def left_by_drafts(available: int) -> int:
+    return max(0, available - sum(_for_drafts))
+
+
 def require_memory(weights: int, cache: int, available: int, smaller: str) -> None:
-    available = max(0, available - sum(_for_drafts))
+    available = left_by_drafts(available)
     beside, cure = (" beside its draft model", " leave out draft_model,") if _for_drafts else ("", "")
     if weights + cache > available:
         raise LoadError(

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbkit.core import machine
 from nbkit.core.errors import InputError, LoadError, detached
 from nbkit.decoding.context import Adapter, Scales
 from nbkit.engines.adapters import both_replace, misfit, unreachable
@@ -55,6 +56,11 @@ class Adapters:
         if getattr(self._model, "peft_config", None):
             raise InputError(f"{self._name} has peft's adapters in it already. Load it without them.")
         files, called = adapter.files, set[Any]()
+        if (size := _widened_bytes(self._model, files)) and size > (free := machine.available_memory()):
+            raise LoadError(
+                f"{files.name} uses DoRA, which needs a float32 copy of the matrices that it changes. That takes "
+                f"{machine.size_text(size)}, and {machine.size_text(free)} is free. Unload another model. Or: {MERGE}"
+            )
         with Hooks() as hooks, self._uncompiled():
             for module in self._model.modules():
                 hooks.before(module, partial(_note, called, module))
@@ -141,6 +147,15 @@ class Adapters:
         if lacking := [name for name in fresh if name in missing and "lora_" in name]:
             raise misfit(files.name, self._name, f"it has no weights for {_plain(lacking[0])}, which it targets")
         return dict(_changed(twin.eval(), self._model, ""))
+
+
+def _widened_bytes(model: Any, files: AdapterFiles) -> int:
+    """DoRA reads a matrix by itself, so its twin widens one that is in 16 bits. Names get converted, but not shapes."""
+    halves = {each.numel() for each in model.parameters() if isinstance(each, HalfWeight)}
+    parts = [(*name.rpartition(".lora_")[::2], shape[-1]) for name, shape in files.shapes.items() if shape]
+    outputs = {module: width for module, part, width in parts if part.startswith("magnitude_vector")}
+    sizes = [outputs.get(module, 0) * width for module, part, width in parts if part in ("A.weight", "embedding_A")]
+    return 4 * sum(size for size in sizes if size in halves)
 
 
 def _note(called: set[Any], module: Any, *_: object) -> None:

@@ -169,11 +169,12 @@ def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n
         size = quantization.loaded_bytes(auto_class, source.folder, settings, dtype, device) if counted else 0
         cache = n_ctx * (config.n_seq_max or 1) * token_bytes(settings, dtype) if n_ctx and counted else 0
         halves = _halves(source, config, settings) if n_ctx and device.type == "cpu" else {}
-        if halves and counted and size + cache > devices.free_memory(placed):  # counting them takes time
+        in_16_bits = size * 2 // dtype.itemsize
+        if halves and counted and size + cache > machine.left_by_drafts(devices.free_memory(placed)):  # it takes time
             size = expected_bytes(quantization.empty_model(auto_class, settings, dtype), halves)
         placed = devices.with_room(placed, size + cache) if n_ctx else placed
         if config.check_memory and n_ctx:
-            smaller = "use dtype bfloat16 or a quant such as q4_k_m"
+            smaller = f"use {'dtype bfloat16 or ' * (in_16_bits < 0.8 * size)}a quant such as q4_k_m"
             machine.require_memory(size, cache, devices.free_memory(placed), smaller)
         elif config.check_memory:
             weights.require_room(size, devices.free_memory(placed))

@@ -87,6 +87,30 @@ def test_the_memory_check_counts_what_is_held(base, block, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: needed - 1)
     with pytest.raises(nbkit.NbkitError, match="needs about"):
         nbkit.load(base, n_ctx=16)
+    monkeypatch.setattr(machine, "available_memory", lambda: needed + 10**9)
+    with machine.beside_draft(10**9):
+        nbkit.load(base, n_ctx=16).close()
+
+
+@pytest.mark.parametrize(("dtype", "helps"), [(None, not PACKS), ("float32", True), ("float16", False)])
+def test_bfloat16_is_advised_only_if_it_would_take_less(base, dtype, helps, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 0)
+    with pytest.raises(nbkit.NbkitError, match=f"or use {'dtype bfloat16' if helps else 'a quant'}"):
+        nbkit.load(base, dtype=dtype)
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "down_proj"], ["embed_tokens"]] if PACKS else [])
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_dora_is_refused_if_its_float32_matrices_would_not_fit(base, targets, tmp_path, monkeypatch):
+    needed = sum(each.nbytes for name, each in base_model(base).named_parameters() if name.split(".")[-2] in targets)
+    adapter = save_adapter(base, tmp_path, use_dora=True, target_modules=targets)
+    with nbkit.load(base) as llm, nbkit.load(base, dtype="float32") as wide:
+        monkeypatch.setattr(machine, "available_memory", lambda: needed - 1)
+        with pytest.raises(nbkit.NbkitError, match=r"DoRA, which needs a float32 copy.*is free"):
+            llm.with_adapter(adapter)
+        expected = scores(wide.with_adapter(adapter))
+        monkeypatch.setattr(machine, "available_memory", lambda: needed)
+        assert scores(llm.with_adapter(adapter)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_float32_weights_stay_so_whatever_the_config_says(tmp_path):
