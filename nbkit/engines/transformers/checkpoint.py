@@ -71,16 +71,15 @@ def _keeping(halves: Halves) -> Iterator[None]:
         return
 
     def load(model: Any, *args: Any, **options: Any) -> Any:
-        if threading.get_ident() == thread and keeping:
+        if threading.get_ident() == thread:
             expect_halves(model, halves)
         return original(model, *args, **options)
 
-    keeping, module.convert_and_load_state_dict_in_model = True, load
+    module.convert_and_load_state_dict_in_model = load
     try:
         yield
     finally:
-        # Another thread's load may put this function back.
-        keeping, module.convert_and_load_state_dict_in_model = False, original
+        module.convert_and_load_state_dict_in_model = original
 
 
 @contextmanager

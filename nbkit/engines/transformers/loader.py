@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -23,6 +24,8 @@ from nbkit.sources import weights
 from nbkit.sources.source import Source
 
 _OPTIONAL_PACKAGES = ("timm", "torchvision", "scipy")
+# transformers patches itself and torch while it builds a model, and a load goes on after its cell is interrupted.
+_loading = threading.Lock()
 
 
 def read_config(source: Source, config: ModelConfig) -> Any:
@@ -66,7 +69,8 @@ class LoadedModel:
         self.model: Any = source.model
         self.missing: list[str] = []
         if source.model is None:
-            self.model, self.missing = _load(source, config, settings, auto_class, n_ctx)
+            with _loading:
+                self.model, self.missing = _load(source, config, settings, auto_class, n_ctx)
         else:
             _require_as_it_is(source.model, config)
         if needed := [name for name in self.missing if not name.startswith(optional)]:

@@ -168,6 +168,15 @@ def test_closing_frees_the_weights(base):
     assert all(each() is None for each in held)
 
 
+def test_models_may_be_loaded_from_several_threads_at_once(base):
+    with ThreadPoolExecutor(3) as pool:
+        models = list(pool.map(nbkit.load, [base] * 3))
+    for llm in models:
+        with llm:
+            assert bool(halves_in(llm)) == PACKS
+            assert_agrees(llm, base_model(base))
+
+
 def test_the_checkpoint_may_be_overwritten_once_it_is_loaded(tmp_path):
     model = base_model(narrowed(families.save("llama3", tmp_path, tie_word_embeddings=True)))
     with nbkit.load(tmp_path) as llm:
