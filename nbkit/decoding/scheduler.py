@@ -126,7 +126,7 @@ class Scheduler:
         size = min(engine.chunk, MOST_ROWS, engine.pool - pool.cached_tokens() - (stem - sequence.fed))
         reach = engine.n_ctx if pool.is_long(sequence) else pool.short_context or engine.n_ctx
         tree = sequence.next_tree(size, reach, lambda used: trees.most_paths(feed.sequence, stem + used))
-        return tree and TreeCall(sequence, feed._replace(tokens=feed.tokens[:-1], rows=0), tree)
+        return TreeCall(sequence, feed._replace(tokens=feed.tokens[:-1], rows=0), tree) if tree else None
 
     # Run
 

@@ -82,8 +82,10 @@ def for_another_process(config: ModelConfig) -> ModelConfig | None:
     if not isinstance(config.draft_model, Model):
         return config
     client = client_of(config.draft_model)
-    loaded_as = client.root.loaded_as
-    return loaded_as and derive(config, draft_model=ModelAgain(*loaded_as, client.context))
+    if not client.root.loaded_as:
+        return None
+    source, its_config = client.root.loaded_as
+    return derive(config, draft_model=ModelAgain(source, its_config, client.context))
 
 
 def _loaded(given: object, spec: EngineSpec, config: ModelConfig, load: Load) -> Any:

@@ -111,6 +111,7 @@ def audio_from_json(data: object) -> Audio:
         with wave.open(io.BytesIO(bytes_from_json(data))) as file:
             if file.getparams()[:3] != (1, 2, RATE):
                 raise wave.Error
-            return Audio(np.frombuffer(file.readframes(file.getnframes()), np.int16).astype(np.float32) / 32768)
+            levels = np.frombuffer(file.readframes(file.getnframes()), np.int16)
+            return Audio(np.divide(levels, 32768, dtype=np.float32))
     except (wave.Error, EOFError, RuntimeError):
         raise ValueError("a sound is not a mono WAV file of 16 bits at 16 kHz") from None

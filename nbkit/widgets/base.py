@@ -32,7 +32,8 @@ SLIDERS: list[dict[str, Any]] = [
 def slider_values(config: SamplerConfig) -> dict[str, Any]:
     """Where the sliders stand for a config."""
     values = {slider["name"]: getattr(config, slider["name"]) for slider in SLIDERS}
-    values["temperature"] = float(config.temperature)  # marimo cannot send the default, which is of a subclass
+    if config.temperature is not None:  # marimo cannot send the default, which is of a subclass
+        values["temperature"] = float(config.temperature)
     return {name: options_of(SamplerConfig)[name].off if value is None else value for name, value in values.items()}
 
 

@@ -83,7 +83,8 @@ class HalfWeight(torch.Tensor):
     matrix: Matrix
 
     def __new__(cls, matrix: Matrix) -> HalfWeight:
-        weight = torch.Tensor._make_wrapper_subclass(cls, matrix.shape, dtype=torch.float32, device="cpu")  # noqa: SLF001
+        cpu = torch.device("cpu")
+        weight = torch.Tensor._make_wrapper_subclass(cls, matrix.shape, dtype=torch.float32, device=cpu)  # noqa: SLF001
         weight.matrix = matrix
         return weight
 

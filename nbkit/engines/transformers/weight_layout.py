@@ -34,7 +34,7 @@ def stored_halves(folder: Path) -> Halves:
         with safe_open(path, "numpy") as tensors:
             for tensor in map(tensors.get_slice, tensors.keys()):
                 kinds[tuple(tensor.get_shape())].add(tensor.get_dtype())
-    halves = {
+    halves: Halves = {
         shape: _HALF_TYPES[kind]
         for shape, (kind, *others) in kinds.items()
         if len(shape) == 2 and kind in _HALF_TYPES and not others and saves_memory(torch.Size(shape))
