@@ -61,8 +61,6 @@ class TransformersEngine:
         inner = model.get_base_model() if hasattr(model, "get_base_model") else getattr(model, "_orig_mod", model)
         arguments = inspect.signature(inner.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), "")
-        if not self._cache_argument:
-            raise LoadError(f"{type(model).__name__} keeps no cache between tokens. Choose another model.")
         self._trims_logits = "logits_to_keep" in arguments
         self._caches: dict[int, Any] = {}
         self._batches: dict[Scales, kv_cache.BatchedCache] = {}
@@ -104,6 +102,8 @@ class TransformersEngine:
         self.n_sequences, self.pool = sequence_limits(config, self.n_ctx, token_bytes)
         self.growth_bytes = self.n_ctx * token_bytes
         self.chunk = config.n_batch or (CPU_CHUNK if self._on_cpu else GPU_CHUNK)
+        if not self._returns_cache():
+            raise LoadError(f"{type(model).__name__} hands on no cache between tokens. Choose another model.")
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:
         self._recorded, self._fed_under = {}, scales_of(feeds[0].context)
@@ -242,6 +242,13 @@ class TransformersEngine:
             adapters.applied(scales) if adapters and scales else nullcontext(),
         ):
             yield
+
+    def _returns_cache(self) -> bool:
+        """Some models that take a `cache`, such as RecurrentGemma, keep their state to themselves."""
+        if self._cache_argument != "cache":
+            return bool(self._cache_argument)
+        with self._running():
+            return self._run_unnumbered([[20, 21]])[1] is not None
 
     def _inside(self) -> Inside:
         if self._found is None:

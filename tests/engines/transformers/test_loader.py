@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import nbkit
 from nbkit import NbkitError
@@ -92,3 +93,10 @@ def test_a_model_s_own_class_is_used_when_it_is_trusted(task, folder, tmp_path, 
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config", auto_class: "own.Model"})
     with nbkit.load(folder, task=task, trust_remote_code=True) as loaded:
         assert loaded.info.precision == "float32"
+
+
+def test_a_model_that_keeps_its_state_to_itself_is_refused(tiny_tokenizer):
+    sizes = {"hidden_size": 32, "lru_width": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    settings = transformers.RecurrentGemmaConfig(vocab_size=len(tiny_tokenizer), num_hidden_layers=3, **sizes)
+    with pytest.raises(NbkitError, match="RecurrentGemmaForCausalLM hands on no cache"):
+        nbkit.load(transformers.RecurrentGemmaForCausalLM(settings), tokenizer=tiny_tokenizer)
