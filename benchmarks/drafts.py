@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import nbkit
 from benchmarks.harness import STORY, Row, row_of
+from nbkit.decoding.guessing import DraftModel
+from nbkit.models.base import client_of
 from tests.support.reference import SMOL
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -33,16 +34,24 @@ def _speed(answer: nbkit.Generation) -> float:
 
 def _rows(engine: str, **options: Any) -> Iterator[Row]:
     """Each prompt is asked once, so the draft has never seen it. The side that goes first alternates."""
-    load = partial(nbkit.load, LARGE, device="cpu", n_ctx=512, **options)
-    with load() as plain, load(draft_model=SMOL) as drafted:
-        for llm in (plain, drafted):
-            llm.generate("Warm up.", min_tokens=6, max_tokens=6)
+    with nbkit.load(LARGE, draft_model=SMOL, device="cpu", n_ctx=512, **options) as llm:
+        runner = client_of(llm).engine_runner()
+        sides = runner.draft, None  # one copy of the weights serves both
+
+        def answer(draft: DraftModel | None, prompt: str, **asked: Any) -> nbkit.Generation:
+            runner.draft = draft
+            try:
+                return llm.generate(prompt, **asked)
+            finally:
+                runner.draft = sides[0]
+
+        llm.generate("Warm up.", min_tokens=6, max_tokens=6)
         for kind, target, prompts, temperature in _CASES:
             asked = {"temperature": temperature, "seed": 0, "min_tokens": _TOKENS, "max_tokens": _TOKENS}
             pairs = []
             for turn, prompt in enumerate(prompts):
                 order = 1 if turn % 2 else -1
-                pairs.append([llm.generate(prompt, **asked) for llm in (drafted, plain)[::order]][::order])
+                pairs.append([answer(draft, prompt, **asked) for draft in sides[::order]][::order])
             speeds = [(_speed(ours), _speed(theirs)) for ours, theirs in pairs]
             row = row_of(f"1.7B on {engine} with the 135M as draft, against none: {kind}", target, speeds)
             guessed = sum(ours.profile.guessed_tokens or 0 for ours, _ in pairs) / (_TOKENS * len(pairs))
