@@ -188,7 +188,7 @@ def test_one_rows_failure_is_that_rows_alone():
     [
         ({"template": "{{contry}}"}, "Did you mean country"),
         ({"template": " "}, "template is empty"),
-        ({"frame": [{"country": "x"}]}, "DataFrame, not a list"),
+        ({"frame": 3}, "DataFrame"),
         ({"frame": pd.DataFrame([[1, 2]], columns=["country"] * 2)}, "several columns"),
         ({"frame": pd.DataFrame({"country": [None, RED]})}, "takes no images"),
         ({"images": "country"}, "takes no images"),
