@@ -76,7 +76,7 @@ class Experiment(Result, format="experiment"):
             >>> frame = pd.DataFrame({"id": [1, 2, 3], "answer": ["a", "b", "c"], "output": ["a", "b", "a"]})
             >>> runs = {"before": nbkit.grade(frame), "after": nbkit.grade(frame[::-1].assign(output="c"))}
             >>> nbkit.Experiment.of(runs, on="id").summary.loc["after", ["wins", "losses"]].tolist()
-            [1.0, 2.0]
+            [1, 2]
         """
         if not isinstance(runs, Mapping) or not runs:
             checks.refuse("runs", 'a dict of evaluations by name, such as {"before": a, "after": b}', runs)

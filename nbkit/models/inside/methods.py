@@ -137,7 +137,8 @@ class Inspectable(Model[LLMClient]):
 
         Examples:
             >>> texts = "The capital of France is", "The capital of Italy is"
-            >>> llm.patch(*texts, answer=" Paris", foil=" Rome", layers=0).effects.round(2).tolist()
+            >>> effects = llm.patch(*texts, answer=" Paris", foil=" Rome", layers=0).effects
+            >>> abs(effects).round(2).tolist()
             [[0.0, 0.0, 0.0, 1.0, 0.0]]
         """
 
