@@ -45,7 +45,8 @@ def infer(cell: Cell) -> None:
     """
     names, task, path, profile = cell.names, cell.take("task"), cell.take("save"), cell.setting("profile")
     # What is wrong with the line is refused before any download.
-    given, asked = _image(cell, names.pop() if names else None), InferOptions(**cell.options)
+    usage = "%infer needs an image, after the model if there is one: %infer [MODEL] photo.jpg"
+    given, asked = required_media(cell, names.pop() if names else None, usage), InferOptions(**cell.options)
     if task is not None:
         asked.require_fit(task)
     if path is not None:
@@ -64,9 +65,10 @@ def infer(cell: Cell) -> None:
         results.save(path)
 
 
-def _image(cell: Cell, name: str | None) -> object:
+def required_media(cell: Cell, name: str | None, usage: str) -> object:
+    """A line magic's last word. `usage` is the error if there is none, or if it names a model."""
     if name is None or isinstance(cell.variables.get(name), Model):
-        raise InputError("%infer needs an image, after the model if there is one: %infer [MODEL] photo.jpg")
+        raise InputError(usage)
     return media_named(name, cell.variables)
 
 

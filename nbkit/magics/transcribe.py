@@ -7,9 +7,9 @@ from nbkit.core.files import user_path
 from nbkit.magics.arguments import Command, Flag
 from nbkit.magics.cell import Cell
 from nbkit.magics.flags import PROFILE_FLAGS, flags_of, output_flag
-from nbkit.magics.infer import media_named
+from nbkit.magics.infer import required_media
 from nbkit.media.audio import open_audio
-from nbkit.models.base import Model, client_of
+from nbkit.models.base import client_of
 from nbkit.models.loading import default_model
 from nbkit.models.transcriber import Transcriber, follow
 from nbkit.results.generation import Generation
@@ -39,7 +39,8 @@ def transcribe(cell: Cell) -> None:
     """
     names, path, rate, profile = cell.names, cell.take("save"), cell.take("rate"), cell.setting("profile")
     # What is wrong with the line is refused before any download.
-    given, asked = _audio(cell, names.pop() if names else None), SpeechOptions(**cell.options)
+    usage = "%transcribe needs a recording, after the model if there is one: %transcribe [MODEL] talk.wav"
+    given, asked = required_media(cell, names.pop() if names else None, usage), SpeechOptions(**cell.options)
     if path is not None:
         _check_path(path, asked)
     audio = open_audio(given, rate=rate)
@@ -54,12 +55,6 @@ def transcribe(cell: Cell) -> None:
         transcript = follow(client_of(model).runner().start(audio, asked), cell.output, keep)
     if path is not None:
         transcript.save(path)
-
-
-def _audio(cell: Cell, name: str | None) -> object:
-    if name is None or isinstance(cell.variables.get(name), Model):
-        raise InputError("%transcribe needs a recording, after the model if there is one: %transcribe [MODEL] talk.wav")
-    return media_named(name, cell.variables)
 
 
 def _check_path(path: str, asked: SpeechOptions) -> None:
