@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import compileall
+import shutil
 import statistics
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from tests.support.kernel import Kernel
+from tests.support.kernel import ROOT, Kernel
 
 STORY = "Tell me a long story about a lighthouse keeper."
+_RELEASE = "3d7eddc"
 Side = Callable[[], float]
 
 
@@ -50,9 +56,25 @@ def ratio(
 
 
 @contextmanager
-def notebook(model: str) -> Iterator[Kernel]:
-    """A kernel in which `%model` has loaded this line, as `llm`."""
-    with Kernel() as kernel:
+def copies() -> Iterator[tuple[Path, Path]]:
+    """Folders with this nbkit and with the release, both compiled as pip leaves them."""
+    with tempfile.TemporaryDirectory() as folder:
+        now, then, archive = (Path(folder, name) for name in ("now", "then", "release.tar"))
+        shutil.copytree(ROOT / "nbkit", now / "nbkit")
+        subprocess.run(["git", "archive", "--output", archive, _RELEASE, "nbkit"], cwd=ROOT, check=True)
+        shutil.unpack_archive(archive, then)
+        compileall.compile_dir(folder, quiet=1)
+        yield now, then
+
+
+def kernel_on(copy: Path) -> Kernel:
+    return Kernel(cwd=copy, env={"PYTHONPATH": str(copy)})
+
+
+@contextmanager
+def notebook(model: str, copy: Path | None = None) -> Iterator[Kernel]:
+    """A kernel in which `%model` has loaded this line, as `llm`. `copy` is one of `copies`."""
+    with kernel_on(copy) if copy else Kernel() as kernel:
         kernel.check(f"%load_ext nbkit\n%model {model} --device cpu --as llm")
         yield kernel
 

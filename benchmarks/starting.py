@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-import compileall
 import os
-import shutil
-import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import nbkit
-from benchmarks.harness import STORY, Row, ratio, smol
+from benchmarks.harness import STORY, Row, copies, kernel_on, ratio, smol
 from nbkit.sources.hub import HubRepo
-from tests.support.kernel import ROOT, Kernel
 
-_RELEASE = "3d7eddc"
 _MODEL = smol("360M")
-
-
-def _copies(folder: Path) -> tuple[Path, Path]:
-    """Folders with this nbkit and with the release, both compiled as pip leaves them."""
-    now, then = folder / "now", folder / "then"
-    shutil.copytree(ROOT / "nbkit", now / "nbkit")
-    archive = folder / "release.tar"
-    subprocess.run(["git", "archive", "--output", archive, _RELEASE, "nbkit"], cwd=ROOT, check=True)
-    shutil.unpack_archive(archive, then)
-    compileall.compile_dir(folder, quiet=1)
-    return now, then
 
 
 def _seconds(copy: Path, model: str, forget: list[Path]) -> float:
@@ -37,7 +20,7 @@ def _seconds(copy: Path, model: str, forget: list[Path]) -> float:
     for path in forget:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    with Kernel(cwd=copy, env={"PYTHONPATH": str(copy)}) as kernel:
+    with kernel_on(copy) as kernel:
         began = time.perf_counter()
         kernel.check("%load_ext nbkit")
         kernel.check(f"%model {model} --device cpu")
@@ -46,10 +29,9 @@ def _seconds(copy: Path, model: str, forget: list[Path]) -> float:
 
 
 def _rows(label: str, model: str, weights: list[Path], rounds: int) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        copies = _copies(Path(folder))
+    with copies() as both:
         for state, forget in {"": [], ", weights not in memory": weights}.items():
-            sides = (partial(_seconds, copy, model, forget) for copy in copies)
+            sides = (partial(_seconds, copy, model, forget) for copy in both)
             name = f"First cell to first token, {label}{state}, against 0.1.0"
             yield ratio(name, "<= 0.9", *sides, rounds, "s", warm=bool(forget))
 
