@@ -1,7 +1,6 @@
 """What goes on beside an engine's imports leaves the process as it was."""
 
 import gc
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +13,11 @@ from tests.support.reference import SMOL
 
 
 @pytest.mark.parametrize("collecting", [True, False])
-def test_the_collector_rests_and_is_left_as_it_was_after_a_failed_import(tmp_path, collecting):
+def test_the_collector_rests_and_is_left_as_it_was_after_a_failed_import(collecting):
     during = []
 
     def fail():
-        with importing([tmp_path / "missing", tmp_path]):
+        with importing():
             during.append(gc.isenabled())
             raise ImportError
 
@@ -37,20 +36,12 @@ def test_only_what_the_user_froze_stays_frozen(frozen):
     if frozen:
         gc.freeze()
     try:
-        with importing([]):
+        with importing():
             imported = [[] for _ in range(200_000)]
         collectable = set(map(id, gc.get_objects()))
         assert (id(mine) in collectable, id(imported) in collectable) == (not frozen, True)
     finally:
         gc.unfreeze()
-
-
-def test_weights_are_read_during_the_imports_and_closed_after_them(tmp_path):
-    os.mkfifo(path := tmp_path / "weights")
-    with importing([path]):
-        path.write_bytes(bytes(1 << 20))  # more than a pipe holds, so it returns only if it is read
-    with pytest.raises(OSError, match="No such device"):  # which says that the pipe has no reader
-        os.open(path, os.O_WRONLY | os.O_NONBLOCK)
 
 
 @pytest.mark.heavy

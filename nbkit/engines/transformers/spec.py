@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-
 from nbkit.core.config import ModelConfig
 from nbkit.decoding.engine import Engine
 from nbkit.engines.adapters import AdapterSupport
@@ -17,16 +15,11 @@ from nbkit.engines.transformers.fingerprint import ModelInMemory, global_hooks
 from nbkit.engines.vision import VisionEngine
 from nbkit.sources.generation_config import declared_in
 from nbkit.sources.source import Source
-from nbkit.sources.weights import weight_paths
-
-
-def _importing(source: Source) -> AbstractContextManager[None]:
-    return importing(weight_paths(source.folder) if source.model is None else [])
 
 
 def _generate(source: Source, config: ModelConfig) -> Runner:
     def load() -> Engine:
-        with _importing(source):
+        with importing():
             from nbkit.engines.transformers.engine import TransformersEngine
 
         return TransformersEngine(source, config)
@@ -40,7 +33,7 @@ def _generate(source: Source, config: ModelConfig) -> Runner:
 
 @on_model_thread
 def _embed(source: Source, config: ModelConfig) -> Encoder:
-    with _importing(source):
+    with importing():
         from nbkit.engines.transformers.encoder import TransformersEncoder
 
     return TransformersEncoder(source, config)
@@ -48,7 +41,7 @@ def _embed(source: Source, config: ModelConfig) -> Encoder:
 
 @on_model_thread
 def _vision(source: Source, config: ModelConfig) -> VisionEngine:
-    with _importing(source):
+    with importing():
         from nbkit.engines.transformers.vision import TransformersVision
 
     return TransformersVision(str(config.task), source, config)
@@ -56,7 +49,7 @@ def _vision(source: Source, config: ModelConfig) -> VisionEngine:
 
 @on_model_thread
 def _transcribe(source: Source, config: ModelConfig) -> SpeechEngine:
-    with _importing(source):
+    with importing():
         from nbkit.engines.transformers.whisper import Whisper
 
     return Whisper(source, config)
