@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import filelock
-
 from nbkit.core import progress
 from nbkit.core.errors import cannot_store
 from nbkit.core.files import cache_dir
@@ -45,6 +43,8 @@ def cached(kind: str, name: str, make: Callable[[Path], Path]) -> Path:
     target = entry_path(kind, name)
     if target.exists():
         return target
+    import filelock  # which is slow to import
+
     scratch = target.with_name(f".{name}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

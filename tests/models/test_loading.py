@@ -53,7 +53,7 @@ def test_importing_nbkit_imports_no_engine():
     code = "import sys, nbkit, nbkit.magics.extension; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=ROOT)
     engines = {"torch", "transformers", "llama_cpp", "mlx", "onnxruntime_genai"}
-    heavy = {*engines, "pandas", "plotly", "huggingface_hub", "httpx"}
+    heavy = {*engines, "pandas", "plotly", "huggingface_hub", "httpx", "filelock"}
     assert heavy.isdisjoint(modules.stdout.split())
 
 

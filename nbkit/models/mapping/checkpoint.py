@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import filelock
-
 from nbkit.core import checks
 from nbkit.core.errors import InputError
 from nbkit.core.files import user_path
@@ -119,6 +117,8 @@ def checked_path(given: object) -> str | os.PathLike[str] | None:
 @contextmanager
 def open_checkpoint(given: str | os.PathLike[str]) -> Iterator[Checkpoint]:
     """One run or experiment at a time has the file. The lock goes with the process, however that ends."""
+    import filelock  # which is slow to import
+
     path, name = user_path(given), str(given)
     with ExitStack() as stack:
         with _file_errors(name):
