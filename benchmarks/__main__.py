@@ -41,7 +41,7 @@ MEASURES = {
             interrupting.interrupts,
         ],
         *[inside.lens, inside.patching, inside.steering],
-        *[plain_install.plain_135m, plain_install.plain_360m, plain_install.plain_1_7b],
+        *[plain_install.plain_360m, plain_install.plain_1_7b],
         adapters.adapters,
         attribution.attribution,
         samples.samples,

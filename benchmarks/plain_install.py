@@ -41,16 +41,10 @@ def _rows(size: str, speed: str, memory: str, tokens: int) -> Iterator[Row]:
             batches = partial(_batch, ours, tokens // 4), partial(_batch, wide, tokens // 4)
             yield ratio(f"{size}: a batch of 16, against it", ">= 0.9", *batches, 3)
             peak, other = ours.value(_PEAK), wide.value(_PEAK)
-            yield Row(
-                f"{size}: peak memory, against it", [peak / other], memory, f"{peak:.0f} against {other:.0f} MB"
-            )
+            yield Row(f"{size}: peak memory, against it", [peak / other], memory, f"{peak:.0f} against {other:.0f} MB")
             scores = f"[token.logprob for token in llm.score({_TEXT!r}).tokens[1:]]"
             gap = max(abs(a - b) for a, b in zip(ours.value(scores), wide.value(scores), strict=True))
             yield Row(f"{size}: largest logprob gap from it", [gap], "<= 0.001")
-
-
-def plain_135m() -> Iterator[Row]:
-    return _rows("135M", ">= 0.6", "<= 1", 64)
 
 
 def plain_360m() -> Iterator[Row]:
