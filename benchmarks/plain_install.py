@@ -1,4 +1,4 @@
-"""The default on a CPU, beside llama.cpp on the same 16-bit weights, and beside the release, which widens them to float32."""
+"""The default on a CPU, beside llama.cpp on the same 16-bit weights, and beside the release, which widens them."""
 
 from __future__ import annotations
 
