@@ -72,8 +72,9 @@ def parsed(text: str, schema: Schema) -> Any:
     """The JSON object in `text`, which may have prose or a fence around it. Raises ValueError with its first fault."""
     try:
         value, _ = json.JSONDecoder().raw_decode(text, max(text.find("{"), 0))
-    except (ValueError, RecursionError):
-        raise ValueError("it is not whole JSON") from None
+    except (ValueError, RecursionError) as error:
+        lone_backslash = isinstance(error, json.JSONDecodeError) and "escape" in error.msg
+        raise ValueError("in JSON, write each backslash twice" if lone_backslash else "it is not whole JSON") from None
     if fault := first_fault(value, schema):
         raise ValueError(fault)
     return value

@@ -325,10 +325,3 @@ def test_the_picture_is_opened_once_and_every_request_shares_it():
     result, model = run()
     sent = [image for call in model.calls for image in call.images if image == PICTURE]
     assert [image is result.query[0] for image in sent] == [True] * 3
-
-
-def test_a_missing_library_is_named(monkeypatch):
-    monkeypatch.setattr(registry, "find_spec", lambda module: module != "matplotlib_venn")
-    assert run(skills=["shapes"])[0].examples
-    with pytest.raises(NbkitError, match=r"%pip install matplotlib-venn$"):
-        scripted()

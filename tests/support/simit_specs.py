@@ -26,6 +26,16 @@ def vector(label, x, y, color):
     return {"label": label, "x": x, "y": y, "color": color}
 
 
+def circuit(source, series=(), parallel=()):
+    """Each part is its kind, and after a colon its label."""
+
+    def part(text):
+        kind, _, label = text.partition(":")
+        return {"kind": kind, "label": label}
+
+    return {"source": part(source), "series": list(map(part, series)), "parallel": list(map(part, parallel))}
+
+
 SPECS = {
     "shapes": [
         {"shapes": [group(5, "red", "star")]},
@@ -65,4 +75,7 @@ SPECS = {
         figure("circle", ["r = 5"], O=(0, 0), P=(3, 4)),
     ],
     "text": [{"lines": ["OPEN", "9 to 5, $3 or $4"]}],
+    "formula": [{"lines": [r"x = \frac{-b \pm \sqrt{b^2 - 4ac}}{2a}", "a = 1"]}],
+    "molecule": [{"name": "paracetamol", "smiles": "CC(=O)Nc1ccc(O)cc1"}],
+    "circuit": [circuit("battery:9 V", ["switch", "resistor:R1"], ["bulb:L1", "capacitor:10 µF"])],
 }

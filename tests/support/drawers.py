@@ -1,0 +1,20 @@
+"""Drawing functions for SIMIT's child process, which imports them by name."""
+
+import os
+import threading
+
+from PIL import Image
+
+
+def signed(spec):
+    picture = Image.new("RGB", (1, 1))
+    picture.info["pid"] = os.getpid()
+    return picture
+
+
+def hangs(spec):
+    threading.Event().wait()
+
+
+def dies(spec):
+    os._exit(3)
