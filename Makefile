@@ -42,7 +42,7 @@ quick: lint
 docs: setup
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
-test: lint browser servers .venv/plain/.done .venv/timm/.done .venv/mistral/.done $(FAST_MLX)
+test: lint browser servers .venv/plain/.done .venv/timm/.done .venv/mistral/.done .venv/simit/.done $(FAST_MLX)
 	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm and not cuda' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests
 
 test-all: test $(ELSEWHERE:%=test-%) test-vllm
@@ -99,6 +99,11 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 # With mistral-common, transformers loads Mistral's tokenizers in another way. It is kept apart, since it pins an older numpy.
 .venv/mistral/.done: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) mistral-common==1.13.1 tiktoken pydantic-extra-types pycountry
+	touch $@
+
+# SIMIT's authors' own package (1 MB), which the tests compare with.
+.venv/simit/.done: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) simit==0.1.1
 	touch $@
 
 .venv/plain/.done: pyproject.toml constraints.txt | $(BIN)/python
