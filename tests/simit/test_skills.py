@@ -104,8 +104,9 @@ def test_a_formula_is_typeset():
         (r"$$\displaystyle \tfrac12 \le 2^10$$", r"\frac{1}{2} \leq 2^{10}"),
         (r"\[ \\sqrt{2} \implies 5% \]", r"\sqrt{2} \Rightarrow 5\%"),
         ("2*pi <= sqrt(x) -> sin(x)", r"2\times \pi \leq \sqrt{x} \rightarrow \sin(x)"),
+        (r"x**2 &= \sqrt2 + $5", r"x^{2} = \sqrt{2} + \$5"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_formula_is_read_as_a_model_means_it(written, meant):
     assert formula(written) == formula(meant)
@@ -127,6 +128,7 @@ def test_a_lone_backslash_is_explained():
         (molecule, "CC(C)(C)(C)C", "atom 2 of smiles, C, has more bonds"),
         (molecule, "c1cccc1", "aromatic"),
         (molecule, "C12C3C4C1C5C2C3C45", "on top of each other"),
+        (molecule, "[#200]", "cannot be drawn"),
         (molecule, "C" * 41, "41 atoms, and 40 fit"),
         (molecule, "CCO |$a;b;c$|", "cannot have ' '"),
         (formula, r"\input{notes.tex}", r"no command \\input"),
@@ -200,6 +202,13 @@ def test_a_drawing_that_hangs_or_crashes_costs_only_its_process(monkeypatch):
     assert process() != idle
     with pytest.raises(NbkitError, match=r"%pip install absent$"):
         Isolated(drawers.signed, ("absent.part",))({})
+
+
+def test_an_interrupt_leaves_no_late_picture_for_the_next_spec():
+    expected = formula("x")
+    with pytest.raises(KeyboardInterrupt):
+        Isolated(drawers.interrupts)({})
+    assert formula("x") == expected
 
 
 def test_a_skill_without_its_library_is_not_offered_and_naming_it_gives_the_install_line(monkeypatch):

@@ -1,7 +1,9 @@
 """Drawing functions for SIMIT's child process, which imports them by name."""
 
 import os
+import signal
 import threading
+import time
 
 from PIL import Image
 
@@ -14,6 +16,12 @@ def signed(spec):
 
 def hangs(spec):
     threading.Event().wait()
+
+
+def interrupts(spec):
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(2)
+    return signed(spec)
 
 
 def dies(spec):

@@ -12,7 +12,7 @@ from nbkit.simit.drawing.isolated import Isolated
 from nbkit.simit.skill import Skill
 from nbkit.simit.specs import record, several, words
 
-_DEEPEST = 5
+_DEEPEST = 10
 _SMALLEST_PX, _LARGEST_PX = 16, 96
 _SIZE, _LINE_GAP = 100, 60
 _NO_GLYPH = 0xA4  # what mathtext draws in place of a symbol that its fonts lack
@@ -20,13 +20,15 @@ _UNESCAPED = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 # What models write, and the same in mathtext.
 _SPELLINGS = {
     r"\\\\(?=[A-Za-z]{2})": r"\\",
-    r"(?<!\\)\$|\\[()\[\]]|\\(?:displaystyle|textstyle|limits|[bB]igg?[lr]?)(?![A-Za-z])": "",
+    r"(?<!\\)[$&]|\\[()\[\]]|\\(?:displaystyle|textstyle|limits|[bB]igg?[lr]?)(?![A-Za-z])": "",
     r"\\([lg])e(?![A-Za-z])": r"\\\1eq",
     r"\\implies(?![A-Za-z])": r"\\Rightarrow",
     r"\\iff(?![A-Za-z])": r"\\Leftrightarrow",
     r"\\[dt]frac": r"\\frac",
     r"\\frac ?(\d)(\d)": r"\\frac{\1}{\2}",
     r"\\text(bf|it|rm)": r"\\math\1",
+    r"\\sqrt ?(\d+)": r"\\sqrt{\1}",
+    r"\*\*": "^",
     r"\^(-?\d+)": r"^{\1}",
     r"(?<!\\)%": r"\\%",
     r"(?<![A-Za-z\\])sqrt\(([^()]+)\)": r"\\sqrt{\1}",
@@ -42,10 +44,12 @@ _SPELLINGS = {
 
 
 def mathtext(line: str) -> str:
-    """A model's line in mathtext's dialect, without dollar signs."""
+    """A model's line in mathtext's dialect, without the dollar signs around it."""
     # In JSON, \frac with one backslash is a form feed and "rac".
     lost = r"[\b\f\r\t](?=[a-z])|\n(?=(?:u|e|eq|abla|otin)(?![A-Za-z]))"
     line = re.sub(lost, lambda found: "\\" + _UNESCAPED[found[0]], line)
+    if not re.search(r"\$(?!\d)", line):  # prices, and not the ends of the math
+        line = re.sub(r"(?<!\\)\$", r"\\$", line)
     pieces = re.split(r"((?<!\\)\\text\{[^{}$]*\})", " ".join(line.split()))
     for written, meant in _SPELLINGS.items():
         pieces[::2] = [re.sub(written, meant, piece) for piece in pieces[::2]]
@@ -58,7 +62,7 @@ def mathtext(line: str) -> str:
         depth += (token in ("{", r"\left")) - (token in ("}", r"\right"))
         if depth < 0:
             break
-        if depth > _DEEPEST:  # the parser's time is exponential in this
+        if depth > _DEEPEST:  # the parser recurses
             raise ValueError(f"a line has brackets more than {_DEEPEST} deep; write a simpler one")
     if depth:
         raise ValueError(r"each { needs its }, and each \left its \right")

@@ -100,7 +100,7 @@ def serve(parent: Parent) -> None:
         except ValueError as error:
             parent.send(str(error))
         except Exception as error:
-            parent.send(f"{type(error).__name__}: {error}")
+            parent.send(f"it cannot be drawn, so write a simpler one: {type(error).__name__}: {error}".splitlines()[0])
 
 
 def _imported(module: str) -> Any:
