@@ -104,7 +104,7 @@ def test_a_formula_is_typeset():
         (r"$$\displaystyle \tfrac12 \le 2^10$$", r"\frac{1}{2} \leq 2^{10}"),
         (r"\[ \\sqrt{2} \implies 5% \]", r"\sqrt{2} \Rightarrow 5\%"),
         ("2*pi <= sqrt(x) -> sin(x)", r"2\times \pi \leq \sqrt{x} \rightarrow \sin(x)"),
-        (r"x**2 &= \sqrt2 + $5", r"x^{2} = \sqrt{2} + \$5"),
+        (r"x_12**2 &= \sqrt2 + $5", r"x_{12}^{2} = \sqrt{2} + \$5"),
     ],
     ids=range(5),
 )

@@ -29,7 +29,7 @@ _SPELLINGS = {
     r"\\text(bf|it|rm)": r"\\math\1",
     r"\\sqrt ?(\d+)": r"\\sqrt{\1}",
     r"\*\*": "^",
-    r"\^(-?\d+)": r"^{\1}",
+    r"(?<!\\)([_^])(-?\d+)": r"\1{\2}",
     r"(?<!\\)%": r"\\%",
     r"(?<![A-Za-z\\])sqrt\(([^()]+)\)": r"\\sqrt{\1}",
     r"(?<![A-Za-z\\])(sin|cos|tan|log|ln|exp|pi|alpha|beta|theta)(?![A-Za-z])": r"\\\1",
