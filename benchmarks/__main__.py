@@ -7,6 +7,7 @@ import argparse
 from benchmarks import (
     adapters,
     attribution,
+    beams,
     decode,
     drafts,
     fields,
@@ -45,6 +46,7 @@ MEASURES = {
         adapters.adapters,
         attribution.attribution,
         samples.samples,
+        beams.beams,
         fields.options,
         structured.structured,
         lm_tasks.lm_eval,

@@ -35,6 +35,7 @@ from nbkit.models.vlm import VLM
 from nbkit.results.activations import Activations
 from nbkit.results.attention import Attention
 from nbkit.results.attribution import Attribution
+from nbkit.results.beams import Beam, Beams
 from nbkit.results.benchmark import Benchmark
 from nbkit.results.comparison import Comparison
 from nbkit.results.confusion import Confusion
@@ -65,6 +66,8 @@ __all__ = [
     "Attention",
     "Attribution",
     "Audio",
+    "Beam",
+    "Beams",
     "Benchmark",
     "BoundingBox",
     "CVModel",

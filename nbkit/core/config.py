@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from nbkit.core.options import Options, derive, option, options_of, tagged
 from nbkit.core.tools import MAX_TOOLS, check_choice, tool_choice, tools
 
 MAX_TOP_LOGPROBS = 100
+MAX_BEAMS = 64
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1000
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -56,6 +57,12 @@ def _think(name: str, value: object) -> bool | str:
     if not (isinstance(value, bool) or (isinstance(value, str) and value.lower() in EFFORTS)):
         checks.refuse(name, f"True, False or an effort ({', '.join(EFFORTS)})", value)
     return value if isinstance(value, bool) else value.lower()
+
+
+def _early_stopping(name: str, value: object) -> object:
+    if not (isinstance(value, bool) or (isinstance(value, str) and value == "never")):
+        checks.refuse(name, "True, False or 'never'", value)
+    return value
 
 
 def _template_args(name: str, value: object) -> dict[str, Any] | None:
@@ -229,8 +236,46 @@ class GenerationConfig(SamplerConfig):
     draft: bool = option(
         False, "Speculative decoding from earlier text: faster when the answer repeats the prompt.", tags=["%config"]
     )
+    beams: int | None = option(
+        None, "Search for the likeliest answers with this many beams, in place of sampling. 1 is greedy.",
+        bounds=(1, MAX_BEAMS),
+    )
+    length_penalty: float = option(
+        1.0, "With `beams`, an answer's score is its logprob over its length to this power. Higher favours long ones.",
+        bounds=(-10, 10), tags=["search"],
+    )
+    early_stopping: bool | str = option(
+        False,
+        "With `beams`, `True` ends the search once that many answers have finished, `False` once a better one is "
+        'unlikely, and `"never"` once none is possible.',
+        check=_early_stopping, tags=["search"],
+    )
+
+    def __post_init__(self, names: Collection[str] | None = None) -> None:  # noqa: RUF033
+        """`beams=None` over a config that searches also takes back how it searches."""
+        if names is not None and "beams" in names and self.beams is None:
+            declared = options_of(GenerationConfig)
+            vars(self).update({name: declared[name].default for name in SEARCH_OPTIONS if name not in names})
+        super().__post_init__(names)
+
+    def _check_search(self) -> None:
+        changed = changed_options(self)
+        if not self.beams and (stray := changed.intersection(SEARCH_OPTIONS)):
+            raise InputError(f"{min(stray)} is for beam search. Add beams, or leave it out.")
+        if not self.beams:
+            return
+        if self.temperature != 0 and (drawn := [name for name in DRAW_OPTIONS if name in changed]):
+            raise InputError(
+                f"Beam search draws nothing at random, so beams and {drawn[0]} do not go together. "
+                "Pass temperature=0 to search, or beams=None to sample."
+            )
+        if self.choices:
+            raise InputError("Each of the choices is scored whole, so there is nothing to search. Leave out beams.")
+        if self.draft:
+            raise InputError("Beams already share each pass, so nothing is guessed for them. Leave out draft or beams.")
 
     def _check_together(self) -> None:
+        self._check_search()
         limits = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if self.choices:
             limits += sorted(changed_options(self).intersection(PER_TOKEN_OPTIONS))
@@ -292,6 +337,8 @@ PROMPT_OPTIONS = tagged(GenerationConfig, "template", "prompt")
 """They decide which tokens a prompt becomes."""
 SCORE_OPTIONS = tagged(GenerationConfig, "template", "prompt", "score")
 """They apply to scoring as well as to generating."""
+SEARCH_OPTIONS = tagged(GenerationConfig, "search")
+"""They say how `beams` are searched."""
 CONSTRAINTS = tagged(GenerationConfig, "constraint")
 
 
@@ -382,7 +429,7 @@ def is_greedy(config: SamplerConfig) -> bool:
 
 
 def with_temperature(config: GenerationConfig, *, greedy: bool = False) -> GenerationConfig:
-    """Fix a temperature that the caller did not pass: 0 under `choices` or `greedy`, or else the default."""
+    """Fix a temperature that the caller did not pass: 0 under `choices`, `beams` or `greedy`, or else the default."""
     if not isinstance(config.temperature, _Usual):
         return config
-    return derive(config, temperature=0.0 if greedy or config.choices else float(config.temperature))
+    return derive(config, temperature=0.0 if greedy or config.choices or config.beams else float(config.temperature))

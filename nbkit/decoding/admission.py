@@ -62,10 +62,7 @@ class Admission:
                 self.waiting.popleft()
             if not (self.waiting and pool.free):
                 return None
-            room = self._engine.pool - pool.tokens_needed() - _HEADROOM * (len(pool.running) + 1)
-            holder = self._holder(self.waiting[0], pool.running.values())
-            spared = pool.stored_once([holder, holder]) if holder else 0  # in one more copy
-            if pool.running and len(self.waiting[0].ids) - spared > room:
+            if pool.running and not self._fits(self.waiting[0]):
                 return None
             sequence = self.waiting.popleft()
             if isinstance(sequence.given, TreePrompt):
@@ -79,6 +76,15 @@ class Admission:
         """Samples copy their prompt before it grows, since some caches cannot be rewound."""
         if self.waiting and self.waiting[0].leader:
             self.next_to_prefill()
+
+    def _fits(self, sequence: TokenSequence) -> bool:
+        """Beside the running requests. No other is admitted while it reads its prompt, so its slots stay free."""
+        pool = self._pool
+        width, holder = min(sequence.width, len(pool.slots)), self._holder(sequence, pool.running.values())
+        room = self._engine.pool - pool.tokens_needed() - _HEADROOM * (len(pool.running) + width)
+        spared = pool.stored_once([holder, holder]) if holder else 0  # in one more copy
+        copies = 1 if pool.is_packed(sequence) else width
+        return width <= len(pool.free) and copies * len(sequence.ids) - spared <= room
 
     def _is_busy(self) -> bool:
         return any(not each.job.done for each in chain(self._pool.running, reversed(self.waiting)))
@@ -135,7 +141,7 @@ class Admission:
         replaced = pool.idle(regime) if pool.keeps == 1 else []
         slot = max(pool.free, key=lambda slot: (reusable(slot), slot in replaced, not slot.tokens))
         source = max([slot, *pool.running.values()], key=reusable)
-        if alone and self.waiting and pool.packing:
+        if alone and (self.waiting or sequence.width > 1) and pool.packing:
             slot = pool.slots[0]  # the slots' order is that of the samples in a batch, which decides how sums round
         pool.place(sequence, slot, source, reusable(source))
         if not sequence.resumes:

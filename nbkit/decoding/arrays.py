@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -52,6 +53,10 @@ class ArrayOps(Protocol):
         shifted = self.at_least(row - top[0][0], _FLOOR)
         weights = self.exp(shifted)
         return weights.sum(), (weights * shifted).sum(), (row > value).sum()
+
+    def log_sum_exp(self, row: Array) -> float:
+        peak, total = self.read([peak := row.max(), self.exp(row - peak).sum()])
+        return float(peak + math.log(total))
 
 
 class NumpyOps(ArrayOps):

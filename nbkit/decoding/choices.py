@@ -109,7 +109,7 @@ class ChoiceSequence(GenerationSequence):
         self._choices = choices
         self._allowed = allowed
         self._ends = [] if continuations else sorted(self._rules.end_ids)
-        self.job.paced, self.drafter = self._thought is not None, None
+        self.job.paced, self.drafter = self._reply.thought is not None, None
         self._steps: list[list[Step]] = [[] for _ in choices]
         self._endings: list[list[Step]] = [[] for _ in choices]
         self._to_read = [ids if self._ends else ids[:-1] for ids in choices]
@@ -119,7 +119,7 @@ class ChoiceSequence(GenerationSequence):
 
     def next_tree(self, size: int, reach: int, most_paths: Callable[[int], int]) -> Pass | None:
         """The next choices that fit in `size` tokens, the root included, and keep the sequence within `reach`."""
-        if self._thought or not self._packs or self._overflows():
+        if self._reply.thought or not self._packs or self._overflows():
             return None
         longest = min(size - 1, reach - len(self.ids))
         chosen, used, last = list[int](), 1, list[int]()
@@ -151,9 +151,9 @@ class ChoiceSequence(GenerationSequence):
             self._answer()
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        if self._thought:
+        if self._reply.thought:
             super().take(logits, position, queue)
-            if not self._thought:  # the root is not decoded, so that it may come with a tree
+            if not self._reply.thought:  # the root is not decoded, so that it may come with a tree
                 self.n_prefill, self.first_row = len(self.ids), len(self.ids) - 1
             return
         if self._root is None:
@@ -174,7 +174,7 @@ class ChoiceSequence(GenerationSequence):
 
     def answer_from(self, leader: TokenSequence) -> None:
         """Without a thought, every sample has the same scores."""
-        if isinstance(leader, ChoiceSequence) and leader.job.choice_probs and not self._thought:
+        if isinstance(leader, ChoiceSequence) and leader.job.choice_probs and not self._reply.thought:
             self.job.cached_tokens, self.job.prompt_time_s = len(self.ids), 0.0
             self._steps, self._endings = leader.scored()
             self._answer()
@@ -195,23 +195,11 @@ class ChoiceSequence(GenerationSequence):
                 wanted.append((self._steps[index], choice[depth]))
             else:
                 wanted += [(self._endings[index], end) for end in self._ends]
-        found = self._measured(logits, list({token for _, token in wanted})) if wanted else {}
-        for steps, token in wanted:
-            steps.append(found[token])
-
-    def _measured(self, logits: Array, tokens: list[int]) -> dict[int, Step]:
-        """The softmax and the alternatives are the same for all of them, so are computed once."""
-        n_top = self.job.config.top_logprobs
-        first = self._model.measure(logits, tokens[0], max(n_top, 1))
-        best, first = first.top[0], replace(first, top=first.top[:n_top])
-        found = {tokens[0]: first}
-        if others := tokens[1:]:
-            own = logits[self._ops.array([best.id or 0, *others], integer=True)]
-            (peak, *values), *likelier = self._ops.read([own, *((logits > value).sum() for value in own[1:])])
-            for token, value, count in zip(others, values, likelier, strict=True):
-                logprob, piece = value - peak + best.logprob, self._vocabulary.piece(token)
-                found[token] = replace(first, id=token, piece=piece, logprob=logprob, rank=1 + count)
-        return found
+        if tokens := list({token for _, token in wanted}):
+            likeliest = self._model.likeliest(logits, self.job.config.top_logprobs)
+            found = dict(zip(tokens, self._model.measure_beside(logits, likeliest, tokens), strict=True))
+            for steps, token in wanted:
+                steps.append(found[token])
 
     def _answer(self) -> None:
         job, scores = self.job, ChoiceScores(self.job.config, self._steps, self._endings)

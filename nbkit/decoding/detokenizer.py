@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 
 from nbkit.core.thinking import ReplyFormat, detect_format, has_closing_tag, tagged
@@ -101,6 +102,19 @@ class Detokenizer:
         while self._held and self._held[0].offset + max(1, len(self._held[0].text)) <= safe:
             self.tokens.append(self._held.pop(0))
         return False
+
+    def stops_at(self, step: Step, stop_ids: Collection[int]) -> bool:
+        """Whether this token is a stop id. As with stop strings, one in a thought counts only if it closes that."""
+        if step.id not in stop_ids or self.count < self._min_tokens:
+            return False
+        _, settled = self.answer_so_far(piece := step.piece.decode(errors="replace"))
+        return settled or has_closing_tag(self.format, piece) or not self.format.closing
+
+    def fork(self) -> Detokenizer:
+        """Another that goes on from here, and leaves this one as it is."""
+        other, copied = copy.copy(self), ("tokens", "_held", "_thought", "_decoder")
+        vars(other).update({name: copy.copy(getattr(self, name)) for name in copied})
+        return other
 
     def close(self) -> bool:
         """Release what was held, and return whether a stop string was in it.

@@ -107,6 +107,14 @@ class FeedsRuns(Protocol):
 
 
 @runtime_checkable
+class Forks(Protocol):
+    """An engine with a quicker way than `rewind` and `copy` to make one beam's cache another's."""
+
+    def fork(self, source: int, target: int, shared: int) -> bool:
+        """Make `target` hold what `source` does, or do nothing. Their first `shared` tokens are the same already."""
+
+
+@runtime_checkable
 class AppliesContexts(Protocol):
     """An engine that honours `Feed.context`. A sequence changes its context only while it is empty."""
 

@@ -16,7 +16,7 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message
 from nbkit.core.options import derive
 from nbkit.core.progress import Progress
-from nbkit.core.thinking import ReplyFormat, has_closing_tag
+from nbkit.core.thinking import ReplyFormat
 from nbkit.core.tokens import StopReason, Token
 from nbkit.decoding.detokenizer import Detokenizer, Step
 from nbkit.results.fields import Shares
@@ -163,13 +163,8 @@ class GenerationJob(Job):
         self._detokenizer.format = known
 
     def stops_at(self, step: Step) -> bool:
-        """Whether this token is a stop id. As with stop strings, one in a thought counts only if it closes that."""
-        if step.id not in self.config.stop_ids or self.count < self.config.min_tokens:
-            return False
-        piece = step.piece.decode(errors="replace")
         with self._lock:
-            _, settled = self._detokenizer.answer_so_far(piece)
-        return settled or has_closing_tag(self.reply_format, piece) or not self.reply_format.closing
+            return self._detokenizer.stops_at(step, self.config.stop_ids)
 
     def progress(self) -> Progress:
         progress = super().progress()

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.engine import Engine, PacksCaches, Rescales
+from nbkit.decoding.engine import Engine, Forks, PacksCaches, Rescales
 from nbkit.decoding.failures import engine_failure
+from nbkit.decoding.jobs import Job
 from nbkit.decoding.sequences import TokenSequence
 from nbkit.decoding.slots import Regime, Slot
 
@@ -19,6 +20,8 @@ class KVPool:
         self.keeps = keeps
         self.packing = engine if isinstance(engine, PacksCaches) else None
         self._rescaling = engine if isinstance(engine, Rescales) else None
+        self._forking = engine if isinstance(engine, Forks) else None
+        self._copies = True  # until the engine says that it cannot
         self.short_context = self._rescaling.short_context if self._rescaling else None
         self.slots = [Slot(number) for number in range(engine.n_sequences)]
         self.free = list(self.slots)
@@ -30,6 +33,14 @@ class KVPool:
 
     def unfinished(self) -> list[TokenSequence]:
         return [sequence for sequence in self.running if not sequence.job.done]
+
+    def sequences_of(self, job: Job) -> list[TokenSequence]:
+        """Only a beam search has several. The one that was admitted is first."""
+        return [sequence for sequence in self.running if sequence.job is job]
+
+    def is_packed(self, sequence: TokenSequence) -> bool:
+        """Whether its cache is in a buffer of a fixed size, where copies share their cells."""
+        return self.packing is not None and self.packing.buffer_of(*self.regime(sequence).place) is not None
 
     def is_long(self, sequence: TokenSequence) -> bool:
         """Whether LongRoPE gives it the long factors. They hold for every token, so a change means a new prefill."""
@@ -77,6 +88,25 @@ class KVPool:
             keep = keep if keep and self._copy(sequence, source) else 0
         self.rewind(sequence, keep)
 
+    def fork(self, sequence: TokenSequence, other: TokenSequence, shared: int) -> bool:
+        """Give it a copy of the other's cache, if that can be done. Their first `shared` tokens are the same."""
+        slot, source = self.running[sequence], self.running[other]
+        if not self._copies or source.regime != self.regime(sequence):
+            return False
+        if slot.regime != source.regime:
+            self.rewind(sequence, shared := 0)
+        try:
+            if not (self._forking and self._forking.fork(source.number, slot.number, shared)):
+                self.rewind(sequence, 0)
+                self._copies = self.engine.copy(source.number, slot.number)
+        except Exception as error:
+            self.fail([sequence], error)
+            return False
+        if self._copies:
+            slot.tokens, slot.prompt, slot.chunk_ends = list(source.tokens), source.prompt, list(source.chunk_ends)
+            sequence.fed = len(slot.tokens)
+        return self._copies
+
     def note_fed(self, sequence: TokenSequence, tokens: Sequence[int]) -> None:
         slot = self.running[sequence]
         sequence.fed += len(tokens)
@@ -86,7 +116,7 @@ class KVPool:
     def rewind(self, sequence: TokenSequence, keep: int) -> None:
         """Keep at most this many of its slot's tokens, and none that were computed under another regime."""
         slot, regime = self.running[sequence], self.regime(sequence)
-        kept = keep = keep if regime == slot.regime else 0
+        kept = keep = min(keep, len(slot.tokens)) if regime == slot.regime else 0
         try:
             if not keep or slot.ahead or keep < len(slot.tokens):
                 kept = self.engine.rewind(slot.number, keep)
@@ -114,20 +144,26 @@ class KVPool:
                 self.evict(older)
 
     def make_room(self) -> list[TokenSequence]:
-        """When the pool is full, idle caches go first. Then the newest request is preempted, and returned to wait."""
+        """When the pool is full, idle caches go first. Then the newest request is preempted, and returned to wait.
+
+        A beam search that is alone may outgrow the pool, unless that is one buffer. There it goes on in fewer slots.
+        """
         preempted = []
         while self.spare() < 0:
             if idle := next((slot for slot in self.free if slot.tokens), None):
                 self.evict(idle)
-            elif len(self.running) > 1:
-                sequence, slot = self.running.popitem()
-                self.evict(slot)
+                continue
+            first, *others = newest = self.sequences_of(next(reversed(self.running)).job)
+            if len(newest) == len(self.running) and not first.job.done:
+                if not (others and self.is_packed(first)):
+                    break
+                first.width = len(newest) // 2
+            for sequence in newest:
+                self.evict(slot := self.running.pop(sequence))
                 self.free.append(slot)
-                if not sequence.job.done:
-                    sequence.preempt()
-                    preempted.append(sequence)
-            else:
-                break
+            if not first.job.done:
+                first.preempt()
+                preempted.append(first)
         return preempted
 
     def fail(self, sequences: list[TokenSequence], error: Exception) -> None:

@@ -81,6 +81,12 @@ class Sampler:
         position = (bounds < (1 - self._random.random()) * bounds[-1]).sum()
         return position if ids is None else self._ops.at(ids, position)
 
+    def ranked(self, logits: Array, k: int, banned: Collection[int], bias: Array | None) -> list[tuple[float, int]]:
+        """For a beam search: up to `k` of the largest values after penalties and masks, each with its token."""
+        logits, k, accept = self.adjusted(logits, banned, bias), min(k, len(logits)), self._config.accept
+        values, ids = self._ops.read(self._top_accepted(logits, k, accept) if accept else self._ops.top(logits, k))
+        return [(value, token) for value, token in zip(values, ids, strict=True) if value > -math.inf]
+
     def fork(self) -> Sampler:
         """Another that would draw what this one would, and leaves it as it is."""
         other = copy.copy(self)

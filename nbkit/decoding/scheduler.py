@@ -11,6 +11,7 @@ import numpy as np
 
 from nbkit.decoding.admission import Admission
 from nbkit.decoding.arrays import Array
+from nbkit.decoding.beam_sequences import deal_beams
 from nbkit.decoding.choices import ChoiceSequence
 from nbkit.decoding.context import scales_of
 from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, RunsAhead
@@ -96,7 +97,7 @@ class Scheduler:
             if sequence.rewind_to is not None:
                 pool.rewind(sequence, sequence.rewind_to)
         self._admission.make_room()
-        decoding = [sequence for sequence in pool.unfinished() if sequence.fed >= sequence.n_prefill]
+        decoding = [each for each in pool.unfinished() if each.fed >= each.n_prefill and not each.waits]
         decoding.sort(key=lambda sequence: pool.running[sequence].number)
         batches: dict[object, Batch] = {}
         for sequence in decoding:
@@ -105,6 +106,7 @@ class Scheduler:
             batch = batches.setdefault(context if self._splits_by_context or not context else scales_of(context), {})
             batch[sequence] = Feed(pool.running[sequence].number, tokens, len(tokens), sequence.context)
         yield from batches.values()
+        self._deal_beams()
         budget = _CHUNKS_A_STEP * self.engine.chunk
         while budget > 0 and (next_up := self._admission.next_to_prefill()):
             slot, start = pool.running[next_up], next_up.fed
@@ -115,8 +117,13 @@ class Scheduler:
             feed = Feed(slot.number, next_up.ids[start:end], n_rows, next_up.context, next_up.capture)
             with_tree = self._with_tree(next_up, feed) if end == len(next_up.ids) else None
             yield with_tree or {next_up: feed}
+            self._deal_beams()
             budget -= end - start + (len(with_tree.tree.tokens) if with_tree else 0)
         self._admission.admit_samples()
+
+    def _deal_beams(self) -> None:
+        if deal_beams(self._pool):
+            self._admission.make_room()
 
     def _with_tree(self, sequence: TokenSequence, feed: Feed) -> TreeCall | None:
         """In place of a prompt's last chunk. Its last token is the tree's root, so the sequence stays in prefill."""

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
+from nbkit.core.config import GenerationConfig
 from nbkit.core.errors import InputError
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.arrays import Array, ArrayOps
+from nbkit.decoding.arrays import Array, ArrayOps, Top
 from nbkit.decoding.captures import Capture, Chunk, Reduce
 from nbkit.decoding.context import Context
 from nbkit.decoding.detokenizer import Step
@@ -19,6 +19,7 @@ from nbkit.decoding.drafting import Drafter
 from nbkit.decoding.engine import Feed, Inspects, Vocabulary
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
 from nbkit.decoding.logprobs import Measurement
+from nbkit.decoding.reply import ReplyState
 from nbkit.decoding.rules import Rules
 from nbkit.decoding.sampler import NO_TOKEN_LEFT, Sampler
 from nbkit.decoding.scoring import ScoringPlan
@@ -36,6 +37,24 @@ class ModelFacts(NamedTuple):
 
     def measure(self, logits: Array, token: int, top_logprobs: int) -> Step:
         return Measurement(self.ops, logits, token, top_logprobs).step(self.vocabulary)
+
+    def likeliest(self, logits: Array, top_logprobs: int) -> Step:
+        top = self.ops.top(logits, min(max(top_logprobs, 1), len(logits)))
+        return Measurement(self.ops, logits, self.ops.at(top[1], 0), top_logprobs, top).step(self.vocabulary)
+
+    def measure_beside(self, logits: Array, likeliest: Step, tokens: list[int]) -> list[Step]:
+        """More tokens of the same row. The softmax and the alternatives are not computed again."""
+        own = logits[self.ops.array([likeliest.id or 0, *tokens], integer=True)]
+        (peak, *values), *likelier = self.ops.read([own, *((logits > value).sum() for value in own[1:])])
+        piece, best = self.vocabulary.piece, likeliest.logprob or 0.0
+        return [
+            replace(likeliest, id=token, piece=piece(token), logprob=value - peak + best, rank=1 + count)
+            for token, value, count in zip(tokens, values, likelier, strict=True)
+        ]
+
+    def reply_state(self, config: GenerationConfig, prompt: list[int], rules: Rules, forced: list[int]) -> ReplyState:
+        sampler = Sampler(config, self.ops, (int(token) for token in prompt if token < self.vocabulary.size))
+        return ReplyState(config, self.vocabulary, sampler, rules, forced)
 
 
 class TokenSequence:
@@ -58,6 +77,10 @@ class TokenSequence:
     """The sample that reads the prompt for it, until it is first admitted."""
     given: object = None
     """The prompt as it was given, which may be a `TreePrompt`, until it is first admitted."""
+    width = 1
+    """The slots that its request would run in. A beam search takes the others once it has read its prompt."""
+    waits = False
+    """It is one of a beam search's, and has no token to feed."""
 
     def __init__(self, job: Job, ids: Sequence[int], first_row: int) -> None:
         self.job = job
@@ -109,58 +132,38 @@ class GenerationSequence(TokenSequence):
         self._model = model
         self._ops, self._vocabulary, self._n_ctx = model
         self._rules = rules
-        self._thought, self.constrained = rules.thought, rules.constraint is not None
-        self._forced = deque(forced)
+        self.constrained = rules.constraint is not None
         self.drafter = Drafter() if job.config.draft else None
-        self._sampler = Sampler(job.config, model.ops, (int(token) for token in ids if token < model.vocabulary.size))
+        self._reply = model.reply_state(job.config, ids, rules, forced)
         for step, token in zip(kept, kept_ids, strict=True):
-            self._sampler.pass_over()
-            self._record(token)
+            self._reply.sampler.pass_over()
+            self._reply.record(token, given=True)
             job.keep(step)
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        job, config, thought = self.job, self.job.config, self._thought
-        constraint, banned = None if thought else self._rules.constraint, self._banned()
-        given = self._forced.popleft() if self._forced else thought and thought.forced_token()
-        bias = self._bias()
-        sole = constraint.sole_token() if constraint and given is None and not config.accept else None
-        if (known := sole if given is None else given) is None:
-            choice, top = self._sampler.draw(logits, banned, bias)
-        else:
-            self._sampler.pass_over()
-            choice, top = known, None
-        masked = None if bias is None or sole is not None else self._sampler.masked(logits, banned, bias)
-        measurement = Measurement(self._ops, logits, choice, config.top_logprobs, top, masked)
+        job, config, reply = self.job, self.job.config, self._reply
         at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
-        watched = config.constraint or config.accept or self.drafter or thought
-        if queue and given is None and not (at_limit or full or watched):
-            queue(choice)
-        step = measurement.step(self._vocabulary)
-        if given is None and thought and (others := thought.instead_of(step.piece)):
-            given, *rest = others
-            self._forced.extend(rest)
-            step = self._model.measure(logits, given, config.top_logprobs)
+        last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
+        constraint, end_ids, bias = reply.constraint, reply.end_ids, reply.bias()
+        if (given := reply.next_given()) is not None:
+            step = self._given_step(logits, given, bias)
+        else:
+            watched = config.constraint or config.accept or self.drafter
+            step = self._picked_step(logits, bias, None if last or watched else queue)
         token = step.id or 0
-        if given is None and (token in banned or step.logprob == -math.inf):
-            raise InputError(NO_TOKEN_LEFT)
-        if sole is not None:
-            step = replace(step, forced=True, constrained_logprob=0.0)
-        elif given is not None or (constraint and step.constrained_logprob is not None and constraint.forces(token)):
-            step = replace(step, forced=True)
         self._observe(logits, step, bias)
-        self._record(token, given=given is not None)
-        if token in (self._vocabulary.end_ids if thought else self._rules.end_ids):
+        reply.record(token, given=given is not None)
+        if token in end_ids:
             job.end_with(step, StopReason.EOS)
         elif config.stop and job.stops_at(step):
             job.end_with(step, StopReason.STOP_SEQUENCE)
         else:
             self.ids.append(token)
-            last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
             job.add(step, StopReason.EOS if last and constraint and constraint.finished() else last)
 
     def forced_ahead(self, most: int, *, guesses: bool) -> list[int]:
-        job, constraint = self.job, self._rules.constraint
-        if not constraint or self._thought or self._forced or job.ending:
+        job, constraint = self.job, self._reply.constraint
+        if not constraint or self._reply.forced or job.ending:
             return []
         return constraint.ahead(min(most, job.config.max_tokens - job.count - 1), guesses=guesses)
 
@@ -168,35 +171,42 @@ class GenerationSequence(TokenSequence):
         """A subclass's look at each row, before its token is added."""
 
     def _banned(self) -> Collection[int]:
-        job = self.job
-        banned = self._rules.suppression.after(self.ids, job.count)
-        if job.count >= job.config.min_tokens:
-            return banned
-        return banned.union(job.config.stop_ids, self._vocabulary.end_ids if self._thought else self._rules.end_ids)
+        return self._reply.banned(self.ids, self.job.count)
 
-    def _bias(self) -> Array | None:
-        return None if self._thought or not self._rules.constraint else self._rules.constraint.bias()
+    def _given_step(self, logits: Array, token: int, bias: Array | None) -> Step:
+        self._reply.sampler.pass_over()
+        return replace(self._measurement(logits, token, bias).step(self._vocabulary), forced=True)
 
-    def _record(self, token: int, *, given: bool = True) -> None:
-        self._sampler.record(token)
-        if thought := self._thought:
-            before_answer = thought.take(self._vocabulary.piece(token))
-            self._thought = None if thought.over else thought
-            if before_answer:
-                return
-        if self._rules.constraint and not self._rules.constraint.advance(token):
-            if not given:
-                raise InputError(NO_TOKEN_LEFT)
-            text = self._vocabulary.piece(token).decode(errors="backslashreplace")
-            name = self.job.config.constraint
-            raise InputError(f"The {name} does not allow {text!r} there. Branch on something else.")
+    def _picked_step(self, logits: Array, bias: Array | None, queue: Queue | None) -> Step:
+        """The only token that the constraint allows, or else the sampler's."""
+        reply, config, banned = self._reply, self.job.config, self._banned()
+        if reply.constraint and not config.accept and (sole := reply.constraint.sole_token()) is not None:
+            step = replace(self._given_step(logits, sole, None), constrained_logprob=0.0)
+        else:
+            choice, top = reply.sampler.draw(logits, banned, bias)
+            measurement = self._measurement(logits, choice, bias, top)
+            if queue:
+                queue(choice)
+            step = reply.marked(measurement.step(self._vocabulary))
+        if reply.thought and (others := reply.thought.instead_of(step.piece)):
+            reply.forced.extend(others[1:])
+            return replace(self._model.measure(logits, others[0], config.top_logprobs), forced=True)
+        if step.id in banned or step.logprob == -math.inf:
+            raise InputError(NO_TOKEN_LEFT)
+        return step
+
+    def _measurement(
+        self, logits: Array, token: Array | int, bias: Array | None, top: Top | None = None
+    ) -> Measurement:
+        masked = None if bias is None else self._reply.sampler.masked(logits, self._banned(), bias)
+        return Measurement(self._ops, logits, token, self.job.config.top_logprobs, top, masked)
 
 
 class NextLogitsSequence(GenerationSequence):
     """Stops before the first draw, and keeps the whole row: raw, and after penalties and masks."""
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
-        adjusted = self._sampler.adjusted(logits, self._banned(), self._bias())
+        adjusted = self._reply.sampler.adjusted(logits, self._banned(), self._reply.bias())
         self.job.rows += [self._ops.to_numpy(row) for row in (logits, adjusted)]
         self.job.finish(StopReason.COMPLETED)
 

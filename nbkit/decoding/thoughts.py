@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 
 from nbkit.core.errors import InputError
@@ -38,6 +39,11 @@ class OpenThought:
     @property
     def over(self) -> bool:
         return self.owed == ""
+
+    def fork(self) -> OpenThought:
+        other = copy.copy(self)
+        vars(other).update(_end=copy.copy(self._end))
+        return other
 
     def forced_token(self) -> int | None:
         """The next token, if the template's text decides it."""

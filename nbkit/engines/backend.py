@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbkit.core.config import GenerationConfig, ModelConfig
+from nbkit.core.config import SEARCH_OPTIONS, GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message, Prompt, as_messages
@@ -17,7 +17,7 @@ from nbkit.core.tokens import StopReason
 from nbkit.decoding.detokenizer import Step
 
 API_VERSION = 1
-OPTIONS = frozenset(options_of(GenerationConfig)) - {"max_tokens", "stop", "detail", "draft"}
+OPTIONS = frozenset(options_of(GenerationConfig)) - {"max_tokens", "stop", "detail", "draft", *SEARCH_OPTIONS}
 """The options that a backend may list as honoured. nbkit itself applies `max_tokens` and stop strings."""
 LEFT_OUT = {name: None if each.optional else each.off for name, each in options_of(GenerationConfig).items()}
 """The value that each option has on a backend that does not honour it."""
@@ -310,7 +310,8 @@ class Backend(ABC):
                 )
         if config.stop_ids and not self.capabilities.token_ids:
             raise InputError(f"The {self.info.backend} backend gives no token ids. Pass stop as text.")
-        return derive(config, **{name: LEFT_OUT[name] for name in unlisted})
+        left_out = unlisted.union(SEARCH_OPTIONS) if "beams" in unlisted else unlisted
+        return derive(config, **{name: LEFT_OUT[name] for name in left_out})
 
     def cannot(self, action: str) -> InputError:
         """The error to raise for something that this backend does not do.

@@ -11,7 +11,7 @@ from functools import cache, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
-from nbkit.core import interrupts, progress
+from nbkit.core import interrupts, machine, progress
 from nbkit.core.config import GenerationConfig, ModelConfig
 from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.identity import ModelInfo
@@ -21,6 +21,9 @@ from nbkit.core.schemas.enums import has_enums
 from nbkit.core.templates.chat_template import template_text
 from nbkit.core.thinking import detect_format
 from nbkit.core.tokens import StopReason
+from nbkit.decoding.beam_job import BeamJob
+from nbkit.decoding.beam_search import BeamSearch
+from nbkit.decoding.beam_sequences import BeamSequence
 from nbkit.decoding.captures import Anatomy, Capture, Reduce
 from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_choices
 from nbkit.decoding.context import Context, adapters_of
@@ -93,7 +96,7 @@ class EngineRunner(Runner):
         keeps = config.n_seq_max or 1
         self._owner = Owner(lambda: Scheduler(open_engine(), reuse=reuse, keeps=keeps), Scheduler.step)
         self._load_time_s: float | None = time.perf_counter() - started
-        self._reuse = reuse
+        self._reuse, self._checks_memory = reuse, config.check_memory
         self._adapted: dict[object, set[str]] = {}  # for each open variant, its adapters' digests
         try:
             self._describe(self._owner.call(lambda scheduler: scheduler.engine), template, declared or {})
@@ -104,7 +107,7 @@ class EngineRunner(Runner):
     def _describe(self, engine: Engine, template: str | None, declared: Mapping[str, Any]) -> None:
         self.info, self.weight_bytes = engine.info, engine.weight_bytes
         self._n_ctx, self._max_prompt, self._pool = engine.n_ctx, engine.max_prompt, engine.pool
-        self.chunk = engine.chunk
+        self.chunk, self._n_sequences = engine.chunk, engine.n_sequences
         self.growth_bytes: int = getattr(engine, "growth_bytes", 0)
         """A full context's KV cache, if that is allocated only as it fills."""
         self._template, self._declared = template, {**getattr(engine.vocabulary, "declared", {}), **declared}
@@ -144,9 +147,9 @@ class EngineRunner(Runner):
     def start_generating(self, prompt: Prompt, config: GenerationConfig) -> GenerationJob:
         encoded = self._encoded(prompt, config := self._with_detail(prompt, config))
         sequence = self._generating(prompt, encoded, config)
-        sequence.given = prompt
+        sequence.given = None if config.beams else prompt  # a tree would let others in before the beams have slots
         self._submit(sequence, encoded.note)
-        return sequence.job
+        return cast(GenerationJob, sequence.job)
 
     def start_samples(self, prompt: Prompt, config: GenerationConfig, seeds: Sequence[int]) -> list[GenerationJob]:
         """A job for each seed. The prompt is encoded and read once."""
@@ -158,14 +161,14 @@ class EngineRunner(Runner):
             for sequence in sequences[:-1]:
                 self._start(sequence.job, lambda _: None)
             self._start(sequences[-1].job, lambda scheduler: scheduler.add_samples(sequences))
-        return [sequence.job for sequence in sequences]
+        return [cast(GenerationJob, sequence.job) for sequence in sequences]
 
     def _encoded(self, prompt: Prompt, config: GenerationConfig) -> EncodedPrompt:
         self.encoder.check_ids(config.stop_ids)
         return self.encoder.encode(prompt, config)
 
-    def _generating(self, prompt: Prompt, encoded: EncodedPrompt, config: GenerationConfig) -> GenerationSequence:
-        job = GenerationJob(self.info, config)
+    def _generating(self, prompt: Prompt, encoded: EncodedPrompt, config: GenerationConfig) -> TokenSequence:
+        job = (BeamJob if config.beams else GenerationJob)(self.info, config)
         job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         job.reply_format = encoded.format
@@ -177,7 +180,8 @@ class EngineRunner(Runner):
     ) -> GenerationJob:
         """With no `token`, the job only fetches the logits at that position, into its `rows`."""
         kept, forced = self._kept(parent, at), [] if token is None else self._forced_ids(token)
-        job = GenerationJob(self.info, derive(config, max_tokens=max(config.max_tokens, at + len(forced))))
+        kind = BeamJob if config.beams and forced else GenerationJob
+        job = kind(self.info, derive(config, max_tokens=max(config.max_tokens, at + len(forced))))
         job.prompt, job.prompt_ids, ids = parent.prompt, parent.prompt_ids, self.prompt_of(parent)
         job.images, job.audio = parent.images, parent.audio
         require_room(len(ids) + at + max(0, len(forced) - 1), self._n_ctx)
@@ -354,7 +358,7 @@ class EngineRunner(Runner):
 
     def _sequence(
         self, job: GenerationJob, ids: list[int], kept: list[Step], forced: list[int] | None, *, continuations: bool
-    ) -> GenerationSequence:
+    ) -> TokenSequence:
         """With `None` for `forced`, it only fetches the logits after the kept tokens."""
         config = job.config
         rules = Rules(
@@ -366,6 +370,9 @@ class EngineRunner(Runner):
         shared = job, ids, self.model, rules
         if forced is None:
             return NextLogitsSequence(*shared, kept, [])
+        if isinstance(job, BeamJob):
+            self._require_memory_for_beams(config, len(ids))
+            return BeamSequence(BeamSearch(job, ids, self.model, rules, kept, forced))
         if config.schema and has_enums(config.schema):
             return self._drafting(FieldSequence(*shared, kept, forced, encoder=self.encoder), rules)
         if not config.choices:
@@ -383,6 +390,19 @@ class EngineRunner(Runner):
             raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
         thinking = kept[:split], given[len(kept) : split]
         return ChoiceSequence(*shared, *thinking, choices=choices, allowed=allowed, continuations=continuations)
+
+    def _require_memory_for_beams(self, config: GenerationConfig, prompt_tokens: int) -> None:
+        """Loading allowed for the pool. Where each beam has a cache that grows, they may need more."""
+        length = min(prompt_tokens + config.max_tokens, self._n_ctx)
+        tokens = min(config.beams or 1, self._n_sequences) * length
+        if self._checks_memory and tokens > self._pool and not (self.info.device or "").startswith("cuda"):
+            token_bytes = self.growth_bytes // self._n_ctx
+            needed, free = tokens * token_bytes, machine.available_memory() + self.cache_use()[0] * token_bytes
+            if needed > free:
+                raise InputError(
+                    f"{config.beams} beams of up to {length:,} tokens need {machine.size_text(needed)} of KV cache, "
+                    f"and {machine.size_text(free)} is free. Use fewer beams, a lower max_tokens or a shorter prompt."
+                )
 
     def _drafting(self, sequence: GenerationSequence, rules: Rules) -> GenerationSequence:
         if self.draft:

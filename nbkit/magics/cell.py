@@ -13,6 +13,7 @@ from nbkit.core.config import DRAW_OPTIONS, GenerationConfig, with_temperature
 from nbkit.core.errors import EngineError, InputError, NbkitError
 from nbkit.core.filled import joined
 from nbkit.core.options import build, derive
+from nbkit.decoding.beam_job import BeamJob
 from nbkit.decoding.jobs import GenerationJob, Job
 from nbkit.magics.arguments import Command
 from nbkit.magics.settings import CONFIGURABLE, NbkitMagics
@@ -22,7 +23,7 @@ from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.models.loading import default_model
 from nbkit.views.live import FRAME_S, LiveOutput
-from nbkit.views.markup import View
+from nbkit.views.markup import View, counted
 from nbkit.views.pictures import gallery
 from nbkit.views.scales import Scale
 from nbkit.views.streaming import StreamingView, progress_view
@@ -158,10 +159,7 @@ class Cell:
             pictures = gallery(job.images if isinstance(job, GenerationJob) else [])
             view = StreamingView(job.model, scale, self.hints, pictures)
             while not job.wait(_CPU_FRAME_S if job.model.device == "cpu" else FRAME_S):
-                streaming = isinstance(job, GenerationJob) and job.tokens
-                doing = "scoring the fields’ options" if job.ending else "generating"
-                frame = view.of(job.tokens, doing) if streaming else progress_view(job.progress(), self.hints, pictures)
-                self.output.update(frame)
+                self.output.update(_answer_so_far(job, view) or progress_view(job.progress(), self.hints, pictures))
         finally:
             with interrupts.held():
                 job.cancel()
@@ -179,6 +177,15 @@ class Cell:
         self.output.finish(view)
         if chart:
             display(chart)
+
+
+def _answer_so_far(job: Job, view: StreamingView) -> View | None:
+    if isinstance(job, BeamJob) and job.count:
+        settled, tentative = job.leading()
+        return view.of(settled, f"searching with {counted(job.config.beams or 1, 'beam')}", tentative)
+    if isinstance(job, GenerationJob) and job.tokens:
+        return view.of(job.tokens, "scoring the fields’ options" if job.ending else "generating")
+    return None
 
 
 def with_images(images: list[Any], prompt: Any, reader: PartReader) -> list[Any]:

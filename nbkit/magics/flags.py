@@ -68,6 +68,11 @@ _SYNTAX: dict[str, dict[str, Any]] = {
         "help": "Think first, even before a constraint. An effort may follow: `--think low`.",
         "choices": EFFORTS,
     },
+    "early_stopping": {
+        "form": "--early-stopping",
+        "help": "With `--beams`: end once N answers have finished. With `never`, go on while any beam may win.",
+        "choices": ("never",),
+    },
     "choices": {"form": "--choices A B ...", "many": True, "variable": True},
     "tools": {
         "form": "--tools A B ...",

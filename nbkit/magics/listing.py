@@ -44,7 +44,13 @@ def _recommended(model: AnyModel) -> str:
         return ""
     drawing = ("temperature", "top_k", "top_p") if config.temperature else ("temperature",)
     shown = changed_options(config) - {"top_k", "top_p"} | set(drawing)
-    return " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in vars(config).items() if name in shown)
+    shown -= {"temperature"} if "beams" in shown else set()
+    return " ".join(_flag(name, value) for name, value in vars(config).items() if name in shown)
+
+
+def _flag(name: str, value: float | str) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is True else f"{flag} {value if isinstance(value, str) else format(value, 'g')}"
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:

@@ -11,7 +11,7 @@ from IPython.core.magic import Magics, magics_class
 from IPython.display import display
 from traitlets import Bool, Enum, Float, Int, Unicode
 
-from nbkit.core.config import PER_TOKEN_OPTIONS, GenerationConfig, SamplerConfig
+from nbkit.core.config import DRAW_OPTIONS, PER_TOKEN_OPTIONS, GenerationConfig, SamplerConfig
 from nbkit.core.options import Option, options_of
 from nbkit.magics.listing import line_view
 from nbkit.magics.raw_cells import RawCells
@@ -57,6 +57,8 @@ class NbkitMagics(Magics):
             unsuited.add("system")
         if "choices" in options:  # a temperature that was set for prose would draw labels at random
             unsuited.update(PER_TOKEN_OPTIONS, ["temperature"])
+        if "beams" in options:
+            unsuited.update(DRAW_OPTIONS, ["draft"])
         return {name: value for name in names if name not in unsuited and (value := getattr(self, name)) is not None}
 
     def report_left_out(self, model: LLM, names: Collection[str], reason: str) -> None:

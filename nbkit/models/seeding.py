@@ -9,6 +9,7 @@ from itertools import count
 
 from nbkit.core import checks
 from nbkit.core.config import GenerationConfig, changed_options, is_greedy
+from nbkit.core.errors import InputError
 from nbkit.core.options import derive, options_of
 
 MAX_SAMPLES = 1000
@@ -21,6 +22,11 @@ def checked_count(name: str, value: object) -> int:
 
 def for_sampling(config: GenerationConfig, asked: Collection[str] = ()) -> GenerationConfig:
     """Call it before the config is settled. Choices are drawn by their probabilities, where one answer is greedy."""
+    if config.beams:
+        raise InputError(
+            "Beam search finds the same answers every time, so there is nothing to sample. "
+            "Leave out beams; or generate one answer, whose .beams has the best few."
+        )
     given, declared = changed_options(config).union(asked), options_of(GenerationConfig)
     if not config.choices or "temperature" in given:
         return config

@@ -24,7 +24,7 @@ Shares: TypeAlias = dict[str, float | None]
 TOLERANCE = 0.005
 MAX_OPTIONS = 1000
 MAX_PASSES = 256
-_NOT_SCORED = "Options were not scored: this server cannot, it was interrupted, or the file is from an early release."
+_NOT_SCORED = "Options were not scored: this server or beam search cannot, it was interrupted, or the file is old."
 _OVER_THE_LIMIT = (
     f"Options were not scored: the limits are {MAX_OPTIONS:,} options and {MAX_PASSES} more passes of the model."
 )

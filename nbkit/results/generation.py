@@ -21,6 +21,7 @@ from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Message
 from nbkit.core.thinking import ReplyFormat, Split, detect_format, format_after, left_for_another_channel
 from nbkit.core.tokens import StopReason, Token
+from nbkit.results.beams import Beam, Beams
 from nbkit.results.codec import from_json, stored_by, to_json
 from nbkit.results.fields import AnswerFields, Shares
 from nbkit.results.profile import ProfilingData
@@ -89,6 +90,7 @@ class Generation(ScoredText, format="generation", version=4):
     segments: list[Segment] | None = None
     _format: ReplyFormat = field(default_factory=ReplyFormat)
     _shares: dict[int, Shares] | None = None
+    _beams: tuple[Beam, ...] | None = None
     _messages: list[Message] | None = field(default=None, compare=False)
 
     @property
@@ -204,6 +206,21 @@ class Generation(ScoredText, format="generation", version=4):
         return found.to_frame() if (found := fields_of(self)) else None
 
     @property
+    def beams(self) -> Beams | None:
+        """Under `beams`, the best answers that the search found, with their scores. This one is the first.
+
+        It is `None` without `beams`.
+
+        Examples:
+            >>> gen = llm.generate("One, two, three,", raw=True, max_tokens=3, beams=4)
+            >>> len(gen.beams), gen.beams[0].text
+            (4, ' four, five')
+        """
+        if self._beams is None:
+            return None
+        return Beams(found=self._beams, prompt=self.prompt, config=self.config, model=self.model, profile=self.profile)
+
+    @property
     def confidence(self) -> float | None:
         """The geometric mean of the probabilities of the answer's tokens. A thought does not count.
 
@@ -294,6 +311,7 @@ def generation_to_json(gen: Generation) -> dict[str, Any]:
         "reply_format": to_json(reply_format(gen), ReplyFormat),
         "images": list(map(image_to_json, gen.images)),
         "option_shares": to_json(gen._shares, dict[int, Shares] | None),  # noqa: SLF001
+        "beams": to_json(gen.beams, tuple[Beam, ...] | None),
         **{name: to_json(getattr(gen, name), kind) for name, kind in _AS_DECLARED.items()},
     }
 
@@ -310,6 +328,7 @@ def generation_from_json(data: Mapping[str, Any]) -> Generation:
         images=images,
         _messages=messages_from_json(data.get("messages"), {"image": images, "audio": fields["audio"]}),
         _shares=from_json(data.get("option_shares"), dict[int, Shares] | None) or None,
+        _beams=from_json(data.get("beams"), tuple[Beam, ...] | None),
     )
 
 

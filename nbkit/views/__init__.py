@@ -8,6 +8,7 @@ from nbkit.views import (  # noqa: F401
     activations,
     attention,
     attribution,
+    beams,
     benchmark,
     comparison,
     confusion,

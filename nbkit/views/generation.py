@@ -10,6 +10,7 @@ from nbkit.results.display import view_of
 from nbkit.results.generation import Generation, thought_length
 from nbkit.views import formats, heatmap, markup
 from nbkit.views.audio import player
+from nbkit.views.beams import beams_section
 from nbkit.views.fields import json_view
 from nbkit.views.markup import BLUE, GREY, RULE, View, counted, visible
 from nbkit.views.pictures import beside, gallery
@@ -70,10 +71,13 @@ def generation_view(
         rows = [(choice, p, BLUE if choice == generation.answer else GREY, f"{p:.1%}") for choice, p in ranked]
         body += bar_table(rows, _MOST_CHOICES, "margin-top:8px")
         plain += "\n\n" + "\n".join(f"{share:6.1%}  {choice}" for choice, share in probs.items())
+    if (beams := generation.beams) and len(beams) > 1:
+        others = beams_section(beams, scale if form == "heatmap" else None)
+        body, plain = body + others.html, f"{plain}\n\n{others.text}"
     # The detail stays "auto" only where a server decides it.
     detail = "the backend’s own" if generation.config.detail == "auto" else generation.config.detail
     facts = [
-        seed_fact(generation.config),
+        counted(generation.config.beams, "beam") if generation.config.beams else seed_fact(generation.config),
         generation.images and f"{counted(len(generation.images), 'image')} at {detail} detail",
         counted(len(generation.segments), "segment") if generation.segments else None,
         profile.generated_tokens is not None and counted(max(profile.generated_tokens, len(tokens)), "token"),

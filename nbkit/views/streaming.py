@@ -40,16 +40,20 @@ class StreamingView:
         self._model, self._scale, self._hints, self._pictures = model, scale, markup.notes(hints), pictures
         self._spans: dict[int, str] = {}
 
-    def of(self, tokens: Sequence[Token], doing: str = "generating") -> View:
+    def of(self, settled: Sequence[Token], doing: str = "generating", tentative: Sequence[Token] = ()) -> View:
+        """`tentative` tokens follow in grey: a beam search may yet take them back."""
+        tokens = [*settled, *tentative] if tentative else settled
         end = len(tokens)
-        start = max(0, end - _TAIL + _TAIL_STEP - 1) // _TAIL_STEP * _TAIL_STEP
-        self._spans = {index: self._spans.get(index) or self._span(tokens[index]) for index in range(start, end)}
+        start, sure = max(0, end - _TAIL + _TAIL_STEP - 1) // _TAIL_STEP * _TAIL_STEP, end - len(tentative)
+        self._spans = {index: self._spans.get(index) or self._span(tokens[index]) for index in range(start, sure)}
         times = [token.time_s for token in tokens[start:end] if token.time_s is not None]
         elapsed = times[-1] - times[0] if times else 0
         facts = [counted(end, "token"), elapsed > 0 and markup.speed((len(times) - 1) / elapsed), f"{doing}…"]
         line = footer_line(self._model, facts)
         earlier = markup.notes([f"{start:,} earlier tokens will be shown when the answer ends"] if start else [])
-        body = block("".join(self._spans.values()) + _CURSOR, heatmap.TEXT)
+        unsure = "".join(token.text for token in tokens[max(start, sure) : end])
+        grey = unsure and f"<span style='opacity:.55'>{escape(unsure)}</span>"
+        body = block("".join(self._spans.values()) + grey + _CURSOR, heatmap.TEXT)
         text = "".join(token.text for token in tokens[start:end])
         html = markup.card(self._hints, earlier, beside(self._pictures, body), footer(line))
         return View(html, visible(f"{text}\n\n{line}"))

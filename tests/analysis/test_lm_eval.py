@@ -153,6 +153,11 @@ def test_a_variant(llm, folder, tmp_path):
     assert_same_pairs(nbkit.as_lm_eval(llm), own(folder))
 
 
+def test_beam_search(llm, folder):
+    requests = [(LONG[:n], {"max_gen_toks": 6, "num_beams": 3, "length_penalty": 0.5}) for n in (9, 50)]
+    assert asked(nbkit.as_lm_eval(llm), "generate_until", requests) == asked(own(folder), "generate_until", requests)
+
+
 def test_sampling_follows_the_harnesss_seed(llm):
     def samples(seed):
         random.seed(seed)
@@ -245,7 +250,7 @@ def test_what_the_harnesss_own_model_cannot_score(llm):
         ({}, "loglikelihood", ("one", ""), "nothing to score after 'one'"),
         ({"max_length": 8}, "loglikelihood", ("one", LONG), "max_length is 8"),
         ({"max_length": 200}, "generate_until", ("one", {}), "Lower max_gen_toks"),
-        ({}, "generate_until", ("one", {"num_beams": 4}), 'gen_kwargs={"num_beams": None}'),
+        ({}, "generate_until", ("one", {"num_beam_groups": 4}), 'gen_kwargs={"num_beam_groups": None}'),
     ],
 )
 def test_errors(llm, options, kind, request_, message):

@@ -72,6 +72,12 @@ def test_images_between_texts(vlm, small):
     assert "low detail" in generation.heatmap().text
 
 
+def test_beam_search_after_an_image(vlm, small):
+    inputs = seeing.inputs_for(small[2], [RED, "What?"], **UNTILED)
+    wanted = small[1].generate(**inputs, num_beams=3, num_return_sequences=3, max_new_tokens=4)[:, -4:]
+    assert list(map(ids_of, vlm.generate([RED, "What?"], beams=3, max_tokens=4).beams)) == wanted.tolist()
+
+
 def test_high_detail_is_the_processors_own_tiling(small):
     strip = RED.resize((512, 100))
     with nbkit.load(small[0]) as vlm:

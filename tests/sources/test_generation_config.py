@@ -97,6 +97,9 @@ def test_a_gguf_file_has_its_own(tiny_folder, tiny_gguf, tmp_path, monkeypatch):
         ({"do_sample": False, "temperature": 0.7}, SamplerConfig(temperature=0, top_k=0, top_p=1)),
         ({"repetition_penalty": 1.2}, SamplerConfig(temperature=0, top_k=0, top_p=1, repetition_penalty=1.2)),
         ({"top_p": 0.9, "top_k": -1}, SamplerConfig(temperature=1, top_k=0, top_p=0.9)),
+        ({"num_beams": 4, "top_k": 5}, nbkit.GenerationConfig(temperature=0, top_k=0, top_p=1, beams=4)),
+        ({"num_beams": 4, "do_sample": True}, SamplerConfig(temperature=1, top_k=0, top_p=1)),
+        ({"num_beams": 1, "length_penalty": 2}, None),
     ],
 )
 def test_what_is_recommended(declared, config):

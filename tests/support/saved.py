@@ -82,6 +82,8 @@ def results():
         "choices": gallery.unsure().generate("x", choices=["a", "b"], **_BRIEF),
         "fields": gallery.unsure().generate("x", schema={"type": "boolean"}, **_BRIEF),
         "calls": _calling(),
+        "searched": (searched := llm.generate("x", beams=2, max_tokens=2, **_BRIEF)),
+        "beams": searched.beams,
         "scores": llm.score("ab", prompt="c", top_logprobs=1),
         "profile": answer.profile,
         "comparison": nbkit.compare({"a": llm, "b": gallery.unsure()}, prompt="x", max_tokens=1),

@@ -24,7 +24,7 @@ from nbkit.models.client import LLMClient
 from nbkit.models.window import job_window
 from nbkit.results.generation import Generation, reply_format
 
-_IDLE = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "skip_special_tokens": True}
+_IDLE = {"num_return_sequences": 1, "use_cache": True, "skip_special_tokens": True}
 _USUAL_TOP_K = 50  # transformers' default
 
 
@@ -39,6 +39,8 @@ def config_of(client: LLMClient, gen_kwargs: dict[str, Any], more: dict[str, Any
     }
     if "min_new_tokens" in given:
         options["min_tokens"] = given.pop("min_new_tokens")
+    if (beams := given.pop("num_beams", None)) is not None or samples:
+        options["beams"] = None if beams == 1 else beams
     if given.get("top_k") == -1:  # vLLM's word for off
         given["top_k"] = 0
     given = {name: value for name, value in given.items() if value is not None and (name, value) not in _IDLE.items()}

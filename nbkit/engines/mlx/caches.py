@@ -1,4 +1,4 @@
-"""KV caches for captures and sweeps."""
+"""KV caches for captures, sweeps and beams."""
 
 from __future__ import annotations
 
@@ -29,6 +29,13 @@ def repeated(cache: Any, count: int) -> Any:
         for each in (cache.keys, cache.values)
     )
     return batch
+
+
+def copy_row(layers: Sequence[Any], source: int, target: int, start: int) -> None:
+    """Make one sequence of a batch the same as another, from which it differs only past `start`."""
+    for layer in layers:
+        for states in (layer.keys, layer.values):
+            states[target, :, start:] = mx.contiguous(states[source, :, start:])
 
 
 def _unrotated(cache: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
@@ -21,7 +22,7 @@ from nbkit.decoding.engine import Feed, Vocabulary
 from nbkit.decoding.multimodal import MediaProcessor, SequencePositions, Tile, tile_at
 from nbkit.engines.mlx.adapters import Adapters
 from nbkit.engines.mlx.blocks import Blocks, Tap, edit_tap
-from nbkit.engines.mlx.caches import in_order
+from nbkit.engines.mlx.caches import copy_row, in_order
 from nbkit.engines.mlx.captures import Captured
 from nbkit.engines.mlx.config import uses_mlx_vlm
 from nbkit.engines.mlx.models import TextModel, VisionModel, uses_gpu
@@ -48,6 +49,7 @@ class MlxEngine:
         width = 4 if dtype == "float32" else 2
         token_bytes = weights.cache_values_per_token(text) * width
         self.n_sequences, self.pool = sequence_limits(config, self.n_ctx, token_bytes)
+        self.growth_bytes = self.n_ctx * token_bytes
         self.chunk = config.n_batch or (GPU_CHUNK if self._on_gpu else CPU_CHUNK)
         if config.check_memory:
             size = weights.weight_bytes(folder) if bits else weights.parameter_count(folder) * width
@@ -104,6 +106,17 @@ class MlxEngine:
         for own, other in zip(self._caches[target], self._caches[source], strict=True):
             own.update_and_fetch(other.keys[..., : other.offset, :], other.values[..., : other.offset, :])
         self._positions.keep(target, self._positions.length(source), source)
+        return True
+
+    def fork(self, source: int, target: int, shared: int) -> bool:
+        length = self._positions.length(source)
+        members, layers = next((each for each in self._batches.values() if source in each[0]), ([], []))
+        if target in members and self._positions.length(target) == length:
+            copy_row(layers, members.index(source), members.index(target), shared)
+        else:
+            self._leave_batch(source, target)
+            self._caches[target] = copy.deepcopy(self._caches[source])  # an array's data is shared until it changes
+        self._positions.keep(target, length, source)
         return True
 
     def rewind(self, sequence: int, keep: int) -> int:

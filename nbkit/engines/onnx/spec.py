@@ -18,7 +18,7 @@ from nbkit.engines.settings import wanted_quant
 from nbkit.engines.spec import GENERATE_OPTIONS, EngineSpec, Opener
 from nbkit.sources import conversions, weights
 from nbkit.sources.config_override import restated
-from nbkit.sources.generation_config import declared_in
+from nbkit.sources.generation_config import declared_in, with_genai_search
 from nbkit.sources.required_files import GENAI_CONFIG
 from nbkit.sources.source import Source
 
@@ -38,7 +38,8 @@ def _generate(source: Source, config: ModelConfig) -> Runner:
 
         return OnnxEngine(source, folder, precision, end_ids, config)
 
-    return EngineRunner(open_engine, config, declared=declared_in(ready or source.folder))
+    search = weights.read_settings(ready / GENAI_CONFIG).get("search") if ready else None
+    return EngineRunner(open_engine, config, declared=with_genai_search(declared_in(ready or source.folder), search))
 
 
 def converted(source: Source, config: ModelConfig) -> Path:

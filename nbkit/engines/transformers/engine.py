@@ -125,6 +125,16 @@ class TransformersEngine:
         self._positions.keep(target, length, source)
         return True
 
+    def fork(self, source: int, target: int, shared: int) -> bool:
+        length = self._positions.length(source)
+        batch = next((each for each in self._batches.values() if {source, target} <= set(each.sequences)), None)
+        if batch is None or self._positions.length(target) != length:
+            return False
+        with torch.inference_mode():
+            batch.copy_row(source, target, shared)
+        self._positions.keep(target, length, source)
+        return True
+
     def rewind(self, sequence: int, keep: int) -> int:
         self._leave_batch(sequence)
         cache, length = self._caches.pop(sequence, None), self._positions.length(sequence)

@@ -124,6 +124,14 @@ class BatchedCache:
         places = torch.arange(self.cache.get_seq_length() + 1, device=device)
         return (places >= torch.tensor(self._padding, device=device)[:, None]).long()
 
+    def copy_row(self, source: int, target: int, shared: int) -> None:
+        """Make one sequence the same as another that is as long. Their first `shared` tokens are the same already."""
+        origin, row = self.sequences.index(source), self.sequences.index(target)
+        start = self._padding[row] + shared
+        for layer in self.cache.layers:
+            for states in () if _is_placeholder(layer) else (layer.keys, layer.values):
+                states[row, :, start:] = states[origin, :, start:]
+
     def split(self) -> None:
         for index, joined in enumerate(self.cache.layers):
             if _is_placeholder(joined):
