@@ -30,6 +30,7 @@ _PROVIDERS = {name.lower(): name for name in ("cuda", "dml", "webgpu", "QNN", "O
 _PLAIN_SEARCH = {
     "batch_size": 1,
     "num_beams": 1,
+    "num_return_sequences": 1,
     "do_sample": False,
     "min_length": 0,
     "repetition_penalty": 1.0,
