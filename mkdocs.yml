@@ -60,6 +60,7 @@ nav:
       - See why a model answered so:
           - attribution.md
           - samples.md
+          - beams.md
           - exploring.md
           - inside.md
           - comparing.md
