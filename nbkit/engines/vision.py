@@ -31,6 +31,7 @@ class VisionOutput(NamedTuple):
     results: list[CVResult]
     rotation: int = 0
     """The degrees by which the text on a page is turned anticlockwise."""
+    notes: tuple[str, ...] = ()
 
 
 class VisionEngine(Protocol):

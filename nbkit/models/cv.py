@@ -58,14 +58,14 @@ class CVModel(Model[Client[VisionRunner]]):
         runner, asked = self._client.runner(), build(InferOptions, None, options)
         asked.require_fit(self.task)
         request = asked.request(self.task, open_image(image, max_pixels=self._client.max_pixels))
-        (results, rotation), profile = runner.infer(request)
+        (results, rotation, notes), profile = runner.infer(request)
         return CVResults(
             _found=tuple(results),
             task=self.task,
             image=request.image,
             model=self.info,
             profile=profile,
-            notes=() if results else (_nothing_found(request.threshold),),
+            notes=notes if results else (_nothing_found(request.threshold),),
             rotation=rotation,
             _source=file_of(image),
         )

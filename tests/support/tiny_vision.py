@@ -25,16 +25,21 @@ def _detr(kind):
     return kind(config), hf.DetrImageProcessorPil(size=_SHORT_SIDE)
 
 
-def _mask2former():
+def _mask2former(**settings):
     sizes = dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim"], 32)
-    config = hf.Mask2FormerConfig(backbone_config=_backbone(), dim_feedforward=32, **sizes, **_LAYERS)
+    config = hf.Mask2FormerConfig(backbone_config=_backbone(), dim_feedforward=32, **sizes, **_LAYERS | settings)
     return hf.Mask2FormerForUniversalSegmentation(config), hf.Mask2FormerImageProcessorPil(size=_SQUARE)
 
 
-def _segformer():
+def _segformer(**settings):
     sizes = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 16}
-    config = hf.SegformerConfig(**sizes, **LABELS)
+    config = hf.SegformerConfig(**sizes, **LABELS | settings)
     return hf.SegformerForSemanticSegmentation(config), hf.SegformerImageProcessorPil(size=_SQUARE)
+
+
+def _eomt(**processing):
+    config = hf.EomtConfig(**_VIT | {"num_hidden_layers": 2}, num_blocks=1, num_queries=3, **LABELS)
+    return hf.EomtForUniversalSegmentation(config), hf.EomtImageProcessorPil(**processing)
 
 
 def _clip():
@@ -56,15 +61,20 @@ _MAKERS = {
     "detr-panoptic": lambda: _detr(hf.DetrForSegmentation),
     "mask2former": _mask2former,
     "segformer": _segformer,
+    "eomt": _eomt,
     "clip": _clip,
     "vit": _vit,
 }
 
 
+def untrained(family, **settings):
+    return _MAKERS[family](**settings)
+
+
 def made(family, **settings):
     """Its weights are wider than those that training starts from, with which every pixel would look alike."""
     torch.manual_seed(5)  # with which each family finds several segments
-    model, processor = _MAKERS[family](**settings)
+    model, processor = untrained(family, **settings)
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
             torch.nn.init.normal_(weight, std=3 if "quer" in name and "proj" not in name else weight[0].numel() ** -0.5)

@@ -18,14 +18,20 @@ WORKING_PIXELS = 1024 * 1024
 """Post-processing holds a float for each class and pixel, so a larger image's masks are made at this size."""
 # The first two are the defaults of transformers' pipeline. Binary maps let instances overlap.
 _SETTINGS = {"mask_threshold": 0.5, "overlap_mask_area_threshold": 0.5, "return_binary_maps": True}
+CLASS_LOGITS, MASK_LOGITS = ("logits", "class_queries_logits"), ("pred_masks", "masks_queries_logits")
+_NOTED_OVERFLOW = 0.2  # of the image
 
 
-def segmentations(processor: Any) -> list[str]:
-    return [kind for kind in SEGMENTATIONS if hasattr(processor, f"post_process_{kind}_segmentation")]
+def kinds(processor: Any) -> list[str]:
+    """EoMT's processor tiles an image or pads it. It joins tiles only for semantic masks, and unpads only others."""
+    offered = [kind for kind in SEGMENTATIONS if hasattr(processor, f"post_process_{kind}_segmentation")]
+    if hasattr(processor, "do_split_image") and (processor.do_split_image or processor.do_pad):
+        return [kind for kind in offered if (kind == "semantic") == bool(processor.do_split_image)]
+    return offered
 
 
-def segmentation_kind(processor: Any, request: VisionRequest) -> str:
-    offered = segmentations(processor)
+def chosen_kind(processor: Any, request: VisionRequest) -> str:
+    offered = kinds(processor)
     if (kind := request.segmentation or offered[0]) not in offered:
         raise InputError(f"This model has no {kind} segmentation. Use {' or '.join(offered)}.")
     if kind == "semantic" and request.threshold_given:
@@ -33,16 +39,54 @@ def segmentation_kind(processor: Any, request: VisionRequest) -> str:
     return kind
 
 
+def whole_image(processor: Any, image: Image.Image) -> Any:
+    """The model's inputs. Masks are stretched over the whole image, so where a processor would crop, it resizes."""
+    uncropped = {}
+    if getattr(processor, "do_center_crop", False):
+        size = {side: processor.crop_size[side] for side in ("height", "width")}
+        uncropped = {"do_center_crop": False, "do_resize": True, "size": size}
+    if getattr(processor, "do_split_image", False):  # the tiles' places are worked out again from the masks' size
+        image = image.resize(_working_size(image.size), Image.Resampling.LANCZOS)
+    return processor(images=[image], return_tensors="pt", **uncropped)
+
+
+def cut_padding(outputs: Any, inputs: Any) -> None:
+    """A processor's `pad_size` adds to the right and below, which its post-processing takes for part of the image."""
+    if (real := inputs.get("pixel_mask")) is None:
+        return
+    down, across = (float(edge.float().mean()) for edge in (real[0, :, 0], real[0, 0]))
+    for name in outputs.keys() & MASK_LOGITS:
+        height, width = outputs[name].shape[-2:]
+        outputs[name] = outputs[name][..., : max(1, round(height * down)), : max(1, round(width * across))]
+
+
+def overflow_notes(processor: Any, outputs: Any, kind: str, threshold: float) -> tuple[str, ...]:
+    """DETR's and MaskFormer's post-processing gives each pixel to the likeliest segment, however unlikely that is."""
+    keeps_own_masks = "return_binary_maps" in _parameters(processor, "instance")
+    shares_out = "label_ids_to_fuse" in _parameters(processor, "panoptic")
+    if not shares_out or kind == "semantic" or (kind == "instance" and keeps_own_masks):
+        return ()
+    classes, masks = (outputs[min(outputs.keys() & names)][0] for names in (CLASS_LOGITS, MASK_LOGITS))
+    scores, labels = classes.softmax(-1).max(-1)
+    kept = (scores > threshold) & (labels != classes.shape[-1] - 1)  # the last class is "no object"
+    if (unclaimed := float((masks[kept] < 0).all(0).float().mean())) < _NOTED_OVERFLOW:
+        return ()
+    cure = "Lower threshold" + (", or use instance segmentation." if keeps_own_masks else ".")
+    return (
+        f"The masks may be too large: the model sees none of these segments in {unclaimed:.0%} of the image, "
+        f"and each pixel there goes to the least unlikely. {cure}",
+    )
+
+
 def segments(
     processor: Any, outputs: Any, kind: str, request: VisionRequest, *, check_memory: bool
 ) -> list[dict[str, Any]]:
     """The fields of each result: the most confident first, or the largest where there is no confidence."""
-    size = request.image.size
-    scale = min(1.0, math.sqrt(WORKING_PIXELS / math.prod(size)))
+    size, working = request.image.size, _working_size(request.image.size)
     process = getattr(processor, f"post_process_{kind}_segmentation")
     settings = {**_SETTINGS, "threshold": request.threshold, "label_ids_to_fuse": set()}
-    settings = {name: settings[name] for name in settings.keys() & inspect.signature(process).parameters}
-    processed = process(outputs, target_sizes=[tuple(round(side * scale) for side in size[::-1])], **settings)[0]
+    settings = {name: settings[name] for name in settings.keys() & _parameters(processor, kind)}
+    processed = process(outputs, target_sizes=[working[::-1]], **settings)[0]
     found = (_classes(processed.numpy()) if kind == "semantic" else _instances(processed))[: request.top_k]
     if check_memory and (needed := len(found) * math.prod(size)) > (free := machine.available_memory()):
         raise InputError(
@@ -50,10 +94,20 @@ def segments(
             "free. Scale it down, or pass top_k."
         )
     for fields in found:
-        if scale < 1:
+        if working != size:
             fields["mask"] = np.asarray(Image.fromarray(fields["mask"]).resize(size, Image.Resampling.NEAREST)) != 0
         fields["bbox"] = _box_around(fields["mask"])
     return found
+
+
+def _parameters(processor: Any, kind: str) -> set[str]:
+    process = getattr(processor, f"post_process_{kind}_segmentation", None)
+    return set(inspect.signature(process).parameters) if process else set()
+
+
+def _working_size(size: tuple[int, int]) -> tuple[int, int]:
+    scale = min(1.0, math.sqrt(WORKING_PIXELS / math.prod(size)))
+    return round(size[0] * scale), round(size[1] * scale)
 
 
 def _classes(labels: Any) -> list[dict[str, Any]]:

@@ -9,8 +9,8 @@ import transformers
 
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import EngineError, InputError, LoadError
+from nbkit.engines.transformers import segmentation
 from nbkit.engines.transformers.loader import LoadedModel, explained, muted, read_config
-from nbkit.engines.transformers.segmentation import segmentation_kind, segmentations, segments
 from nbkit.engines.vision import VisionOutput, VisionRequest, box_within
 from nbkit.results.vision import CVResult
 from nbkit.sources.source import Source
@@ -37,7 +37,7 @@ class TransformersVision:
             loaded.model.pooler = None
         if task == "embed-image" and source.model is not None and not hasattr(loaded.model, "get_image_features"):
             loaded.model = loaded.model.base_model
-        can = {"detect": hasattr(processor, "post_process_object_detection"), "segment": segmentations(processor)}
+        can = {"detect": hasattr(processor, "post_process_object_detection"), "segment": segmentation.kinds(processor)}
         if not can.get(task, True):
             raise LoadError(f"{type(processor).__name__} has no task {task}. Leave out task, or name another model.")
         if task == "classify" and getattr(settings, "problem_type", None) == "regression":
@@ -52,8 +52,10 @@ class TransformersVision:
                 f"The image is {image.width:,} × {image.height:,}, and one side may be at most {MAX_ASPECT} times the "
                 "other. Crop it."
             )
-        tasks = {"classify": self._classify, "detect": self._detect, "segment": self._segment}
+        tasks = {"classify": self._classify, "detect": self._detect}
         with self._loaded.running():
+            if self._task == "segment":
+                return self._segment(self._loaded.model, request)
             return VisionOutput(tasks.get(self._task, self._embed)(self._loaded.model, request))
 
     def _classify(self, model: Any, request: VisionRequest) -> list[CVResult]:
@@ -78,11 +80,17 @@ class TransformersVision:
             for score, index, corners in sorted(rows, reverse=True)[: request.top_k]
         ]
 
-    def _segment(self, model: Any, request: VisionRequest) -> list[CVResult]:
-        kind = segmentation_kind(self._processor, request)
-        outputs = self._outputs(model, request)
-        found = segments(self._processor, outputs, kind, request, check_memory=self._check_memory)
-        return [self._result(**fields) for fields in found]
+    def _segment(self, model: Any, request: VisionRequest) -> VisionOutput:
+        processor = self._processor
+        kind = segmentation.chosen_kind(processor, request)
+        inputs = segmentation.whole_image(processor, request.image)
+        outputs = self._forward(model, inputs)
+        for name in outputs.keys() & {*segmentation.CLASS_LOGITS, *segmentation.MASK_LOGITS}:
+            _finite(outputs[name])
+        segmentation.cut_padding(outputs, inputs)
+        found = segmentation.segments(processor, outputs, kind, request, check_memory=self._check_memory)
+        notes = segmentation.overflow_notes(processor, outputs, kind, request.threshold)
+        return VisionOutput([self._result(**fields) for fields in found], notes=notes)
 
     def _embed(self, model: Any, request: VisionRequest) -> list[CVResult]:
         outputs = self._outputs(getattr(model, "get_image_features", model), request)
@@ -94,8 +102,11 @@ class TransformersVision:
         return [CVResult(embedding=_finite(vector).flatten().numpy().copy())]
 
     def _outputs(self, forward: Any, request: VisionRequest) -> Any:
+        return self._forward(forward, self._processor(images=[request.image], return_tensors="pt"))
+
+    def _forward(self, forward: Any, inputs: Any) -> Any:
         """On the host and in float32, where post-processing loses nothing."""
-        inputs, model = self._processor(images=[request.image], return_tensors="pt"), self._loaded.model
+        model = self._loaded.model
         outputs = forward(**inputs.to(model.dtype).to(model.device), return_dict=True)
         for name, value in list(outputs.items()):
             if isinstance(value, torch.Tensor) and value.is_floating_point():

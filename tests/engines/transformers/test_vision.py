@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ import nbkit
 from nbkit import NbkitError
 from nbkit.core import machine
 from nbkit.engines.transformers import segmentation
-from tests.support import tiny_vision
+from tests.support import drawn_shapes, tiny_vision
 from tests.support.kernel import ROOT
 from tests.support.photos import CAT, COFFEE, sideways
 from tests.support.tiny_vision import assert_as_pipeline, in_memory
@@ -142,6 +143,54 @@ class TestSegmentation:
             cv.infer(CAT, segmentation="panoptic")
         with pytest.raises(NbkitError, match="no threshold"):
             cv.infer(CAT, threshold=0.5)
+
+    def test_a_model_that_reads_tiles_gives_semantic_masks(self, tmp_path):
+        folder = tiny_vision.saved("eomt", tmp_path, do_split_image=True, size={"shortest_edge": 64})
+        expected = transformers.pipeline("image-segmentation", folder)(str(COFFEE), subtask="semantic")
+        cv = nbkit.load(folder)
+        masks = {each["label"]: (np.asarray(each["mask"]) > 0).tobytes() for each in expected}
+        assert {each.label: each.mask.tobytes() for each in cv.infer(COFFEE)} == masks
+        with pytest.raises(NbkitError, match="no panoptic segmentation"):
+            cv.infer(COFFEE, segmentation="panoptic")
+
+    def test_numbers_that_are_not_finite_make_no_mask(self):
+        cv, model, _ = in_memory("segformer")
+        model.decode_head.classifier.bias.data[1] = torch.nan
+        with pytest.raises(NbkitError, match="not finite"):
+            cv.infer(CAT)
+
+
+class TestTrainedSegmentation:
+    """Expected masks are the shapes as they were drawn."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def mask2former(cls):
+        return drawn_shapes.mask2former()
+
+    @pytest.mark.parametrize("size", [(600, 400), (900, 1500)])
+    def test_instances_lie_on_their_shapes(self, mask2former, size):
+        (model, processor), (image, classes) = mask2former, drawn_shapes.scene(1, size)
+        results = nbkit.load(model, tokenizer=processor).infer(sideways(image), segmentation="instance", threshold=0.7)
+        assert (len(results), results.notes) == (3, ())
+        assert min(drawn_shapes.overlaps(results, classes)) > 0.75
+
+    def test_padding_is_not_taken_for_the_image(self, mask2former):
+        (model, processor), (image, classes) = mask2former, drawn_shapes.scene(1, (600, 400))
+        padding = type(processor)(size=dict(processor.size), pad_size={"height": 64, "width": 96})
+        results = nbkit.load(model, tokenizer=padding).infer(image, segmentation="instance", threshold=0.5)
+        assert min(drawn_shapes.overlaps(results, classes)) > 0.7
+
+    def test_panoptic_masks_that_take_in_the_ground_have_a_note(self, mask2former):
+        (model, processor), (image, classes) = mask2former, drawn_shapes.scene(1, (600, 400))
+        results = nbkit.load(model, tokenizer=processor).infer(image)
+        assert sum(each.mask for each in results).all()
+        (share,) = re.findall(r"in (\d+)% of the image.*use instance", *results.notes)
+        assert int(share) / 100 == pytest.approx((classes == 0).mean(), abs=0.05)
+
+    def test_a_processor_that_crops_does_not_shift_the_masks(self):
+        (model, processor), (image, classes) = drawn_shapes.segformer(), drawn_shapes.scene(1, (600, 400))
+        assert min(drawn_shapes.overlaps(nbkit.load(model, tokenizer=processor).infer(image), classes)) > 0.75
 
 
 class TestEmbedding:
