@@ -147,6 +147,20 @@ def test_letters_can_be_weighed_in_the_chat_template(smol, reference, tokenizer)
     assert list(rows[PROBS].iloc[0]) == pytest.approx(letter_probs(reference, tokenizer, prompt, ""), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("opening", "answer", "read"),
+    [("Bot:", "Bot: ", "Bot: "), ("Bot: ", "Bot: ", "Bot: "), ("Bot:", "Bot:", "Bot:"), ("Bot", "Bot\n", "Bot\n")],
+)
+def test_a_letter_stands_where_the_template_writes_an_answer(opening, answer, read):
+    def logits(history, _):
+        return np.eye(257)[ord("B")] * 9 * bytes(history).endswith(read.encode())
+
+    turns = "{% for m in messages %}{{ 'ANSWER' if m.role == 'assistant' }}{{ m.content }}|{% endfor %}"
+    template = turns.replace("ANSWER", answer) + f"{{{{ '{opening}' if add_generation_prompt }}}}"
+    llm = ScriptedEngine(ByteVocabulary(chat_template=template), logits).llm()
+    assert nbkit.evaluate(llm, PLAIN, "{{question}}", raw=False).to_frame().p_B.min() > 0.99
+
+
 @pytest.mark.parametrize("backend", ["transformers", pytest.param("llama_cpp", marks=pytest.mark.heavy)])
 def test_letters_of_several_tokens_are_scored_whole(backend, tiny_folder, tiny_tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbkit.core.config import GenerationConfig
-from nbkit.core.errors import NbkitError
+from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.messages import Prompt
+from nbkit.core.options import derive
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.jobs import ScoringJob
 from nbkit.models.client import LLMClient
@@ -32,8 +34,10 @@ def score_rows(
 ) -> None:
     """An executor for `MapRun`, given each row's letters. Rows overlap, and so share the prefill of their examples."""
 
+    space = _space_before_letter(client, config)
+
     def text(letter: str) -> str:
-        return f" {letter}" if config.raw else letter
+        return space + letter
 
     def start(position: int, prompt: Prompt, logprobs: dict[str, float | None], letter: str) -> None:
         try:
@@ -70,6 +74,17 @@ def score_rows(
                 record(position, failed_row(client, error))
             else:
                 start(position, prompt, {}, letters[position][0])
+
+
+def _space_before_letter(client: LLMClient, config: GenerationConfig) -> str:
+    """With its space, a letter is another token, and the model was trained on only one of the two."""
+    if config.raw:
+        return " "
+    with suppress(InputError):  # each row then fails with it
+        if (encoder := client.runner().encoder) and encoder.has_template:
+            client.prepare_template("Hello", derive(config, think=False))  # finds out whether a thought comes first
+            return encoder.template.space_before_answer(config)
+    return ""
 
 
 def _row(letters: Sequence[str], logprobs: NDArray[np.float64]) -> Row:

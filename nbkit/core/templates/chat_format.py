@@ -117,6 +117,14 @@ class ChatFormat(ABC):
         text = framed.text.removesuffix(known.lead) + known.opening + calls.after_thought
         return replace(framed, text=text, format=replace(known, lead=calls.replaces))
 
+    def space_before_answer(self, config: GenerationConfig) -> str:
+        """What the template writes between the prompt and an answer, such as the space after `Assistant:`."""
+        asked = [{"role": "user", "content": "Hello"}]
+        framed = self.frame(asked, config, _END)
+        turn = self.trial([*asked, {"role": "assistant", "content": _END}], False, framed.variables)
+        space = turn.partition(_END)[0].removeprefix(framed.text)
+        return space if space.isspace() else ""
+
     def _for_reply(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> Framed:
         framed = self._framed(messages, config.think, config)
         if scored is not None and holds_thought(framed.format, scored):
