@@ -14,7 +14,7 @@ from nbkit.views.scales import SCALES, Scale
 
 _ROWS, _FOLDED_ROWS = 16, 8
 _TOKENS, _FOLDED_TOKENS = 80, 32
-_CONTEXT = 4
+_SHORT_START, _CONTEXT = 20, 4
 _UNFINISHED = {
     StopReason.LENGTH: "cut off",
     StopReason.CONTEXT: "cut off",
@@ -42,18 +42,23 @@ def beams_section(beams: Beams, scale: Scale | None) -> View:
 
 def _table(beams: Beams, scale: Scale | None, most_rows: int, most_tokens: int, *, whole_best: bool) -> View:
     shown = beams[:most_rows]
-    forks = [max(_shared(beam, better) for better in shown[:at]) for at, beam in enumerate(shown) if at]
-    cells, lines = [[quiet("score"), quiet("logprob"), ""]], [["score", "logprob", ""]]
-    for beam, fork in zip(shown, [0 if whole_best else min(forks, default=0), *forks], strict=True):
-        start, end = max(0, fork - _CONTEXT), fork + most_tokens
-        before = "…" * (start > 0) + "".join(map(_text, beam.tokens[start:fork]))
+    shared = [[_shared(beam, better) for better in shown[:at]] for at, beam in enumerate(shown)]
+    earliest = 0 if whole_best else min((each[0] for each in shared[1:]), default=0)
+    cells, lines = [["", quiet("score"), quiet("logprob"), ""]], [["", "score", "logprob", ""]]
+    for place, (beam, lengths) in enumerate(zip(shown, shared, strict=True), 1):
+        fork = max(lengths, default=earliest)
+        before, end = "".join(map(_text, beam.tokens[:fork])), fork + most_tokens
+        if fork > _SHORT_START:
+            like = f"as {lengths.index(fork) + 1} " if lengths else ""
+            before = f"{like}…{''.join(map(_text, beam.tokens[fork - _CONTEXT : fork]))}"
         own, ending = beam.tokens[fork:end], _ending(beam, beams[0], end)
         spans = "".join(_span(token, scale) for token in own)
         text = f"<span style='{MONO}'><span style='opacity:.55'>{escape(before)}</span>{spans}</span>{quiet(ending)}"
         numbers = [f"{value:.3f}" if abs(value) < 1000 else f"{value:.3g}" for value in (beam.score, beam.logprob)]
-        cells.append([f"<b>{numbers[0]}</b>", numbers[1], text])
-        lines.append([*numbers, before + "".join(map(_text, own)) + ending])
-    html = markup.table(cells, cell="padding-right:6px;vertical-align:baseline", widths=["60px", "64px", "auto"])
+        cells.append([quiet(str(place)), f"<b>{numbers[0]}</b>", numbers[1], text])
+        lines.append([str(place), *numbers, before + "".join(map(_text, own)) + ending])
+    widths = ["20px", "52px", "56px", "auto"]
+    html = markup.table(cells, cell="padding-right:6px;vertical-align:baseline", widths=widths)
     more = f"and {len(beams) - len(shown)} more, in to_frame()" if len(beams) > len(shown) else ""
     return View(html + (block(more, QUIET) if more else ""), f"{markup.aligned(lines)}\n{more}".rstrip())
 

@@ -265,7 +265,7 @@ def test_the_views_show_each_answer_from_where_it_differs():
     table = {"?": {"<b>": 1}, "<b>": {"x": 0.6, "y": 0.4}, "x": {"$": 1}, "y": {"y": 1}}
     gen = chain(table, ["<b>"]).llm().generate("?", beams=2, max_tokens=200, length_penalty=0)
     assert re.search(
-        r"-0\.511  -0\.511   <b>x\n-0\.916  -0\.916   <b>y{80}  \(and 119 more tokens, cut off\)", str(gen.beams)
+        r"-0\.511  -0\.511   <b>x\n2  -0\.916  -0\.916   <b>y{80}  \(and 119 more tokens, cut off\)", str(gen.beams)
     )
     for result in (gen, gen.beams):
         bundle = result._repr_mimebundle_()
@@ -318,3 +318,9 @@ def test_an_onnx_models_own_search_is_recommended_and_finds_what_its_runtime_doe
         gen = llm.generate(PROMPT, config=llm.recommended, max_tokens=8)
         assert llm.generate(PROMPT, max_tokens=1).beams is None
     assert beams_of(gen)[0] == [generator.get_sequence(at)[len(PROMPT) :].tolist() for at in range(3)]
+
+
+def test_a_long_start_is_shown_by_the_number_of_the_answer_that_has_it():
+    beams = hashing(n_sequences=4).llm().generate("a", beams=2, max_tokens=60).beams
+    fork = next(at for at, (one, other) in enumerate(zip(*(each.text for each in beams), strict=True)) if one != other)
+    assert f"as 1 …{beams[1].text[fork - 4 :]}" in str(beams)

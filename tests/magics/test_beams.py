@@ -26,7 +26,7 @@ def test_a_cell_shows_the_search_and_an_interrupt_keeps_the_best_so_far():
         assert kernel.value("[_gen.config.length_penalty, _gen.config.early_stopping]") == [-0.5, "never"]
         assert kernel.value("_gen.beams[0].text == talk[1]['content']")
         assert "The best 3 answers" in cell.html
-        assert len(re.findall(r"^-\d+\.\d{3} +-\d", cell.text, re.MULTILINE)) == 3
+        assert len(re.findall(r"^\d +-\d+\.\d{3} +-\d", cell.text, re.MULTILINE)) == 3
         cell, _ = kernel.interrupt_when("%%generate llm --beams 3\nHi", is_searching)
         assert "interrupted" in cell.text
         assert kernel.value("[len(_gen.beams), _gen.beams[0].text == _gen.text != '']") == [3, True]
