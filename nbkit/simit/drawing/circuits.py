@@ -71,7 +71,8 @@ def _circuit(spec: dict[str, Any]) -> Image:
     drawing, labels = schemdraw.Drawing(canvas=axes, fontsize=200 / side), []
     for branch in branches:
         name, options = (_SOURCES | _PARTS)[branch.part["kind"]] if branch.part else ("Line", {})
-        element = drawing.add(getattr(schemdraw.elements, name)(**options).endpoints(branch.start, branch.end))
+        element = getattr(schemdraw.elements, name)(**options).endpoints(branch.start, branch.end)
+        drawing.add(element)
         if branch.part:
             box = element.get_bbox(transform=True, includetext=False)
             labels.append(_label(axes, branch, box, wrapped(branch.part["label"], 6)))

@@ -101,7 +101,7 @@ def _molecule(spec: dict[str, Any]) -> Image:
     from rdkit.Chem.Draw import rdMolDraw2D
 
     molecule, drawer = structure(spec), rdMolDraw2D.MolDraw2DCairo(SIDE, SIDE)
-    options = drawer.drawOptions()
+    options: Any = drawer.drawOptions()  # RDKit's stubs give its fields the wrong types
     if molecule.GetNumHeavyAtoms() <= _MOST_SPELT_OUT:
         molecule = Chem.AddHs(molecule)
         for atom in molecule.GetAtoms():
