@@ -11,6 +11,7 @@ from nbkit.engines.registry import backends
 from tests.support import http_stand_ins, real_servers
 from tests.support import reference as expected
 from tests.support.kernel import ROOT
+from tests.support.lemonade import lemonade
 from tests.support.reference import SMOL, logprobs_of
 
 DECLARED = {label: each for entry in backends().values() for label, each in entry.declared().items()}
@@ -81,6 +82,26 @@ class TestOllama(Exact):
     def llm(cls, ollama):
         cls.source = ollama
         return cls().load()
+
+
+class TestLemonade(Declared):
+    label = "openai: Lemonade"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, tmp_path_factory):
+        with lemonade(tmp_path_factory.mktemp("lemonade"), smol=nbkit.convert(SMOL, "llama_cpp", "f32")) as cls.source:
+            yield cls().load()
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def matches_transformers(cls, answer, reference, tokenizer):
+        """It does not show its prompt, so that is made here."""
+        turn = [{"role": "user", "content": cls.prompt}]
+        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+        ids, rows = expected.greedy(reference, prompt, 12)
+        assert answer.text == tokenizer.decode(ids)
+        assert logprobs_of(answer) == pytest.approx(rows.max(-1).values.tolist(), abs=cls.tolerance)
 
 
 class TestAnyOtherServer(Declared):

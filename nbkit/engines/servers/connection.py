@@ -100,6 +100,8 @@ class Connection:
 
     def _event(self, payload: bytes, shape: Shape, url: str) -> Any:
         event = checked(self._parsed(payload, url), dict, url)
+        if isinstance(error := event.get("error"), dict) and type(error.get("status_code")) is int:
+            raise self._refusal(url, error["status_code"], payload)  # Lemonade has answered 200 by then
         if event.get("error") or event.get("object") == "error":
             raise EngineError(f"The server failed ({self._error_text(payload)}). Look at its log.")
         return checked(event, shape, url)

@@ -24,6 +24,8 @@ def served(runner: Runner) -> list[object]:
         with suppress(RefusedError):  # a proxy may not pass it on
             adapters = connection.call(route_url(connection, entry, "lora-adapters"), shape=[dict])
             facts += [[each.get("path"), each["scale"]] for each in adapters if each.get("scale")]
+    elif entry.get("owned_by") == "lemonade":
+        facts += [entry.get(name) for name in ("recipe", "checkpoints", "size")]
     elif isinstance(server, Ollama):
         shape = {"models": [{"name": str, "digest": str}]}
         with suppress(RefusedError):

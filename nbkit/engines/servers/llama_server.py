@@ -34,7 +34,7 @@ _step = partial(listed_step, id_key="id")
 _FORCING_BIAS = 1000.0
 _BLOCK_CHARS = 16_000
 # The order of nbkit's own sampler; llama.cpp's default applies the temperature last.
-_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _LARGEST_VOCABULARY = 2**20
 _DRAFTED = (
     "This llama-server sends no logprobs for the tokens that come from speculative decoding, so those are not tinted. "
@@ -75,7 +75,7 @@ def describe(connection: Connection, model: Mapping[str, Any], *facts: str) -> t
     return props, model.get("meta") or {}
 
 
-def _gbnf(grammar: str) -> str:
+def gbnf(grammar: str) -> str:
     if not is_gbnf(grammar):
         raise InputError("llama-server takes a grammar in GBNF, not in Lark. Rewrite it, or use another backend.")
     return grammar
@@ -136,7 +136,7 @@ class LlamaServer(TokenizingServer):
     fields: ClassVar[Fields] = {
         **LLAMA_CPP,
         "schema": Field("json_schema"),
-        "grammar": Field("grammar", _gbnf),
+        "grammar": Field("grammar", gbnf),
         "choices": Field("grammar", _one_of),
         **dict.fromkeys(("think", "template_args")),
     }
@@ -199,7 +199,7 @@ class LlamaServer(TokenizingServer):
         return int(self._props["default_generation_settings"]["n_ctx"])
 
     def _body(self, config: GenerationConfig) -> dict[str, Any]:
-        return super()._body(config) | {"samplers": _SAMPLERS}
+        return super()._body(config) | {"samplers": SAMPLERS}
 
     def _complete(
         self, ids: Sequence[int] | Mapping[str, Any], count: int, request: Request, reply: Reply

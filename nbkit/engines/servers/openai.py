@@ -10,6 +10,7 @@ from nbkit.core.errors import EngineError
 from nbkit.engines.servers import raw_logprobs
 from nbkit.engines.servers.compatible import CompatibleServer
 from nbkit.engines.servers.connection import Connection, MissingRouteError, RefusedError
+from nbkit.engines.servers.lemonade import Lemonade, runs_llama_cpp
 from nbkit.engines.servers.llama_server import LlamaServer
 from nbkit.engines.servers.mindie import MindIE
 from nbkit.engines.servers.ollama import Ollama
@@ -30,6 +31,8 @@ def open_server(connection: Connection, model: Mapping[str, Any], config: ModelC
 def server_kind(connection: Connection, model: Mapping[str, Any]) -> type[CompatibleServer]:
     if kind := _BY_OWNER.get(str(model.get("owned_by"))):
         return kind
+    if runs_llama_cpp(model):
+        return Lemonade
     if ":" in model["id"]:  # Ollama's names always have a tag
         try:
             connection.call(f"{connection.root}/api/version", shape={"version": str})

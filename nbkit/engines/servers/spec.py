@@ -37,11 +37,12 @@ def _embed(source: Source, config: ModelConfig) -> EmbeddingEngine:
 
 
 def _declared(backend: str) -> dict[str, Capabilities]:
-    from nbkit.engines.servers import compatible, llama_server, mindie, ollama, vllm
+    from nbkit.engines.servers import compatible, lemonade, llama_server, mindie, ollama, vllm
 
     kinds = {
         "openai: llama-server": llama_server.LlamaServer,
         "openai: Ollama": ollama.Ollama,
+        "openai: Lemonade": lemonade.Lemonade,
         "openai: any other": compatible.CompatibleServer,
         "vllm": vllm.Vllm,
         "mindie": mindie.MindIE,
@@ -55,7 +56,7 @@ OPENAI = EngineSpec(
     options=_CLIENT | {"n_seq_max"},
     sources=("url",),
     capabilities=lambda: _declared("openai"),
-    untried="not yet run against Lemonade Server or LM Studio",
+    untried="not yet run against LM Studio",
     generate=Opener(_openai),
     embed=_EMBED,
 )

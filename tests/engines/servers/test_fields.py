@@ -6,6 +6,7 @@ from nbkit import GenerationConfig
 from nbkit.engines.backend import OPTIONS
 from nbkit.engines.servers.compatible import CompatibleServer
 from nbkit.engines.servers.fields import body_of
+from nbkit.engines.servers.lemonade import Lemonade
 from nbkit.engines.servers.llama_server import LlamaServer
 from nbkit.engines.servers.mindie import MindIE
 from nbkit.engines.servers.ollama import Ollama, special_tokens
@@ -21,6 +22,7 @@ FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "an
     [
         (CompatibleServer, FORMAT),
         (LlamaServer, {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "json_schema": SCHEMA}),
+        (Lemonade, {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "json_schema": SCHEMA}),
         (Ollama, {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "format": SCHEMA}),
         (Vllm, {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "structured_outputs": {"json": SCHEMA}}),
         (MindIE, {"top_k": -1, "repetition_penalty": 1, **FORMAT}),
