@@ -17,7 +17,7 @@ from nbkit.core.progress import Progress, report
 from nbkit.engines import converting
 from nbkit.engines.llamacpp.inspection import TOOLS
 from nbkit.processes import child
-from nbkit.sources import conversions, positions, weights
+from nbkit.sources import conversions, positions, quantized, weights
 from nbkit.sources.config_override import restated, with_older_layer_types
 from nbkit.sources.source import Source
 
@@ -30,6 +30,8 @@ QUANTS = [
     *["q3_k_l", "q3_k_m", "q3_k_s", "iq3_m", "iq3_s", "q2_k"],
 ]
 _ALIASES = {"q5_k": "q5_k_m", "q4_k": "q4_k_m", "q3_k": "q3_k_m"}
+# Quantized checkpoints whose weights the converter restores.
+_METHODS = ("bitnet", "bsgemm-moe", "compressed-tensors", "fp8", "gptq", "modelopt", "modelopt_mixed", "mxfp4", "mxfp8")
 _SCRIPT = "convert_hf_to_gguf.py"
 _LORA_SCRIPT = "convert_lora_to_gguf.py"
 _RUNNER = Path(__file__).with_name("run_converter.py")
@@ -42,17 +44,19 @@ def convert(source: Source, quant: str | None) -> Path:
         raise InputError(
             f"llama.cpp cannot make the quant {quant}.{did_you_mean(quant, QUANTS)} Choose from {', '.join(QUANTS)}."
         )
+    if not quantized.is_readable(source, _METHODS):
+        raise quantized.unreadable(source, "llama.cpp's converter")
     if positions.has_own_yarn_gain(weights.text_settings(source.folder)):
         raise LoadError(f"llama.cpp would ignore the attention_factor of {source.name}'s YaRN. Use another backend.")
 
     def make(scratch: Path) -> Path:
         direct = quant in _WRITTEN_BY_CONVERTER
-        converted, quantized = scratch / "converted.gguf", scratch / "quantized.gguf"
+        converted, smaller = scratch / "converted.gguf", scratch / "quantized.gguf"
         _run_converter(source, converted, "GGUF", "--outtype", quant if direct else "auto")
         if direct:
             return converted
-        converting.run(TOOLS, "quantize", [converted, quantized, quant, machine.cpu_count()], f"Quantizing to {quant}")
-        return quantized
+        converting.run(TOOLS, "quantize", [converted, smaller, quant, machine.cpu_count()], f"Quantizing to {quant}")
+        return smaller
 
     return conversions.cached("gguf", f"{conversions.entry_name(source, quant)}.gguf", make)
 

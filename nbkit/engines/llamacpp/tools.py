@@ -91,19 +91,23 @@ def inspect(parent: Parent, path: Path) -> None:
     kind = kinds.get(int(file_type)) if file_type.isdigit() else None
     not_causal = meta(f"{architecture}.attention.causal") == "false" or lib.llama_model_has_encoder(model)
     pools = meta(f"{architecture}.pooling_type") not in ("", "0")
-    types = [name.decode() for name in re.findall(rb"- type +(\w+): +\d+ tensors", b"".join(_logged))]
+    logged = re.findall(rb"- type +(\w+): +(\d+) tensors", b"".join(_logged))
+    types = {name.decode(): int(count) for name, count in logged}
+    quant = kind and kind.split("_", 3)[-1].lower()
+    if quant == "f32":  # as AMD Quark declares every file that it writes
+        quant = max(types.keys() - {"f32", "i32"}, key=lambda name: (types[name], name), default="f32").lower()
     facts = {
-        "tensor_types": types,
+        "tensor_types": list(types),
         "layers": lib.llama_model_n_layer(model),
         "weight_bytes": lib.llama_model_size(model),
         "cache_values": 2 * lib.llama_model_n_layer(model) * lib.llama_model_n_head_kv(model) * width_per_head,
         "trained_context": lib.llama_model_n_ctx_train(model),
-        "quant": kind and kind.split("_", 3)[-1].lower(),
+        "quant": quant,
         "recurrent": lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model),
         "generates": lib.llama_model_has_decoder(model) and not (not_causal or pools),
     }
     parent.send(facts)
-    try_decoding(parent, types, True)
+    try_decoding(parent, list(types), True)
 
 
 def try_decoding(_: Parent, types: Sequence[str], repacked: bool) -> None:

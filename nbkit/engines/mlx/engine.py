@@ -31,7 +31,7 @@ from nbkit.engines.mlx.sweeps import SweepRun
 from nbkit.engines.settings import CPU_CHUNK, GPU_CHUNK, context_length, sequence_limits
 from nbkit.engines.transformers.processor import TransformersProcessor, placeholder_ids
 from nbkit.engines.transformers.tokenizer import TokenizerVocabulary, load_tokenizer
-from nbkit.sources import weights
+from nbkit.sources import quantized, weights
 from nbkit.sources.source import Source
 
 
@@ -85,6 +85,9 @@ class MlxEngine:
             kinds = placeholder_ids(settings)
             self.media_processor = TransformersProcessor(folder, config.trust_remote_code, kinds, self.vocabulary)
         precision = f"{bits}bit" if bits else str(logits.dtype).rpartition(".")[2]
+        if not bits and (stored := quantized.name_of(quantized.stored_quantization(source))):
+            packed = any(hasattr(module, "bits") for module in self._model.module.modules())
+            precision = stored if packed else f"{precision} from {stored}"
         self.info = source.info("mlx", precision, "gpu" if self._on_gpu else "cpu", self.n_ctx)
 
     def feed(self, feeds: Sequence[Feed]) -> list[Sequence[Array]]:

@@ -18,15 +18,26 @@ from nbkit.engines.mlx.config import uses_mlx_vlm, with_older_keys
 from nbkit.engines.runner import Runner
 from nbkit.engines.settings import DTYPES, is_quantized, wanted_quant
 from nbkit.engines.spec import GENERATE_OPTIONS, WEIGHT_OPTIONS, EngineSpec, Opener, on_model_thread
-from nbkit.sources import conversions
+from nbkit.sources import conversions, quantized
 from nbkit.sources.config_override import restated
 from nbkit.sources.generation_config import declared_in
 from nbkit.sources.source import Source
 
 _BITS = {f"{bits}bit": bits for bits in (2, 3, 4, 5, 6, 8)}
+_METHODS = ("awq", "bitnet", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")  # that mlx-lm knows
+
+
+def _reads(source: Source) -> bool:
+    return "quantization" in source.settings() or quantized.is_readable(source, _METHODS)
+
+
+def _require_readable(source: Source) -> None:
+    if not _reads(source):
+        raise quantized.unreadable(source, "MLX")
 
 
 def _generate(source: Source, config: ModelConfig) -> Runner:
+    _require_readable(source)
     quant = wanted_quant(source, config)
     folder = converted(source, config) if is_quantized(quant) else source.folder
 
@@ -45,6 +56,8 @@ def _embed(source: Source, config: ModelConfig) -> Encoder:
     from nbkit.engines.mlx.encoder import MlxEncoder
     from nbkit.engines.mlx.models import ending_streams_on_error
 
+    if "quantization" not in source.settings() and quantized.stored_quantization(source):
+        raise quantized.unreadable(source, "MLX")
     with ending_streams_on_error():
         return MlxEncoder(source, config)
 
@@ -55,13 +68,15 @@ def _is_default(source: Source, task: str, config: ModelConfig) -> bool:
         return "quantization" in source.settings()
     apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
     wants_torch = config.device not in (None, "auto", "gpu", "metal") or config.n_threads or config.n_threads_batch
-    return apple_silicon and task == "generate" and not wants_torch and bool(importlib.util.find_spec("mlx_lm"))
+    suits = apple_silicon and task == "generate" and not wants_torch
+    return suits and bool(importlib.util.find_spec("mlx_lm")) and _reads(source)
 
 
 def converted(source: Source, config: ModelConfig) -> Path:
     quant = wanted_quant(source, config) or "8bit"
     if quant not in (*_BITS, *DTYPES):
         raise InputError(f"MLX has no quant {quant}. Choose from {', '.join([*_BITS, *FLOAT_QUANTS.values()])}.")
+    _require_readable(source)
     settings = source.settings()
     if bits := settings.get("quantization", {}).get("bits"):
         if bits != _BITS.get(quant):

@@ -13,6 +13,7 @@ from nbkit.decoding.engine import Engine
 from nbkit.engines import converting
 from nbkit.engines.engine_runner import IN_PROCESS, EngineRunner
 from nbkit.engines.onnx.families import for_builder
+from nbkit.engines.onnx.quantized import require_buildable
 from nbkit.engines.runner import Runner
 from nbkit.engines.settings import wanted_quant
 from nbkit.engines.spec import GENERATE_OPTIONS, EngineSpec, Opener
@@ -44,6 +45,7 @@ def _generate(source: Source, config: ModelConfig) -> Runner:
 
 def converted(source: Source, config: ModelConfig) -> Path:
     precision, provider = _precision(source, config), _provider(config)
+    require_buildable(source, precision)
 
     def make(scratch: Path) -> Path:
         if missing := [name for name in ("onnx", "onnx_ir") if not importlib.util.find_spec(name)]:

@@ -15,6 +15,7 @@ from transformers import modeling_utils
 
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
+from nbkit.engines.transformers import quantization
 from nbkit.engines.transformers.weight_layout import Halves, expect_halves
 from nbkit.sources import weights
 from nbkit.sources.private_copies import private_copy
@@ -43,6 +44,7 @@ def read_checkpoint(
     paged = as_stored and not config.check_memory and weights.weight_bytes(folder) > machine.available_memory()
     with _without_bars(), _keeping(halves), private_copy(folder, files) if paged else _unmapped(folder) as readable:
         model, report = auto_class.from_pretrained(readable, output_loading_info=True, **options)
+    quantization.require_scales_used(model, report["unexpected_keys"])
     if not paged and not (_HAS_PREAD and all(path.suffix == ".safetensors" for path in files)):
         for tensor in (*model.parameters(), *model.buffers()):
             if tensor.device.type == "cpu":

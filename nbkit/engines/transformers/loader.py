@@ -16,7 +16,7 @@ from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError
 from nbkit.engines.settings import dtype_for
-from nbkit.engines.transformers import devices, quantization
+from nbkit.engines.transformers import devices, quantization, quark
 from nbkit.engines.transformers.checkpoint import read_checkpoint
 from nbkit.engines.transformers.kv_cache import token_bytes
 from nbkit.engines.transformers.weight_layout import Halves, arrange, expected_bytes, stored_halves
@@ -166,8 +166,9 @@ def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n
     dtype = getattr(torch, name) if (name := dtype_for(config)) else default
     if getattr(settings.get_text_config(), "attn_logit_softcapping", None):
         settings._attn_implementation = "eager"  # noqa: SLF001 (the default leaves out the cap)
+    quark.require_loadable(stored := quantization.declared(settings))
     # The other tasks often load a model without its head, and transformers would list the head's weights as unused.
-    with explained(source), nullcontext() if n_ctx else muted():
+    with explained(source), quark.quietly(stored), nullcontext() if n_ctx else muted():
         quantization.prepare(settings, device)
         counted = config.check_memory or device.type == "cuda"
         size = quantization.loaded_bytes(auto_class, source.folder, settings, dtype, device) if counted else 0
@@ -182,11 +183,10 @@ def _load(source: Source, config: ModelConfig, settings: Any, auto_class: Any, n
             machine.require_memory(size, cache, devices.free_memory(placed), smaller)
         elif config.check_memory:
             weights.require_room(size, devices.free_memory(placed))
-        where = (
-            devices.placement(placed, size, cache) if device.type != "cpu" or quantization.declared(settings) else {}
-        )
+        where = devices.placement(placed, size, cache) if device.type != "cpu" or stored else {}
         model, missing = read_checkpoint(auto_class, source.folder, settings, dtype, device, config, where, halves)
     devices.require_placed(model, placed)
+    quark.finish(model)
     if n_ctx and device.type == "cpu" and dtype == torch.float32 and not getattr(model, "is_quantized", False):
         arrange(model, stored_dtype(settings), config.n_threads or devices.default_threads())
     return model, missing

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ import transformers
 from safetensors import safe_open
 
 from nbkit.core.errors import LoadError
+from nbkit.engines.transformers import quark
 from nbkit.sources import weights
+from nbkit.sources.quantized import name_of
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # Libraries whose layers or tensors may be put into a model by hand, which leaves its config as it was.
-_LIBRARIES = ("bitsandbytes", "torchao", "optimum.quanto", "hqq", "torch.ao.nn.quantized")
+_LIBRARIES = ("bitsandbytes", "torchao", "optimum.quanto", "hqq", "quark", "torch.ao.nn.quantized")
+_SCALE = re.compile(r"(.+?)\.(?:weight_scale|weight_scale_inv|scales|weight_quantizer\.scale)")
 
 
 def declared(settings: Any) -> dict[str, Any]:
@@ -31,8 +35,9 @@ def declared(settings: Any) -> dict[str, Any]:
 def precision(model: Any, stored: Mapping[str, Any] | None) -> str:
     """The label in `info.precision`. `stored` is the quantization_config of the checkpoint."""
     dtype = str(model.dtype).removeprefix("torch.")
-    in_memory = declared(model.config) if isinstance(model.config, transformers.PreTrainedConfig) else {}
-    return _name(in_memory) or _name_of_layers(model) or (f"{dtype} from {_name(stored)}" if stored else dtype)
+    is_transformers = isinstance(model.config, transformers.PreTrainedConfig)
+    in_memory = (quark.config_in(model) or declared(model.config)) if is_transformers else {}
+    return name_of(in_memory) or _name_of_layers(model) or (f"{dtype} from {name_of(stored)}" if stored else dtype)
 
 
 def loaded_bytes(auto_class: Any, folder: Path, settings: Any, dtype: torch.dtype, device: torch.device) -> int:
@@ -58,7 +63,21 @@ def prepare(settings: Any, device: torch.device) -> None:
     if device.type != "cuda" and found.get("quant_method") == "fp8":  # transformers checks only that a GPU exists
         settings.quantization_config = {**found, "dequantize": True}
     if _quantizer(settings, device) is None:
-        raise LoadError(f"transformers cannot read weights that are quantized as {_name(found)}. Choose another model.")
+        raise LoadError(
+            f"transformers cannot read weights that are quantized as {name_of(found)}. Choose another model."
+        )
+
+
+def require_scales_used(model: Any, unused: Iterable[str]) -> None:
+    """transformers drops tensors that it has no place for, and takes the quantized numbers for weights."""
+    plain = {name for name, each in model.named_modules() if type(each) in (torch.nn.Linear, torch.nn.Embedding)}
+    for key in sorted(unused):
+        layer = scale[1] if (scale := _SCALE.fullmatch(key)) else ""
+        if plain & {layer, layer.removeprefix(f"{model.base_model_prefix}.")}:
+            raise LoadError(
+                f"These weights are quantized in a way that transformers cannot read: it would leave out {key}. "
+                "Use the backend that they were made for, such as vllm or mlx, or the original model."
+            )
 
 
 def _quantizer(settings: Any, device: torch.device) -> Any:
@@ -69,8 +88,8 @@ def _quantizer(settings: Any, device: torch.device) -> Any:
     except (ImportError, RuntimeError, ValueError) as error:
         reason = " ".join(str(error).split())[:300].rstrip(".")
         raise LoadError(
-            f"This model is quantized as {_name(declared(settings))}, which transformers cannot load here ({reason}). "
-            "Install what it names, or choose another model."
+            f"This model is quantized as {name_of(declared(settings))}, which transformers cannot load here "
+            f"({reason}). Install what it names, or choose another model."
         ) from None
 
 
@@ -90,16 +109,6 @@ def _quantized_bytes(path: Path, dtype: torch.dtype) -> int:
                 if (kind := tensor.get_dtype()) in _FLOATS:
                     size += math.prod(tensor.get_shape()) * (dtype.itemsize - int(kind[-2:]) // 8)
     return size
-
-
-def _name(found: Mapping[str, Any]) -> str | None:
-    if found.get("load_in_4bit"):
-        return f"bitsandbytes {found.get('bnb_4bit_quant_type', 'fp4')}"
-    if found.get("load_in_8bit"):
-        return "bitsandbytes int8"
-    method = found.get("quant_method")
-    parts = [getattr(method, "value", method), f"{found['bits']}bit" if found.get("bits") else None]
-    return " ".join(filter(None, parts)) or ("an unnamed kind" if found else None)
 
 
 def _name_of_layers(model: Any) -> str | None:
