@@ -19,7 +19,7 @@ from nbkit.core.templates.probing import Variables
 from nbkit.core.tokens import Alternative
 from nbkit.decoding.control_tokens import is_bracketed
 from nbkit.decoding.detokenizer import Step
-from nbkit.decoding.prompts import EncodedPrompt, PromptEncoder, require_room
+from nbkit.decoding.prompts import NO_ECHO, EncodedPrompt, PromptEncoder, attachments_of, require_room
 from nbkit.decoding.scoring import ScoringPlan
 from nbkit.engines.backend import Report, Request
 from nbkit.engines.servers import raw_logprobs, vllm_process
@@ -37,7 +37,7 @@ from nbkit.sources.source import Source
 
 _SEPARATOR = "a|nbkit|a"  # not byte tokens at its ends, which a lone byte beside them would garble
 _START_UP_OPTIONS = ("dtype", "quant", "revision", "tensor_parallel_size", "gpu_memory_utilization")
-_SCORED = {"choices": [{"prompt_logprobs": [({str: {"logprob": float, "rank?": int}}, type(None))]}]}
+_PROMPT_LOGPROBS = {"prompt_logprobs": [({str: {"logprob": float, "rank?": int}}, type(None))]}
 
 
 def context_length(connection: Connection, model: Mapping[str, Any]) -> int:
@@ -196,10 +196,13 @@ class Vllm(TokenizingServer):
         return context_length(self.connection, self.entry)
 
     def _stream(self, request: Request, reply: Reply) -> Iterator[Step | Report]:
+        self._require_whole_sounds(request)
+        yield from super()._stream(request, reply)
+
+    def _require_whole_sounds(self, request: Request) -> None:
         for sound in media_in(request.prompt, "audio"):  # vLLM says only in its log that it cut one
             with suppress(RefusedError):  # the request itself then says whether it fits
                 require_counted(self._sound_tokens, len(sound.samples))
-        yield from super()._stream(request, reply)
 
     def _sound_tokens(self, length: int) -> int:
         def count(*sounds: Audio) -> int:
@@ -218,9 +221,7 @@ class Vllm(TokenizingServer):
     def _chat_fields(self, request: Request, reply: Reply) -> dict[str, Any]:
         """For a prompt with media, to which nothing can be added after the server's template."""
         config = request.config
-        texts = [{**each, "content": text_of(each["content"])} for each in request.messages]
-        self.encoder.require_uncut(self.encoder.encode(texts, derive(config, system=None)).text, WITH_MEDIA)
-        framed = self.encoder.template.frame(texts, config)
+        framed = self.encoder.template.frame(self._without_media(request), config)
         if framed.completed or (config.constraint and framed.format.begins == "thought"):
             raise self.cannot("close or wait for a thought after an image or a sound")
         if config.constraint == "tool_choice":
@@ -232,6 +233,11 @@ class Vllm(TokenizingServer):
             "add_generation_prompt": not continued,
             "continue_final_message": continued,
         }
+
+    def _without_media(self, request: Request) -> list[Message]:
+        texts = [{**each, "content": text_of(each["content"])} for each in request.messages]
+        self.encoder.require_uncut(self.encoder.encode(texts, derive(request.config, system=None)).text, WITH_MEDIA)
+        return texts
 
     def _by_id(self, config: GenerationConfig, reply: Reply) -> dict[str, Any]:
         """Tokens are asked for by id, since alternatives that are keyed by their text overwrite each other."""
@@ -256,13 +262,50 @@ class Vllm(TokenizingServer):
             for step, token, top in zip(steps, ids, tops, strict=True)
         ]
 
+    def score(self, request: Request, text: str, echo: bool) -> Iterator[Step | Report]:
+        """Media go only to the chat route, so the text is sent as an unfinished answer."""
+        config = request.config
+        if not attachments_of(request.prompt, config):
+            yield from super().score(request, text, echo)
+            return
+        if echo:
+            raise InputError(NO_ECHO)
+        if config.raw:
+            raise self.cannot("score a text after an image or a sound without its chat template")
+        self._require_whole_sounds(request)
+        texts, template = self._without_media(request), self.encoder.template
+        plan = self.encoder.plan_scoring(text, texts, derive(config, system=None), False)
+        space = "" if is_continued(texts) else template.space_before_answer(config)
+        fields: dict[str, Any] = {"add_generation_prompt": False, "continue_final_message": True}
+        fields["chat_template_kwargs"] = template.frame(texts, config, text).variables
+
+        def sent(messages: list[Message]) -> list[Message]:
+            return openai_messages(_answered(messages, text.removeprefix(space)), "auto")
+
+        if self._vocabulary.tokenize(messages=sent(texts), **fields) != plan.ids:
+            cure = f"Begin it with {space!r}" if not text.startswith(space) else "Use an in-process backend"
+            raise InputError(
+                "After an image or a sound, vLLM reads a text only as its chat template writes an answer, "
+                f"which would change this one. {cure}."
+            )
+        n_top, url = config.top_logprobs, f"{self.connection.api}/chat/completions"
+        body = {"model": self.model, "messages": sent(request.messages), "max_tokens": 1, **fields}
+        reply = self.connection.call(url, {**body, "prompt_logprobs": max(1, n_top)}, request, shape=_PROMPT_LOGPROBS)
+        ids, rows = plan.ids[plan.first :], reply["prompt_logprobs"]
+        yield Report(prompt=plan.prompt, prompt_tokens=len(rows), note=plan.note)
+        for position, step in enumerate(self._scored_steps(ids, rows[-len(ids) :], n_top, url), plan.first):
+            yield plan.place(step, position)
+
     def score_ids(self, plan: ScoringPlan, request: Request) -> Iterator[Step]:
         require_room(len(plan.ids), self.info.n_ctx or 0)  # it insists on generating one token
         n_top = request.config.top_logprobs
         body = {"model": self.model, "prompt": plan.ids, "max_tokens": 1, "prompt_logprobs": max(1, n_top)}
         url, first = f"{self.connection.api}/completions", max(plan.first, 1)
-        choices = self.connection.call(url, body, request, shape=_SCORED)["choices"]
-        ids, rows = plan.ids[first:], choices[0]["prompt_logprobs"][first:] if choices else []
+        choices = self.connection.call(url, body, request, shape={"choices": [_PROMPT_LOGPROBS]})["choices"]
+        rows = choices[0]["prompt_logprobs"][first:] if choices else []
+        yield from self._scored_steps(plan.ids[first:], rows, n_top, url)
+
+    def _scored_steps(self, ids: list[int], rows: list[Any], n_top: int, url: str) -> Iterator[Step]:
         if len(rows) != len(ids) or any(str(token) not in (row or ()) for token, row in zip(ids, rows, strict=True)):
             raise unexpected(url, "prompt_logprobs lacks a token of the prompt")
         self._vocabulary.fetch(self._id(token) for row in rows for token in row)
@@ -281,6 +324,13 @@ class Vllm(TokenizingServer):
     def _alternative(self, name: str, logprob: float) -> Alternative:
         token = self._id(name)
         return Alternative(token, self._vocabulary.piece(token).decode(errors="backslashreplace"), logprob)
+
+
+def _answered(messages: list[Message], text: str) -> list[Message]:
+    """With the text as the assistant's answer, or after what there is of one."""
+    if not is_continued(messages):
+        return [*messages, {"role": "assistant", "content": text}]
+    return [*messages[:-1], {**messages[-1], "content": text_of(messages[-1]["content"]) + text}]
 
 
 def open_vllm(source: Source, config: ModelConfig) -> Vllm:

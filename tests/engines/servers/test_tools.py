@@ -66,15 +66,19 @@ def qwen_server(gguf, tmp_path_factory):
         yield url
 
 
-def test_llama_server_calls_and_reads_the_result(qwen_server, reference, tokenizer):
-    with nbkit.load(qwen_server) as llm:
-        gen = llm.generate(chat := asking("Oslo"), tools=TOOLS, temperature=0, max_tokens=40)
-        assert (calls_of(gen), gen.answer) == ([("weather", {"city": "Oslo"}, None)], "")
-        assert_raw_logprobs(gen, reference, tokenizer)
-        chat += [gen.message, gen.tool_calls[0].result_message({"degrees": 4})]
-        after = llm.generate(chat, tools=TOOLS, tool_choice="none", max_tokens=1)
+def assert_calls_and_reads_the_result(llm, reference, tokenizer):
+    gen = llm.generate(chat := asking("Oslo"), tools=TOOLS, temperature=0, max_tokens=40)
+    assert (calls_of(gen), gen.answer) == ([("weather", {"city": "Oslo"}, None)], "")
+    assert_raw_logprobs(gen, reference, tokenizer)
+    chat += [gen.message, gen.tool_calls[0].result_message({"degrees": 4})]
+    after = llm.generate(chat, tools=TOOLS, tool_choice="none", max_tokens=1)
     assert after.prompt.startswith(gen.prompt + gen.text)
     assert '<tool_response>\n{"degrees": 4}\n</tool_response>' in after.prompt
+
+
+def test_llama_server_calls_and_reads_the_result(qwen_server, reference, tokenizer):
+    with nbkit.load(qwen_server) as llm:
+        assert_calls_and_reads_the_result(llm, reference, tokenizer)
 
 
 def assert_held_to_a_call(llm):
