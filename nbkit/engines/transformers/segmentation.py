@@ -60,21 +60,26 @@ def cut_padding(outputs: Any, inputs: Any) -> None:
         outputs[name] = outputs[name][..., : max(1, round(height * down)), : max(1, round(width * across))]
 
 
-def overflow_notes(processor: Any, outputs: Any, kind: str, threshold: float) -> tuple[str, ...]:
+def overflow_notes(
+    processor: Any, outputs: Any, kind: str, threshold: float, found: list[dict[str, Any]]
+) -> tuple[str, ...]:
     """DETR's and MaskFormer's post-processing gives each pixel to the likeliest segment, however unlikely that is."""
     keeps_own_masks = "return_binary_maps" in _parameters(processor, "instance")
     shares_out = "label_ids_to_fuse" in _parameters(processor, "panoptic")
-    if not shares_out or kind == "semantic" or (kind == "instance" and keeps_own_masks):
+    if not (found and shares_out) or kind == "semantic" or (kind == "instance" and keeps_own_masks):
         return ()
     classes, masks = (outputs[min(outputs.keys() & names)][0] for names in (CLASS_LOGITS, MASK_LOGITS))
     scores, labels = classes.softmax(-1).max(-1)
     kept = (scores > threshold) & (labels != classes.shape[-1] - 1)  # the last class is "no object"
-    if (unclaimed := float((masks[kept] < 0).all(0).float().mean())) < _NOTED_OVERFLOW:
+    unclaimed = (masks[kept] < 0).all(0).numpy()
+    sides = zip(found[0]["mask"].shape, unclaimed.shape, strict=True)
+    grid = np.ix_(*(np.linspace(0, side - 1, count, dtype=int) for side, count in sides))
+    if (share := (unclaimed & np.any([fields["mask"][grid] for fields in found], 0)).mean()) < _NOTED_OVERFLOW:
         return ()
     cure = "Lower threshold" + (", or use instance segmentation." if keeps_own_masks else ".")
     return (
-        f"The masks may be too large: the model sees none of these segments in {unclaimed:.0%} of the image, "
-        f"and each pixel there goes to the least unlikely. {cure}",
+        f"The masks may be too large: in {share:.0%} of the image, they cover pixels where the model sees none of "
+        f"these segments. {cure}",
     )
 
 

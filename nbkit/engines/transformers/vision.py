@@ -89,7 +89,7 @@ class TransformersVision:
             _finite(outputs[name])
         segmentation.cut_padding(outputs, inputs)
         found = segmentation.segments(processor, outputs, kind, request, check_memory=self._check_memory)
-        notes = segmentation.overflow_notes(processor, outputs, kind, request.threshold)
+        notes = segmentation.overflow_notes(processor, outputs, kind, request.threshold, found)
         return VisionOutput([self._result(**fields) for fields in found], notes=notes)
 
     def _embed(self, model: Any, request: VisionRequest) -> list[CVResult]:

@@ -187,6 +187,8 @@ class TestTrainedSegmentation:
         assert sum(each.mask for each in results).all()
         (share,) = re.findall(r"in (\d+)% of the image.*use instance", *results.notes)
         assert int(share) / 100 == pytest.approx((classes == 0).mean(), abs=0.05)
+        first = nbkit.load(model, tokenizer=processor).infer(image, top_k=1)
+        assert first.notes != results.notes
 
     def test_a_processor_that_crops_does_not_shift_the_masks(self):
         (model, processor), (image, classes) = drawn_shapes.segformer(), drawn_shapes.scene(1, (600, 400))
