@@ -150,7 +150,8 @@ def load_in_context(source: Any, config: ModelConfig, context: Context) -> Any:
                 raise LoadError(
                     f"The files of the adapter {files.name} have changed since it was applied. Apply it again."
                 )
-            model = adapted(model, files, change.scale, check_base=False)
+            converted = change.path if change.path != change.files.weights and change.path.exists() else None
+            model = adapted(model, files, change.scale, check_base=False, converted=converted)
         else:
             Inspector(client_of(model))  # refuses an engine or a model that the change cannot be applied to
             model = variant_of(model, (change,))

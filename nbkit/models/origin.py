@@ -59,6 +59,11 @@ class Origin:
         """Whether its files are no longer those that were loaded."""
         return self._stamp() != self._stamps
 
+    def files(self, *, weights: bool = True) -> list[Path]:
+        """The files on disk that it is known by."""
+        left_out = () if weights else (*_WEIGHTS, ".onnx_data", *registry.ready_made())
+        return [path for stamps in self._stamps for path, _, _ in stamps if not path.name.lower().endswith(left_out)]
+
     def weights(self) -> list[str | None]:
         """Names the weights: those on disk or in memory by their content, and others by their address."""
         content = (self._model and self._model.weights()) or self._digests[0]

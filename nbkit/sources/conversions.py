@@ -31,11 +31,18 @@ def entry_name(source: Source, quant: str) -> str:
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         label, identity = folder.resolve().name, repr((str(folder.resolve()), stamps))
     short = re.sub(r"[^\w.-]", "_", label.rpartition("/")[2], flags=re.ASCII)[:80]
-    return f"{short}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}-{quant}"
+    name = f"{short}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}-{quant}"
+    source.used.conversions[name] = quant
+    return name
 
 
 def entry_path(kind: str, name: str) -> Path:
     return cache_dir() / _LAYOUT / kind / name
+
+
+def entries(name: str) -> list[Path]:
+    """What is stored under an `entry_name`, of any kind and with any ending."""
+    return sorted(path for ending in ("", ".*") for path in (cache_dir() / _LAYOUT).glob(f"*/{name}{ending}"))
 
 
 def cached(kind: str, name: str, make: Callable[[Path], Path]) -> Path:

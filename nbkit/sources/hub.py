@@ -79,6 +79,11 @@ class HubRepo:
         with self._explaining(()):
             return self.files() if self._listed_revision == self._revision else self._list_at(self._revision)
 
+    def list_as_cached(self) -> None:
+        """Record that the commit has only the files that are cached, so that the hub is never asked about it."""
+        self._files, self._listed_commit = self.cached_files(), self.commit
+        self._store_listing()
+
     def fetch(self, names: Sequence[str], optional: Sequence[str] = ()) -> Path:
         """The snapshot folder, once it holds these files. `optional` ones are fetched too, if the hub serves them."""
         if missing := self._missing(names):

@@ -26,17 +26,27 @@ def private_copy(folder: Path, mapped: Collection[Path]) -> Iterator[Path]:
     if not mapped or sys.platform == "win32":  # Windows lets nobody truncate a mapped file
         yield folder
         return
-    home = cache_dir() / "loading" / socket.gethostname()  # machines may share a cache, but not their process ids
     with ExitStack() as stack:
         try:
-            home.mkdir(parents=True, exist_ok=True)
-            _remove_abandoned(home)
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"{psutil.Process().pid}-", dir=home)))
+            copy = stack.enter_context(process_folder())
             _fill(copy, folder, mapped)
         except OSError as error:
             size = machine.size_text(sum(path.stat().st_size for path in mapped))
-            raise cannot_store(f"copy {size} of weights to {home}", error) from None
+            raise cannot_store(f"copy {size} of weights to {_home()}", error) from None
         yield copy
+
+
+@contextmanager
+def process_folder() -> Iterator[Path]:
+    """A temporary folder in the cache. If this process is killed, the next one to make such a folder deletes it."""
+    (home := _home()).mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(home)
+    with tempfile.TemporaryDirectory(prefix=f"{psutil.Process().pid}-", dir=home) as folder:
+        yield Path(folder).absolute()
+
+
+def _home() -> Path:
+    return cache_dir() / "loading" / socket.gethostname()  # machines may share a cache, but not their process ids
 
 
 def _fill(copy: Path, folder: Path, mapped: Collection[Path]) -> None:

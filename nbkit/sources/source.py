@@ -37,6 +37,16 @@ class HoldsAdapterError(LoadError):
         self.has_model = has_model
 
 
+@dataclass
+class Used:
+    """What an engine has taken of a source, and so what another machine needs of it."""
+
+    folder: bool = False
+    names: set[str] = field(default_factory=set)
+    conversions: dict[str, str] = field(default_factory=dict)
+    """The name of each entry in the conversion cache, and its quant."""
+
+
 @dataclass(frozen=True)
 class Source:
     """One of `repo`, `path`, `url` and `model` is set. `variant` is what follows the colon in `repo:Q4_K_M`."""
@@ -54,6 +64,7 @@ class Source:
     """How the names of engines' own model files end, and the engine that reads each."""
     without_adapter: bool = False
     """It means the model that lies beside an adapter."""
+    used: Used = field(default_factory=Used, compare=False, repr=False)
 
     @property
     def kind(self) -> SourceKind:
@@ -113,6 +124,7 @@ class Source:
 
     def fetch(self, names: list[str], optional: Sequence[str] = ()) -> Path:
         """The folder with these files and their companions, downloaded if need be. `optional` ones may fail."""
+        self.used.names.update(names)
         genai = next((name for name in names if name.rpartition("/")[2] == GENAI_CONFIG), None)
         if self.repo is not None:
             listed = self.repo.files_if_known()
@@ -146,6 +158,7 @@ class Source:
             self._require_weights(names)
             self._check_template(folder)
         check_weights(folder)
+        self.used.folder = True
         return _without_other_weights(folder)
 
     def _whole_snapshot(self, repo: HubRepo) -> Path:

@@ -33,14 +33,17 @@ def with_adapter(llm: Language, source: object, scale: object, revision: object,
         return adapted(llm, files, checked, check_base=check)
 
 
-def adapted(llm: Language, files: AdapterFiles, scale: float, *, check_base: bool) -> Language:
+def adapted(
+    llm: Language, files: AdapterFiles, scale: float, *, check_base: bool, converted: Path | None = None
+) -> Language:
+    """`converted` is the adapter in the engine's own format, if that has been made for this model already."""
     origin, client, files = _origin(llm), client_of(llm), replace(files, unpickle=_unpickle)
     support, runner = support_for(origin.spec, files), client.engine_runner()
     if check_base:
         _require_own_base(files, support, origin)
     _require_sum(files, scale, client.context, runner.base_vocabulary.size)
     vocabulary = own_vocabulary(files, runner, support, origin.config.trust_remote_code)
-    adapter = Adapter(files.digest, scale, files, support.convert(files, origin.found, origin.config))
+    adapter = Adapter(files.digest, scale, files, converted or support.convert(files, origin.found, origin.config))
     return with_context(llm, (*client.context, adapter), {files.digest: vocabulary} if vocabulary else None)
 
 

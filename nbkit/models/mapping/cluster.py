@@ -24,6 +24,7 @@ from nbkit.engines import registry
 from nbkit.models.mapping.answering import Record, Tasks, Tick
 from nbkit.models.mapping.keys import model_digest
 from nbkit.models.mapping.run import MapRun
+from nbkit.models.mapping.shipping import Shipment, shipment_of
 from nbkit.processes.child import Child, ChildError, search_path
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_USAGE_DISABLED": "1"}
@@ -43,6 +44,8 @@ class Plan:
     source: str
     config: ModelConfig
     context: Context
+    shipment: Shipment | None
+    """The files to send to the nodes. Without any, each worker finds the model for itself."""
     digest: str
     generation: GenerationConfig
     samples: int | None
@@ -77,11 +80,13 @@ class RayExecutor:
             if others := (info.device or "").count(","):
                 device = f"{kind}:{','.join(map(str, range(others + 1)))}"
         revision = origin.config.revision if origin.on_disk else info.revision or origin.config.revision
+        shipment = shipment_of(client) if address else None
         self._plan = Plan(
             source=origin.source,
             config=replace(origin.config, backend=info.backend, revision=revision, device=device),
             context=client.context,
-            digest=model_digest(client),
+            shipment=shipment,
+            digest=model_digest(client, files=shipment is None),
             generation=config,
             samples=run.samples,
             on_gpu=on_gpu,

@@ -106,25 +106,26 @@ def settings_of(config: GenerationConfig) -> list[tuple[str, object]]:
     return [(name, getattr(config, name)) for name in sorted(_ALWAYS | changed_options(config))]
 
 
-def model_digest(client: LLMClient) -> str:
-    return digest(_model_facts(client))
+def model_digest(client: LLMClient, *, files: bool = True) -> str:
+    """Without `files`, it names only how they were loaded."""
+    return digest([_model_facts(client, files), client.capabilities.images])
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()[:32]
 
 
-def _model_facts(client: LLMClient) -> dict[str, object]:
+def _model_facts(client: LLMClient, files: bool = True) -> dict[str, object]:
     info, origin = client.info, client.origin
     # Weights on disk are known by their content, wherever they have been moved.
     name = None if origin and origin.on_disk else info.source
     return {
-        "the weights": [name, info.revision, origin and origin.weights()],
+        "the weights": [name, info.revision, origin and origin.weights()] if files else None,
         "the backend": info.backend,
         "the precision": info.precision,
         "n_ctx": info.n_ctx,
         "the hooks": [state for spec in ENGINES if spec.name == info.backend for state in spec.global_state()],
-        **(origin.surroundings() if origin else {}),
+        **(origin.surroundings() if origin and files else {}),
         **_context_facts(client.context),
     }
 

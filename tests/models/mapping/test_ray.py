@@ -111,13 +111,14 @@ def test_workers_draw_the_samples_and_the_caller_counts_their_votes(llm):
 
 
 @contextmanager
-def cluster_with(gpus, monkeypatch):
+def cluster_with(gpus, monkeypatch, *first_on_path):
     """Ray takes its word for the GPUs."""
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        env = {**os.environ, **local_environment(Path(folder)), "PYTHONPATH": os.pathsep.join(sys.path)}
+        path = os.pathsep.join([*map(str, first_on_path), *sys.path])
+        env = {**os.environ, **local_environment(Path(folder)), "PYTHONPATH": path}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", CLUSTER, folder, str(gpus)], env=env, **pipes) as head:
             address = head.stdout.readline().strip()
@@ -129,16 +130,27 @@ def cluster_with(gpus, monkeypatch):
 @pytest.mark.parametrize(
     ("device", "gpus", "reserved"), [("cpu", 2, ["none"]), ("gpu", 2, ["0", "1"]), ("gpu", 0, ["none"])]
 )
-def test_a_given_cluster_is_used_and_left_running(llm, logged, monkeypatch, device, gpus, reserved):
+def test_a_given_cluster_is_used_and_left_running(llm, logged, monkeypatch, tmp_path, device, gpus, reserved):
+    monkeypatch.setenv("NBKIT_CACHE_DIR", str(tmp_path / "cache"))
     options = {"choices": ["one", "two"], "temperature": 0}
     monkeypatch.setattr(client_of(llm), "info", replace(llm.info, device=device))
     with cluster_with(gpus, monkeypatch) as address:
         result = llm.map(FRAME[:40], "one {{n}}", executor="ray", address=address, **options)
+        assert [list(host.iterdir()) for host in tmp_path.glob("cache/loading/*")] == [[]]
     given = logged("gpus")  # one worker may finish the rows before the other has loaded
     assert 0 < len(given) == len(set(given))
     assert set(given) <= set(reserved)
     assert str(os.getpid()) not in logged("load")
     assert_same(result, llm.map(FRAME[:40], "one {{n}}", **options))
+
+
+def test_a_node_with_another_nbkit_is_named(llm, monkeypatch, tmp_path):
+    (other := tmp_path / "lib/nbkit").mkdir(parents=True)
+    (other / "__init__.py").write_text('__version__ = "0.0.1"\nraise ImportError')
+    monkeypatch.chdir(tmp_path)  # Ray puts the driver's folder on the workers' path
+    with cluster_with(0, monkeypatch, other.parent) as address, pytest.raises(NbkitError) as caught:
+        llm.map(FRAME[:2], "{{n}}", executor="ray", address=address)
+    assert "(127.0.0.1) has nbkit 0.0.1. Install" in str(caught.value)
 
 
 @pytest.mark.parametrize(
