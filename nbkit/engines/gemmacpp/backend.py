@@ -1,4 +1,4 @@
-"""The `gemma_cpp` backend. Written from gemma.cpp's source of October 2025, and not yet run against it.
+"""The `gemma_cpp` backend. It has run against gemma.cpp's commit 3ed403e, with random weights.
 
 Its module streams only greedy answers to text, and samples only whole batches.
 """
@@ -6,17 +6,16 @@ Its module streams only greedy answers to text, and samples only whole batches.
 from __future__ import annotations
 
 import importlib.util
-import math
 import re
 import threading
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nbkit.core import machine
 from nbkit.core.config import GenerationConfig, ModelConfig, is_greedy
-from nbkit.core.errors import InputError, LoadError, NbkitError
+from nbkit.core.errors import InputError, NbkitError
 from nbkit.core.identity import ModelInfo
 from nbkit.core.messages import Part, text_of
 from nbkit.core.options import derive
@@ -24,10 +23,11 @@ from nbkit.core.progress import Progress, report
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.control_tokens import refuse_forged
 from nbkit.decoding.detokenizer import Step
+from nbkit.decoding.sampler import NO_TOKEN_LEFT
 from nbkit.engines.backend import Backend, Capabilities, Report, Request
 from nbkit.engines.gemmacpp.process import HOW_TO_INSTALL, N_CTX, GemmaProcess
+from nbkit.engines.gemmacpp.weights import find_weights
 from nbkit.sources.source import Source
-from nbkit.sources.weights import refuse_pointer
 
 _CONTROL = re.compile(r"<(?:(?:start|end)_of_(?:turn|image)|image_soft_token|bos|eos|pad|mask|unused\d+)>")
 
@@ -44,18 +44,26 @@ class GemmaCpp(Backend):
     concurrency = 16  # so that sampled requests can gather into a batch
 
     def __init__(self, source: Source, config: ModelConfig) -> None:
-        weights = _weights(source)
+        weights = find_weights(source)
         if config.check_memory:
-            machine.require_memory(weights.stat().st_size, 0, machine.available_memory(), "use smaller weights")
-        tokenizers = [*weights.parent.glob("*.spm"), *weights.parent.glob("*tokenizer.model")]
+            machine.require_memory(weights.path.stat().st_size, 0, machine.available_memory(), "use smaller weights")
         given = {key: str(each) if isinstance(each, Path) else each for key, each in (config.engine_args or {}).items()}
         arguments = {
-            "tokenizer_path": str(tokenizers[0]) if tokenizers else "",  # newer weights hold their tokenizer
-            "weights_path": str(weights),
+            "tokenizer_path": given.get("tokenizer_path") or weights.tokenizer_path(),
+            "weights_path": str(weights.path),
             "max_threads": config.n_threads or machine.cpu_count(),
         }
         report(Progress("Loading the model"))
         self._process = GemmaProcess(arguments | given)
+        try:
+            self._process.request("measure")
+            measured = self._process.receive()
+        except BaseException:
+            self.close()
+            raise
+        self._template_tokens, self._vocabulary_size = measured["template_tokens"], measured["vocabulary_size"]
+        self._image_side = weights.image_side or 0
+        self.capabilities = replace(self.capabilities, images=bool(self._image_side))
         self._lock = threading.Lock()
         self._queue: list[_Queued] = []
         self._batch: list[_Queued] = []
@@ -93,7 +101,8 @@ class GemmaCpp(Backend):
             yield from self._describe(prompt, request)
             return
         prompt = str(prompt)  # a subclass would make the child import nbkit
-        yield Report(prompt=f"<start_of_turn>user\n{prompt}<end_of_turn>\n<start_of_turn>model\n")
+        if self._template_tokens > 1:  # a base model gets only a start token
+            yield Report(prompt=f"<start_of_turn>user\n{prompt}<end_of_turn>\n<start_of_turn>model\n")
         yield from self._greedy(prompt, config) if is_greedy(config) else self._sampled(prompt, request)
 
     def close(self) -> None:
@@ -101,70 +110,89 @@ class GemmaCpp(Backend):
 
     def _greedy(self, prompt: str, config: GenerationConfig) -> Iterator[Step | Report]:
         accept, process = config.accept, self._process
-        if accept:
-            yield Report(note="Under accept, gemma.cpp does not give a token's true probability.")
         count, end, wanted = 0, None, True
         with self._lock:
             try:
                 process.request("stream", prompt=prompt, max_tokens=config.max_tokens, filtered=accept is not None)
                 while "done" not in (message := process.receive()):
                     if accept and "ask" in message:
-                        process.send([bool(accept(token)) for token in range(*message["ask"])])
+                        allowed = bytes(bool(accept(token)) for token in range(self._vocabulary_size))
+                        if not any(allowed):  # gemma.cpp would crash
+                            raise InputError(NO_TOKEN_LEFT)
+                        process.send(allowed)
                         continue
-                    chance = message["probability"]
-                    logprob, rank = (None, None) if accept else (math.log(chance) if chance else -math.inf, 1)
-                    step = Step(id=message["id"], piece=message["text"].encode(), logprob=logprob, rank=rank)
-                    if message["ends"]:
-                        end = step
-                    else:
-                        count += 1
-                        try:
-                            yield step
-                        except GeneratorExit:
-                            wanted = False
+                    try:
+                        if not count:
+                            yield Report(prompt_tokens=message["prompt_tokens"])
+                        if message["ends"]:
+                            end = Step(**message["step"])
+                        else:
+                            count += 1
+                            yield Step(**message["step"])
+                    except GeneratorExit:
+                        wanted = False
                     process.send(wanted and end is None)
             except BaseException:
                 process.reset()  # it is in the middle of an exchange
                 raise
         if wanted:
-            limit = StopReason.LENGTH if count >= config.max_tokens else StopReason.CONTEXT
-            yield Report(stop_reason=StopReason.EOS if end else limit, end_token=end)
+            yield _ending(end, count, config)
 
     def _describe(self, parts: list[Part], request: Request) -> Iterator[Step | Report]:
+        from PIL.Image import Resampling
+
         config, images = request.config, [part["image"] for part in parts if part["type"] == "image"]
-        if len(images) > 1 or not is_greedy(config) or config.accept or config.stop_ids:
-            raise InputError("gemma.cpp takes one image, greedily, without accept or stop ids. Leave the rest out.")
-        picture = {"size": images[0].size, "pixels": images[0].tobytes()}
+        if len(images) > 1 or not is_greedy(config) or config.accept:
+            raise InputError("gemma.cpp takes one image, greedily, without accept. Leave the rest out.")
+        # As PaliGemma was trained. The module would leave out the line break, and swap an image's width and height.
+        prompt, side = f"{text_of(parts)}\n", self._image_side
+        pixels = images[0].resize((side, side), Resampling.BICUBIC).tobytes()
         with self._lock:
             working = [True]
             try:
-                self._process.request("describe", prompt=str(text_of(parts)), max_tokens=config.max_tokens, **picture)
+                self._process.request("describe", prompt=prompt, max_tokens=config.max_tokens, side=side, pixels=pixels)
                 request.when_done(lambda: self._process.reset() if working else None)  # nothing else stops it
                 reply = self._process.receive()
             finally:
                 working.clear()
-                self._process.reset()  # or the image would be part of every later prompt
-        if "refused" in reply:
-            raise InputError(f"gemma.cpp takes no image with these weights ({reply['refused']}). Load ones that see.")
-        yield from _whole_answer("answers about an image", *reply["answer"])
+        steps = [Step(**step) for step in reply["steps"]]
+        end = steps.pop() if reply["ends"] else None
+        note = "gemma.cpp answers about an image at once, with no probabilities."
+        yield Report(prompt=prompt, note=note, paced=False)
+        yield from steps
+        yield _ending(end, len(steps), config)
 
     def _sampled(self, prompt: str, request: Request) -> Iterator[Step | Report]:
-        """The request that gets the lock runs as one batch with every queued request that has the same settings."""
+        """The request that gets the lock runs as one batch with queued requests that have the same settings."""
         config = request.config
-        settings = {"max_tokens": config.max_tokens, "top_k": config.top_k}
+        settings = {"max_tokens": config.max_tokens, "top_k": min(config.top_k or 1, self._vocabulary_size)}
         mine = _Queued(prompt, settings)
         self._queue.append(mine)
         request.when_done(lambda: self._withdraw(mine))
         with self._lock:
-            batch = [each for each in list(self._queue) if each.settings == settings and each.answer is None]
-            if mine in batch:
+            if mine.answer is None and mine in self._queue:
+                self._process.prepare("sample")  # others may join in the meantime
+                batch = self._batch_with(mine)
                 try:
                     self._run(batch)
                 except NbkitError:
                     if batch == [mine] or mine not in self._queue:
                         raise
                     self._run([mine])  # the fault may have been another request's
-        yield from _whole_answer("samples a whole answer", *(mine.answer or ("", False)))
+        text, ended = mine.answer or ("", False)
+        yield Report(note="gemma.cpp samples a whole answer at once, with no tokens or probabilities.", chunked=True)
+        if "\ufffd" in text:
+            yield Report(note="When it samples, gemma.cpp loses characters that take several tokens.")
+        yield Step(piece=text.encode())
+        # <eos> leaves no text, but an answer with fewer characters than it had room for tokens was not cut short.
+        room = min(config.max_tokens, N_CTX - self._template_tokens - len(prompt.encode()))
+        yield Report(stop_reason=StopReason.EOS if ended or len(text) < room else StopReason.LENGTH)
+
+    def _batch_with(self, first: _Queued) -> list[_Queued]:
+        """In a batch with more prompts than the longest has tokens, gemma.cpp misreads the shorter ones."""
+        waiting = [each for each in list(self._queue) if each.settings == first.settings and each.answer is None]
+        fewest_tokens = self._template_tokens + len(first.prompt.split())
+        return [first, *(each for each in waiting if each is not first)][:fewest_tokens]
 
     def _run(self, batch: list[_Queued]) -> None:
         self._batch = batch
@@ -193,20 +221,6 @@ def status() -> str:
     return "installed" if found and not found.submodule_search_locations else f"not installed. {HOW_TO_INSTALL}"
 
 
-def _whole_answer(doing: str, text: str, ended: bool) -> Iterator[Step | Report]:
-    yield Report(note=f"gemma.cpp {doing} at once, with no tokens or probabilities.", chunked=True)
-    yield Step(piece=text.encode())
-    yield Report(stop_reason=StopReason.EOS if ended else StopReason.LENGTH)
-
-
-def _weights(source: Source) -> Path:
-    if source.path is not None and source.path.is_file():
-        refuse_pointer(source.path)
-        return source.path
-    found: list[str] = []
-    for names in source.listings():
-        found = [name for name in names if name.endswith(".sbs") and (source.variant or "") in name]
-        if len(found) == 1:
-            return source.fetch([*(name for name in names if name.endswith(".spm")), *found]) / found[0]
-    choices = f"Name one after a colon: {', '.join(found)}" if found else "Name gemma.cpp's own weights"
-    raise LoadError(f"{source.name} holds {len(found)} .sbs files. {choices}.")
+def _ending(end: Step | None, count: int, config: GenerationConfig) -> Report:
+    limit = StopReason.LENGTH if count >= config.max_tokens else StopReason.CONTEXT
+    return Report(stop_reason=StopReason.EOS if end else limit, end_token=end)

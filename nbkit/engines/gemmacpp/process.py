@@ -20,23 +20,28 @@ class GemmaProcess:
         self._arguments = arguments
         self._child: Child | None = None
         self._closed = False
-        self._batched = False
+        self._last_method = ""
         try:
             self._started()
         except BaseException:
             self.close()
             raise
 
-    def request(self, method: str, **arguments: object) -> None:
-        """Call a method of `child.Model`. Its answers come through `receive`.
+    def prepare(self, method: str) -> None:
+        """Have a process that can serve this method. No call undoes what the last one left behind.
 
-        A batch leaves its top-k behind, and a callback into freed memory that gets every later token. No call takes
-        that back, so anything but another batch needs a new process.
+        An image stays in later prompts. A batch leaves its top-k, and a callback into freed memory that gets every
+        later token. Another batch would draw the same random numbers, which are fixed at the start.
         """
-        if self._batched and method != "sample":
+        if self._last_method == "sample" or self._last_method == "describe" != method:
             self.reset()
+        self._started()
+
+    def request(self, method: str, **arguments: object) -> None:
+        """Call a method of `child.Model`. Its answers come through `receive`."""
+        self.prepare(method)
         self.send((method, arguments))
-        self._batched = method == "sample"
+        self._last_method = method
 
     def send(self, message: object) -> None:
         self._started().send(message)
@@ -66,7 +71,7 @@ class GemmaProcess:
         if self._closed:
             raise EngineError(CLOSED)
         if (child := self._child) is None:
-            self._batched = False
+            self._last_method = ""
             self._child = child = Child(Path(__file__).with_name("child.py"), "serve", self._arguments)
             if not self.receive()["installed"]:
                 raise LoadError(
