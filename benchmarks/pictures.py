@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbkit.simit import skills
 
-_NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+_NUMBERS = ["zero", "one", "two", "three", "four", "five"]
 _COLOURS = ["red", "blue", "green", "yellow", "purple", "orange"]
 _NAMES = ["Anna", "Ben", "Carla", "David", "Emma", "Felix", "Grace", "Hugo", "Iris", "Jonas"]
 _FRUIT = ["apple", "pear", "plum", "mango", "lemon", "cherry", "grape", "melon", "peach", "lime"]
@@ -29,7 +29,7 @@ class Question(NamedTuple):
     kind: str
     image: Any
     text: str
-    answers: list[str]
+    answer: str
     true_description: str
     false_description: str
 
@@ -40,12 +40,9 @@ def question(split: str, number: int) -> Question:
     kind = list(KINDS)[place]
     scene = KINDS[kind](Random(f"{split}/{number}"))
     text, answer = scene.questions[turn % len(scene.questions)]
-    if isinstance(answer, int):
-        text, answers = f"{text} Answer with a number.", [str(answer), *_NUMBERS[answer : answer + 1]]
-    else:
-        text, answers = f"{text} Answer with one word.", [answer]
+    text += " Answer with a number." if isinstance(answer, int) else " Answer with one word."
     descriptions = (f"The image shows {words}." for words in (scene.shown, scene.altered))
-    return Question(kind, skills()[kind].draw(scene.spec), text, answers, *descriptions)
+    return Question(kind, skills()[kind].draw(scene.spec), text, str(answer), *descriptions)
 
 
 def _shapes(random: Random) -> Scene:

@@ -1,71 +1,126 @@
-"""Accuracy and time with and without SIMIT, on generated questions about scenes of shapes.
+"""SIMIT on generated questions with known answers.
 
-python -m benchmarks.simit
+python -m benchmarks.simit answers   # held-out questions, with and without it
+python -m benchmarks.simit critic    # the critic's verdicts on true and false descriptions
+python -m benchmarks.simit tune      # `tune`, on questions of its own
+
+`answers` keeps each result in --folder, and the same command carries on from there.
 """
 
 from __future__ import annotations
 
 import argparse
-import platform
+import math
+import re
+import time
 from collections import Counter
-from collections.abc import Iterator
-from random import Random
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 import nbkit
-from nbkit.metrics import exact_match
-from nbkit.simit import SIMIT, SIMITConfig, skills
+from benchmarks.pictures import KINDS, Question, question
+from nbkit.analysis.bench.environment import hardware
+from nbkit.core.config import GenerationConfig
+from nbkit.models.base import client_of
+from nbkit.models.window import job_window
+from nbkit.simit import SIMIT, SIMITConfig
+from nbkit.simit.coroutines import Task, run_to_end
+from nbkit.simit.critic import score_picture
+from nbkit.simit.model_calls import ModelCalls
 
-CONFIG = SIMITConfig(synthesis="decomposed", skills=["shapes"], k_max=2, attempts=2)
+CONFIG = SIMITConfig(synthesis="decomposed", skills=list(KINDS), k_max=2, attempts=1, repairs=1, max_tokens=12)
+_AT_ONCE = 6
 
 
-def questions(count: int, random: Random) -> Iterator[tuple[Any, str, str]]:
-    """Each has a picture of two groups of shapes, and asks for one's number, colour or shape, or for the total."""
-    for number in range(count):
-        colours = random.sample(["red", "blue", "green", "yellow", "purple"], 2)
-        shapes = random.sample(["circle", "square", "triangle", "star"], 2)
-        counts, sides = [random.randint(2, 5) for _ in shapes], random.sample(["left", "right"], 2)
-        groups = [
-            {"count": n, "size": "large", "color": colour, "shape": shape, "position": side}
-            for n, colour, shape, side in zip(counts, colours, shapes, sides, strict=True)
-        ]
-        kinds = [
-            (f"How many {shapes[0]}s are there? Answer with a number.", counts[0]),
-            (f"What color are the {shapes[0]}s? Answer with one word.", colours[0]),
-            ("How many shapes are there in total? Answer with a number.", sum(counts)),
-            (f"Are the {shapes[0]}s on the left or the right? Answer with one word.", sides[0]),
-        ]
-        question, answer = kinds[number % len(kinds)]
-        yield skills()["shapes"].draw({"shapes": groups}), question, str(answer)
+def answers(vlm: Any, args: argparse.Namespace) -> None:
+    asked = {args.folder / f"{number}.json": question("held out", number) for number in range(args.questions or 108)}
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for path in filter(Path.exists, asked):
+        kept = nbkit.open_result(path)
+        if (kept.model, kept.config, kept.seed) != (vlm.info, args.config, args.seed):
+            raise SystemExit(f"{path} is from another model, config or seed. Name another --folder.")
+    left = [path for path in asked if not path.exists()]
+    for start in range(0, len(left), _AT_ONCE):
+        if time.monotonic() > args.deadline:
+            print(f"{len(left) - start} questions are left. Run this again.")
+            return
+        paths = left[start : start + _AT_ONCE]
+        images, texts = [asked[path].image for path in paths], [asked[path].text for path in paths]
+        began = time.perf_counter()
+        SIMIT(vlm, args.config.replace(enabled=False)).answer_batch(images, texts)
+        plain_s = time.perf_counter() - began  # SIMIT reuses the pictures that this encoded, so its time includes it
+        results = SIMIT(vlm, args.config).answer_batch(images, texts, seed=args.seed)
+        with (args.folder / "seconds.txt").open("a") as times:
+            print(plain_s, time.perf_counter() - began, file=times)
+        for path, result in zip(paths, results, strict=True):
+            result.save(path)
+        print(f"{len(asked) - len(left) + start + len(paths)} of {len(asked)}", flush=True)
+    _report(list(asked.values()), [nbkit.open_result(path) for path in asked])
+    plain_s, time_s = np.loadtxt(args.folder / "seconds.txt", ndmin=2).sum(axis=0)
+    print(f"plain {plain_s:.0f} s, SIMIT {time_s:.0f} s: {time_s / plain_s:.1f} times as long")
+
+
+def _report(asked: list[Question], results: list[Any]) -> None:
+    frame = pd.DataFrame(
+        {"kind": q.kind, "answer": q.answer, "plain": result.first.answer.strip(), "SIMIT": result.answer}
+        for q, result in zip(asked, results, strict=True)
+    )
+    experiment = nbkit.grade(frame, predictions=["plain", "SIMIT"], answers="answer")
+    print(experiment.summary.T, experiment.by("kind"), experiment.flips("SIMIT"), sep="\n\n")
+    print(f"unsure of {sum(bool(r.budget) for r in results)}, answered again {sum(bool(r.final) for r in results)}")
+    attempts = [(q.kind, each) for q, result in zip(asked, results, strict=True) for each in result.candidates]
+    routed = [each.skill == kind for kind, each in attempts if each.skill]
+    print(f"{len(attempts)} attempts; the router chose the question's own kind for {sum(routed)} of {len(routed)}")
+    fates = Counter(re.split(r":| \d", each.reason or "Kept.")[0] for _, each in attempts)
+    print(*(f"{count:4} {fate}" for fate, count in fates.most_common()), sep="\n")
+
+
+def critic(vlm: Any, args: argparse.Namespace) -> None:
+    asked = [question("critic", number) for number in range(args.questions or 36)]
+    scores: list[dict[str, int]] = []
+
+    def judge(calls: ModelCalls) -> Task[None]:
+        for each, other in zip(asked, [*asked[1:], asked[0]], strict=True):
+            scores.append({})
+            for name, description in [
+                ("true", each.true_description),
+                ("one fact wrong", each.false_description),
+                ("of another picture", other.true_description),
+            ]:
+                scores[-1][name] = yield from score_picture(calls, each.image, description)
+
+    with job_window() as window:
+        run_to_end(judge(ModelCalls(client_of(vlm), GenerationConfig(), {}, window)), window, lambda: None)
+    print(f"Descriptions that pass, of {len(asked)}:", (pd.DataFrame(scores) >= args.config.pass_score).sum(), sep="\n")
+
+
+def tune(vlm: Any, args: argparse.Namespace) -> None:
+    asked = [question("tuning", number) for number in range(args.questions or 18)]
+    tuning = SIMIT(vlm, args.config).tune(pd.DataFrame(asked), question="text", seed=args.seed)
+    args.folder.mkdir(parents=True, exist_ok=True)
+    tuning.config.save(args.folder / "tuned.json")
+    print(tuning, tuning.trials.head(2), tuning.tuning_score, tuning.config, tuning.to_frame(), sep="\n")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    measures = {measure.__name__: measure for measure in (answers, critic, tune)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-500M-Instruct")
     parser.add_argument("--backend", default="llama_cpp")
     parser.add_argument("--config", type=SIMITConfig.load, default=CONFIG, help="a saved SIMITConfig")
-    parser.add_argument("--questions", type=int, default=16)
+    parser.add_argument("--questions", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--folder", type=Path, default=Path("build/simit"))
+    parser.add_argument("--stop-after", type=float, default=math.inf, help="seconds after which no answers are begun")
     args = parser.parse_args()
-    *asked, warm_up = questions(args.questions + 1, Random(args.seed))
-    results, plain_right, right = [], 0.0, 0.0
+    args.deadline = time.monotonic() + args.stop_after
     with nbkit.load(args.model, backend=args.backend) as vlm:
-        print(f"{platform.machine()}, {vlm.info}")
-        vlm.generate(warm_up[:2], max_tokens=2)
-        simit = SIMIT(vlm, args.config)
-        for image, question, answer in asked:
-            results.append(result := simit.answer(image, question, seed=args.seed))
-            plain = result.first.answer.strip()  # the first answer is what the model says without SIMIT
-            plain_right += exact_match(plain, [answer])
-            right += exact_match(result.answer, [answer])
-            work = f"{len(result.examples)} of {result.budget} examples, {result.cost.time_s:.1f} s"
-            print(f"{question} [{answer}] {plain!r} -> {result.answer!r} ({work})", flush=True)
-    plain_s, time_s = sum(r.first.profile.total_time_s for r in results), sum(r.cost.time_s for r in results)
-    print(f"plain: {plain_right:.0f} of {len(results)} right, in {plain_s:.0f} s")
-    print(f"SIMIT: {right:.0f} of {len(results)} right, in {time_s:.0f} s: {time_s / plain_s:.1f} times as long")
-    print(f"unsure of {sum(bool(r.budget) for r in results)}, answered again {sum(bool(r.final) for r in results)}")
-    for fate, count in Counter(each.reason or "Kept." for r in results for each in r.candidates).most_common():
-        print(f"{count:4} {fate}")
+        print(hardware(), vlm.info, sep="\n")
+        measures[args.measure](vlm, args)
 
 
 if __name__ == "__main__":

@@ -104,21 +104,51 @@ def _edges(name_length: int) -> Any:
     return several(record(**ends, label=words(10, fewest=0)), 1, 8)
 
 
+def _links(*links: tuple[str, str, str]) -> list[dict[str, str]]:
+    return [{"from": start, "to": end, "label": label} for start, end, label in links]
+
+
 VENN = Skill(
     name="venn",
     description="a Venn diagram of two or three sets",
     schema=record(sets=several(record(name=words(16), items=several(words(12), 1, 5)), 2, 3)),
     draw=_venn,
+    examples={
+        "The image shows a Venn diagram of what swims and what flies, with duck in both.": {
+            "sets": [{"name": "Swims", "items": ["duck", "cod"]}, {"name": "Flies", "items": ["duck", "owl"]}]
+        },
+        "The picture shows two overlapping circles, Even and Prime, which share 2.": {
+            "sets": [{"name": "Even", "items": ["2", "4"]}, {"name": "Prime", "items": ["2", "3", "5"]}]
+        },
+    },
 )
 GRAPH = Skill(
     name="graph",
     description="a network of nodes joined by edges",
     schema=record(directed={"type": "boolean"}, edges=_edges(8)),
     draw=_graph,
+    examples={
+        "The image shows a graph with the nodes X, Y and Z, and the weights 4 and 7.": {
+            "directed": False,
+            "edges": _links(("X", "Y", "4"), ("Y", "Z", "7")),
+        },
+        "The picture shows a network with arrows from Hub to Oslo, Rome and Bern.": {
+            "directed": True,
+            "edges": _links(("Hub", "Oslo", ""), ("Hub", "Rome", ""), ("Hub", "Bern", "")),
+        },
+    },
 )
 FLOW = Skill(
     name="flow",
     description="a flow diagram of steps joined by arrows",
     schema=record(arrows=_edges(24)),
     draw=_flow,
+    examples={
+        "The image shows a flow diagram with the steps Plan, Build and Test.": {
+            "arrows": _links(("Plan", "Build", ""), ("Build", "Test", ""))
+        },
+        "The picture shows a flowchart: if it rains, wait, and if not, go out.": {
+            "arrows": _links(("Rain?", "Wait", "yes"), ("Rain?", "Go out", "no"))
+        },
+    },
 )

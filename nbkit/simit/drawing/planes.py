@@ -107,6 +107,11 @@ def _geometry(spec: dict[str, Any]) -> Image:
     return picture(axes)
 
 
+def _figure(figure: str, side_labels: list[str], **points: tuple[int, int]) -> dict[str, Any]:
+    named = [{"label": label, "x": x, "y": y} for label, (x, y) in points.items()]
+    return {"figure": figure, "points": named, "side_labels": side_labels}
+
+
 # In the order of a description's words, and with what it may leave out last.
 _GROUP = record(
     count=whole(1, 9), color=COLOUR, shape=one_of(*_CORNERS), size=one_of(*_SIZES), position=one_of(*_PLACES)
@@ -135,6 +140,17 @@ VECTORS = Skill(
     description="arrows from the origin of a coordinate grid",
     schema=record(vectors=several(record(label=words(4), x=whole(-9, 9), y=whole(-9, 9), color=COLOUR), 1, 4)),
     draw=_vectors,
+    examples={
+        "The image shows one brown arrow that points up and to the right.": {
+            "vectors": [{"label": "a", "x": 3, "y": 4, "color": "brown"}]
+        },
+        "The picture shows two vectors on a grid: a long pink p to the left, and a short gray q that points down.": {
+            "vectors": [
+                {"label": "p", "x": -7, "y": 1, "color": "pink"},
+                {"label": "q", "x": 1, "y": -3, "color": "gray"},
+            ]
+        },
+    },
 )
 GEOMETRY = Skill(
     name="geometry",
@@ -148,4 +164,13 @@ GEOMETRY = Skill(
         side_labels=several(words(8, fewest=0), 0, 8),
     ),
     draw=_geometry,
+    examples={
+        "The image shows a triangle XYZ with sides of length 4, 5 and 3.": _figure(
+            "polygon", ["4", "5", "3"], X=(0, 0), Y=(4, 0), Z=(0, 3)
+        ),
+        "The picture shows a circle with a radius of 6.": _figure("circle", ["6"], O=(0, 0), T=(6, 0)),
+        "The image shows a rectangle that is 7 wide and 2 high.": _figure(
+            "polygon", ["7", "2"], A=(0, 0), B=(7, 0), C=(7, 2), D=(0, 2)
+        ),
+    },
 )

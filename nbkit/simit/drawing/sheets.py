@@ -81,11 +81,25 @@ def _text(spec: dict[str, Any]) -> Image:
     return picture(axes)
 
 
+def _chart_spec(kind: str, title: str, **values: float) -> dict[str, Any]:
+    return {"kind": kind, "title": title, "data": [{"label": key, "value": value} for key, value in values.items()]}
+
+
 TABLE = Skill(
     name="table",
     description="a table with rows and columns",
     schema=record(columns=several(words(20), 1, 5), rows=several(several(words(20, fewest=0), 1, 5), 1, 7)),
     draw=_table,
+    examples={
+        "The image shows a table of cities and their rainfall.": {
+            "columns": ["City", "Rainfall"],
+            "rows": [["Lisbon", "77"], ["Oslo", "64"], ["Cairo", "2"]],
+        },
+        "The picture shows a price list with sizes, in which tea costs $3.": {
+            "columns": ["Drink", "Size", "Price"],
+            "rows": [["Tea", "Small", "$3"], ["Coffee", "Large", "$4"]],
+        },
+    },
 )
 CHART = Skill(
     name="chart",
@@ -96,10 +110,20 @@ CHART = Skill(
         data=several(record(label=words(16), value={"type": "number", "minimum": -99999, "maximum": 99999}), 2, 8),
     ),
     draw=_chart,
+    examples={
+        "The image shows a bar chart of pets, with 9 dogs and 4 cats.": _chart_spec("bar", "Pets", dogs=9, cats=4),
+        "The picture shows a pie chart of trips, in which bus has the largest share.": _chart_spec(
+            "pie", "Trips", bus=55, car=30, bike=15
+        ),
+    },
 )
 TEXT = Skill(
     name="text",
     description="a sign, label or card with words on it",
     schema=record(lines=several(words(40), 1, 5)),
     draw=_text,
+    examples={
+        "The image shows a sign that says NO PARKING.": {"lines": ["NO PARKING"]},
+        "The picture shows a ticket to Rome, for seat 14.": {"lines": ["Ticket to Rome", "Seat 14"]},
+    },
 )
