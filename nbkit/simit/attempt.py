@@ -13,6 +13,7 @@ from nbkit.media.images import open_image
 from nbkit.simit import prompts, specs
 from nbkit.simit.config import SIMITConfig
 from nbkit.simit.coroutines import Task
+from nbkit.simit.critic import score_picture
 from nbkit.simit.model_calls import ModelCalls, UnusableError
 from nbkit.simit.result import Example
 from nbkit.simit.skill import Skill
@@ -27,7 +28,6 @@ _SPEC_TOKENS = 512
 _QUESTION = {"regex": r" ?Question: (What|Which|Where|Who|How|Is|Are|Do|Does) [^\n.?]{3,120}\?", "max_tokens": 64}
 _ANSWER = {"regex": r" ?\S[^\n]{0,39}", "max_tokens": 24}
 _SENTENCE = {"regex": r" ?The (image|picture) shows ([^\n.]|\.[0-9]){5,240}\.", "max_tokens": 96}
-_SCORE = {"regex": r" ?(Yes|No)\. Score: (100|[1-9]?[0-9])", "max_tokens": 16, "temperature": 0}
 
 
 @dataclass
@@ -110,7 +110,8 @@ class Attempt:
         self._context.asked[key] = question
 
     def _draw_until_passed(self) -> Task[None]:
-        config = self._config
+        """Each picture is judged by the first description, or revisions could drift to one where the answer fails."""
+        config, wanted = self._config, str(self.example.description)
         rounds = 1 if self.example.attempt < config.cheap_attempts else config.rounds
         for number in range(1, rounds + 1):
             if number > 1:
@@ -118,7 +119,7 @@ class Attempt:
                 yield from self._write_field("description", prompt, _SENTENCE)
             self.update(rounds=number, image=None, spec=None, score=None)
             yield from self._picture()
-            if not config.use_critic or (score := (yield from self._score())) >= config.pass_score:
+            if not config.use_critic or (score := (yield from self._score(wanted))) >= config.pass_score:
                 return
         raise UnusableError(f"The critic gave it {score}, and {config.pass_score} passes.")
 
@@ -163,13 +164,10 @@ class Attempt:
             prompt = prompts.repair(self.example, skill, text, fault)
         raise UnusableError(f"Its spec could not be drawn: {fault}.")
 
-    def _score(self) -> Task[int]:
+    def _score(self, description: str) -> Task[int]:
         self.update(reason="With the critic")
-        prompt = [self.example.image, prompts.critic(self.example)]
-        text = yield from self._context.write(prompt, self._random, **_SCORE)
-        if not (number := re.search(r"-?\d+", text)) or not 0 <= float(number[0]) <= 100:
-            raise UnusableError("The critic gave no score from 0 to 100.")
-        self.update(score=(score := int(float(number[0]))))
+        calls, seed = self._context.calls, self._random.getrandbits(31)
+        self.update(score=(score := (yield from score_picture(calls, self.example.image, description, seed))))
         return score
 
     def _filter(self) -> Task[None]:

@@ -43,8 +43,11 @@ class ModelCalls:
                 keep(job.result())
 
     def write(self, parts: Sequence[Any], **settings: Any) -> Task[str]:
+        return (yield from self.reply(parts, **settings)).answer.strip()
+
+    def reply(self, parts: Sequence[Any], **settings: Any) -> Task[Generation]:
         """A constraint in `settings` is left out where the backend has none, so the caller checks the text."""
-        job, base = None, GenerationConfig(top_logprobs=0, **settings)
+        job, base = None, GenerationConfig(**{"top_logprobs": 0, **settings})
         try:
             config = self._client.check_options(self._only("detail"), base, preferred=True)
             job = self._client.submit(self._client.check_prompt(_prompt(parts)), config)
@@ -54,7 +57,7 @@ class ModelCalls:
             if isinstance(error, EngineError) and not broke_constraint:
                 raise
             raise UnusableError(str(error)) from None
-        return job.result().answer.strip()
+        return job.result()
 
     def confidence(self, text: str, parts: Sequence[Any]) -> Task[float | None]:
         config = GenerationConfig(**self._only("detail", "system", "template_args"))

@@ -66,10 +66,10 @@ def repair(example: Example, skill: Skill, written: str, fault: str) -> str:
     return f"{_spec_from_schema(example, skill)}\n\nYou wrote: {written}\nThat failed: {fault}. Write it again, mended."
 
 
-def critic(example: Example) -> str:
+def critic(description: str) -> str:
     """Asked for a number alone, a small model gives every picture 100."""
     return (
-        f"Description: {example.description}\nDoes the picture match the description? "
+        f"Description: {description}\nDoes the picture match the description? "
         "Answer yes or no, and then score the match from 0 (no) to 100 (yes)."
     )
 

@@ -119,6 +119,7 @@ def test_the_critic_passes_50_and_only_the_later_attempts_are_revised():
     assert (example.status, example.score, example.rounds) == ("kept", 50, 2)
     assert example.description == "Five big red stars on white."
     assert example.description in model.of("spec")[1].text
+    assert ["Stars, take 0." in call.text for call in model.of("critic")] == [True, True]
 
 
 def test_the_filter_keeps_what_is_neither_too_hard_nor_too_easy():
