@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from random import Random
 from typing import Any, NamedTuple
 
@@ -121,7 +122,7 @@ def _graph(random: Random) -> Scene:
 
 def _flow(random: Random) -> Scene:
     steps = random.sample(_STEPS, random.randint(3, 5))
-    arrows = [{"from": start, "to": end, "label": ""} for start, end in zip(steps, steps[1:], strict=False)]
+    arrows = [{"from": start, "to": end, "label": ""} for start, end in pairwise(steps)]
     at = random.randrange(len(arrows))
     questions: list[tuple[str, int | str]] = [
         (f"Which step comes right after {steps[at]}?", steps[at + 1]),

@@ -2,6 +2,7 @@
 
 python -m benchmarks.simit answers   # held-out questions, with and without it
 python -m benchmarks.simit critic    # the critic's verdicts on true and false descriptions
+python -m benchmarks.simit skills    # one imagined example with each skill
 python -m benchmarks.simit tune      # `tune`, on questions of its own
 
 `answers` keeps each result in --folder, and the same command carries on from there.
@@ -30,6 +31,7 @@ from nbkit.simit import SIMIT, SIMITConfig
 from nbkit.simit.coroutines import Task, run_to_end
 from nbkit.simit.critic import score_picture
 from nbkit.simit.model_calls import ModelCalls
+from tests.support.simit_specs import SPECS
 
 CONFIG = SIMITConfig(synthesis="decomposed", skills=list(KINDS), k_max=2, attempts=1, repairs=1, max_tokens=12)
 _AT_ONCE = 6
@@ -79,7 +81,7 @@ def _report(asked: list[Question], results: list[Any]) -> None:
 
 
 def critic(vlm: Any, args: argparse.Namespace) -> None:
-    asked = [question("critic", number) for number in range(args.questions or 36)]
+    asked = [question("critic", number) for number in range(args.questions or 27)]
     scores: list[dict[str, int]] = []
 
     def judge(calls: ModelCalls) -> Task[None]:
@@ -97,8 +99,19 @@ def critic(vlm: Any, args: argparse.Namespace) -> None:
     print(f"Descriptions that pass, of {len(asked)}:", (pd.DataFrame(scores) >= args.config.pass_score).sum(), sep="\n")
 
 
+def skills(vlm: Any, args: argparse.Namespace) -> None:
+    """Whether a picture is right takes a look, so each result is saved."""
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name, skill in nbkit.simit.skills().items():
+        image = question("skills", list(KINDS).index(name)).image if name in KINDS else skill.draw(SPECS[name][0])
+        config = args.config.replace(skills=[name], use_aba=False, k_max=1, use_examples=False, max_tokens=1)
+        result = SIMIT(vlm, config).answer(image, "What is this?", seed=args.seed)
+        result.save(args.folder / f"{name}.json")
+        print(name, *result.candidates, flush=True)
+
+
 def tune(vlm: Any, args: argparse.Namespace) -> None:
-    asked = [question("tuning", number) for number in range(args.questions or 18)]
+    asked = [question("tuning", number) for number in range(args.questions or 12)]
     tuning = SIMIT(vlm, args.config).tune(pd.DataFrame(asked), question="text", seed=args.seed)
     args.folder.mkdir(parents=True, exist_ok=True)
     tuning.config.save(args.folder / "tuned.json")
@@ -106,7 +119,7 @@ def tune(vlm: Any, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (answers, critic, tune)}
+    measures = {measure.__name__: measure for measure in (answers, critic, skills, tune)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-500M-Instruct")

@@ -67,11 +67,8 @@ def repair(example: Example, skill: Skill, written: str, fault: str) -> str:
 
 
 def critic(description: str) -> str:
-    """Asked for a number alone, a small model gives every picture 100."""
-    return (
-        f"Description: {description}\nDoes the picture match the description? "
-        "Answer yes or no, and then score the match from 0 (no) to 100 (yes)."
-    )
+    """Asked whether a picture matches a description, a small model says yes to most."""
+    return f"{description}\nIs that true? Answer yes or no."
 
 
 def revision(example: Example) -> str:

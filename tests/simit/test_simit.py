@@ -122,6 +122,12 @@ def test_the_critic_passes_50_and_only_the_later_attempts_are_revised():
     assert ["Stars, take 0." in call.text for call in model.of("critic")] == [True, True]
 
 
+def test_a_group_of_shapes_that_the_model_repeats_is_drawn_once():
+    (group,) = SPECS["shapes"][0]["shapes"]
+    result, _ = run({"spec": json.dumps({"shapes": [group] * 5})})
+    assert result.examples[0].image == skills()["shapes"].draw({"shapes": [group]})
+
+
 def test_the_filter_keeps_what_is_neither_too_hard_nor_too_easy():
     result, model = run({"first": (" three", 0.7), "scored": [0.19, 0.91, None, 0.89]})
     assert reasons(result) == [
@@ -189,8 +195,15 @@ def test_an_imagined_picture_is_held_to_the_models_pixel_limit():
 
 def test_a_backend_without_constraints_is_read_leniently():
     spec = f"Here:\n```json\n{json.dumps(SPECS['text'][0])}\n```"
-    result, model = run({"options": ["temperature"], "route": "Use Text.", "spec": spec, "critic": "I say 70/100."})
-    assert (result.examples[0].skill, result.examples[0].score) == ("text", 70)
+    result, model = run(
+        {
+            "options": ["temperature"],
+            "route": "Use Text.",
+            "spec": spec,
+            "critic": ["I see nothing: no.", "Yes, it is."],
+        }
+    )
+    assert [(example.skill, example.score) for example in result.candidates] == [("text", 0), ("text", 100)]
     assert not any(call.config.constraint for call in model.calls)
 
 
@@ -217,7 +230,7 @@ def test_unusable_output_costs_an_attempt_and_never_raises_or_loops(script, synt
 
 @pytest.mark.parametrize("stage", ["triplets", "route", "spec", "critic"])
 def test_each_attempt_is_spent_before_the_first_answer_stands(stage):
-    result, _ = run({stage: "Sorry, no.", "repair": "Sorry, no."})
+    result, _ = run({stage: "Sorry.", "repair": "Sorry."})
     assert ([example.status for example in result.candidates], result.answer) == (["dropped"] * 4, "three")
     assert 'synthesis="decomposed"' in result._repr_mimebundle_()["text/plain"]
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 import nbkit
+from nbkit.core.tokens import Alternative
 from nbkit.engines.backend import OPTIONS
 from nbkit.engines.runner import BackendRunner
 from nbkit.plugin import Backend, Capabilities, Report, Step
@@ -28,7 +29,7 @@ _STAGES = {
     "answer": "very brief answer",
     "description": "Describe, in one sentence",
     "route": "What kind of picture",
-    "critic": "Does the picture match",
+    "critic": "Is that true?",
     "revision": "Rewrite the description",
     "final": "\nAnswer: ",
     "first": "",
@@ -65,6 +66,7 @@ class Imaginer(Backend):
     """A stage's script is a reply, a function of the call, or a list of those whose last one repeats.
 
     A reply is text, a pair of text and confidence, an error to raise, or HANG. For `scored` it is a confidence.
+    The critic's may be a number, the percentage of yes against no.
     """
 
     concurrency = 64
@@ -82,7 +84,7 @@ class Imaginer(Backend):
             "route": "shapes",
             "spec": json.dumps(SPECS["shapes"][0]),
             "repair": json.dumps(SPECS["shapes"][1]),
-            "critic": "Yes. Score: 80",
+            "critic": "80",
             "revision": "Five big red stars on white.",
             "scored": 0.5,
             "final": ("five", 0.8),
@@ -100,7 +102,7 @@ class Imaginer(Backend):
         reply = self._reply(request)
         text, confidence = reply if isinstance(reply, tuple) else (reply, 0.5)
         yield Report(prompt_tokens=10)
-        yield from _steps(text, confidence)
+        yield from [text] if isinstance(text, Step) else _steps(text, confidence)
 
     def score(self, request, text, echo):
         confidence = self._reply(request, text)
@@ -125,7 +127,15 @@ class Imaginer(Backend):
         if reply is HANG:
             assert call.cancelled.wait(60), "nothing cancelled the request"
             return 0.5 if scored else ""
-        return reply
+        return _verdict(int(reply) / 100) if call.stage == "critic" and re.fullmatch("[1-9][0-9]", reply) else reply
+
+
+def _verdict(share):
+    """As from a real model, yes has two spellings, and a third word takes some of the probability."""
+    odds = {" Yes": 0.6 * share, " yes": 0.2 * share, " No": 0.8 * (1 - share), " The": 0.2}
+    top = [Alternative(None, word, math.log(odds[word])) for word in sorted(odds, key=odds.get, reverse=True)]
+    said = max(" Yes", " No", key=odds.get)
+    return Step(piece=said.encode(), logprob=math.log(odds[said]), top=top)
 
 
 def _steps(text, confidence):

@@ -23,7 +23,9 @@ def _shapes(spec: dict[str, Any]) -> Image:
     from matplotlib.patches import Polygon
 
     places: dict[tuple[int, int], list[dict[str, Any]]] = {}
-    for group in spec["shapes"]:
+    for index, group in enumerate(spec["shapes"]):
+        if group in spec["shapes"][:index]:  # a small model repeats a group until the list is full
+            continue
         place = group["position"]
         cell = (("right" in place) - ("left" in place), ("top" in place) - ("bottom" in place))
         places.setdefault(cell, []).extend([group] * group["count"])
