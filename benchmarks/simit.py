@@ -33,7 +33,7 @@ from nbkit.simit.critic import score_picture
 from nbkit.simit.model_calls import ModelCalls
 from tests.support.simit_specs import SPECS
 
-CONFIG = SIMITConfig(synthesis="decomposed", skills=list(KINDS), k_max=2, attempts=1, repairs=1, max_tokens=12)
+CONFIG = SIMITConfig(synthesis="decomposed", skills=list(KINDS), k_max=1, attempts=1, repairs=1, max_tokens=12)
 _AT_ONCE = 6
 
 
@@ -122,7 +122,7 @@ def main() -> None:
     measures = {measure.__name__: measure for measure in (answers, critic, skills, tune)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=measures)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-500M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM2-500M-Video-Instruct")
     parser.add_argument("--backend", default="llama_cpp")
     parser.add_argument("--config", type=SIMITConfig.load, default=CONFIG, help="a saved SIMITConfig")
     parser.add_argument("--questions", type=int)

@@ -141,9 +141,13 @@ class Attempt:
         if len(names) == 1 or not self._config.use_router:
             return names[0]
         self.update(reason="Choosing a skill")
-        prompt = prompts.route(self.example, self._context.skills)
-        choices = [self._context.answer_prefix + name for name in names]
-        text = yield from self._context.write([prompt], self._random, choices=choices, max_tokens=48)
+        # A small model routes by chance unless it sees the query's pictures, and is spared the skills' descriptions.
+        menu = [] if self._config.synthesis == "decomposed" else [prompts.menu(self._context.skills)]
+        prompt = [*menu, *self._context.images, prompts.route(self.example, names)]
+        # As `choices`, names would be scored with the end token, and a small model ends on a capital and a full stop.
+        either_case = "|".join(f"[{name[0]}{name[0].upper()}]{name[1:]}" for name in names)
+        form = {"regex": rf" ?({either_case})\.?", "max_tokens": 48, "temperature": 0}
+        text = yield from self._context.write(prompt, self._random, **form)
         if name := next((word for word in re.findall(r"\w+", text.lower()) if word in names), None):
             return str(name)
         raise UnusableError("The router named no skill.")

@@ -46,9 +46,12 @@ def description(example: Example) -> str:
     return f"{_solved(example)}\nDescribe, in one sentence, a picture like this one in which that answer is right."
 
 
-def route(example: Example, skills: Mapping[str, Skill | None]) -> str:
-    menu = "".join(f"{name}: {skill.description if skill else 'a photograph'}\n" for name, skill in skills.items())
-    return f"{menu}\n{example.description}\nWhat kind of picture is this? Options: {', '.join(skills)}."
+def menu(skills: Mapping[str, Skill | None]) -> str:
+    return "".join(f"{name}: {skill.description if skill else 'a photograph'}\n" for name, skill in skills.items())
+
+
+def route(example: Example, names: Sequence[str]) -> str:
+    return f"{example.description}\nWhat kind of picture is this? Options: {', '.join(names)}."
 
 
 def spec(example: Example, skill: Skill) -> str:

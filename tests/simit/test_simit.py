@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import threading
 from types import SimpleNamespace
 
@@ -75,7 +76,8 @@ def test_decomposed_synthesis_takes_three_calls_and_stops_at_a_repeated_question
     assert model.stages == ["first", *whole, "question", *whole, "final"]
     assert reasons(result) == ["Too hard: below 0.2.", "The question is a repeat.", None]
     assert ["Is it red?" in call.text for call in model.of("question")] == [False, True, False]
-    assert all(call.images == [PICTURE] for stage in whole[:3] for call in model.of(stage))
+    assert all(call.images == [PICTURE] for stage in whole[:4] for call in model.of(stage))
+    assert skills()["table"].description not in model.of("route")[0].text
 
 
 def test_a_repeat_or_a_bad_example_in_a_batch_spoils_only_its_own_slot():
@@ -167,7 +169,9 @@ def test_a_user_s_skill_is_offered_to_the_router(monkeypatch):
     register_skill(swatch)
     result, model = run({"route": "swatch", "spec": '{"colour": "navy"}'})
     assert result.examples[0].image.getpixel((0, 0)) == (0, 0, 128)
-    assert model.of("route")[0].config.choices == (*SPECS, "swatch")
+    (route,) = model.of("route")
+    assert ("swatch: a colour" in route.text, route.images) == (True, [PICTURE])
+    assert all(re.fullmatch(route.config.regex, name) for name in (*SPECS, "swatch", " Swatch."))
 
 
 def test_natural_pictures_come_from_the_image_generator():
@@ -338,4 +342,4 @@ def test_bad_input_is_refused_with_its_cure(act, complaint):
 def test_the_picture_is_opened_once_and_every_request_shares_it():
     result, model = run()
     sent = [image for call in model.calls for image in call.images if image == PICTURE]
-    assert [image is result.query[0] for image in sent] == [True] * 3
+    assert [image is result.query[0] for image in sent] == [True] * 4
