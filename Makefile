@@ -22,7 +22,7 @@ QUICK := $(addprefix tests/,media metrics processes results test_interface.py te
 unexport PYTHONDONTWRITEBYTECODE
 export SKBUILD_CMAKE_DEFINE ?= CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama-cpp.cmake
 
-.PHONY: lab setup lint quick docs test test-all test-vllm test-cuda test-cluster $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
+.PHONY: lab setup lint quick docs test test-all test-vllm test-cuda test-cluster test-gemma-cpp $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_ARGS) notebooks/01-first-tokens.ipynb
@@ -43,7 +43,7 @@ docs: setup
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: lint browser servers .venv/plain/.done .venv/timm/.done .venv/mistral/.done .venv/simit/.done $(FAST_MLX)
-	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm and not cuda and not cluster' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests
+	$(BIN)/pytest $(TWO_AT_A_TIME) -m 'not vllm and not cuda and not cluster and not gemma_cpp' --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks tests
 
 test-all: test $(ELSEWHERE:%=test-%) test-vllm
 
@@ -52,6 +52,9 @@ $(ELSEWHERE:%=test-%): test-%: browser .venv/%/.done
 
 test-vllm: setup .venv/vllm/.done
 	$(BIN)/pytest -m vllm
+
+test-gemma-cpp: setup
+	$(BIN)/pytest -m gemma_cpp tests/engines/gemmacpp
 
 test-cuda: setup
 	$(BIN)/pytest -m cuda tests/engines

@@ -11,7 +11,7 @@ SPEC = EngineSpec(
     ready_made=(".sbs",),
     files_beside=lambda file: sorted(file.parent.glob("*.spm")),
     capabilities=backend.GemmaCpp.capabilities,
-    untried="not yet run against the real engine",
+    untried="run only with random weights",
     check_installed=backend.status,
     generate=Opener(backend.GemmaCpp),
 )
