@@ -35,12 +35,12 @@ def are_continuations(prompt: Prompt, config: GenerationConfig, encoder: PromptE
 
 
 def encoded_choices(
-    config: GenerationConfig, encoder: PromptEncoder, prompt_tokens: int, n_ctx: int
+    config: GenerationConfig, encoder: PromptEncoder, prompt_tokens: int, n_ctx: int, space: str = ""
 ) -> list[list[int]]:
     found = []
     for number, text in enumerate(config.choices or (), 1):
         try:
-            ids = encoder.data_ids(text)
+            ids = encoder.data_ids(space + text)
         except InputError as error:
             raise InputError(f"Choice {number} cannot be used. {error}") from None
         if not ids:

@@ -74,6 +74,8 @@ class Detokenizer:
         self.count = 0
         self.length = 0
         self.format = ReplyFormat(begins="answer")
+        self.space = ""
+        """The chat template's space before the answer. It is in the first token, and is left out of the text."""
         self._stops = stops
         self._min_tokens = min_tokens
         self._exempt = 0  # the length of the first `min_tokens`
@@ -85,7 +87,7 @@ class Detokenizer:
 
     def add(self, step: Step, time_s: float | None = None, *, last: bool = False) -> bool:
         """Take the next token, and return whether it completed a stop string."""
-        text = self._decoder.decode(step.piece, last)
+        text = self._decoder.decode(step.piece if self.count else step.piece.removeprefix(self.space.encode()), last)
         if not (self.count or step.id is None or self.format.closing or self.format.begins) and (own := tagged(text)):
             self.format = replace(own, calls=self.format.calls)  # a model that has a token for it
         self._held.append(step.token(text, self.length, time_s))

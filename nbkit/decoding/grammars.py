@@ -185,6 +185,9 @@ class Constraint:
         """Whether, at the last `bias`, the grammar allowed no other text."""
         return token in self._forced
 
+    def allows(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
     def fork(self) -> Constraint:
         """Another that goes on from here, and leaves this one as it is."""
         other = copy.copy(self)
@@ -219,11 +222,12 @@ class Grammars:
         self._encoder = encoder
         self._tokens = cache(partial(_tokens, encoder))
 
-    def constraint(self, config: GenerationConfig) -> Constraint:
+    def constraint(self, config: GenerationConfig, space: str = "") -> Constraint:
+        """`space` must come before the answer."""
         source, ends = compiled(config), self._encoder.end_ids(config)
         if config.constraint == "tool_choice":
             source = self._call_source(config, ends)
-        return Constraint(*self._tokens(ends), source)
+        return Constraint(*self._tokens(ends), _after(space, source) if space else source)
 
     def _call_source(self, config: GenerationConfig, ends: frozenset[int]) -> str:
         if (known := self._encoder.call_format(config)) is None:
@@ -252,6 +256,12 @@ def _tokens(encoder: PromptEncoder, end_ids: frozenset[int]) -> tuple[llguidance
     )
     texts = [b"" if token in special else piece for token, piece in enumerate(pieces)]
     return llguidance.LLTokenizer(described, eos_token=ends), CanonicalTokens(texts, encoder.data_ids)
+
+
+def _after(text: str, source: str) -> str:
+    first, *rest = json.loads(source)["grammars"] if source.startswith("{") else [{"lark_grammar": source}]
+    outer = {"lark_grammar": f"start: {json.dumps(text)} @answer{_NO_FORCING}"}
+    return json.dumps({"grammars": [outer, {**first, "name": "answer"}, *rest]})
 
 
 def _schema_grammar(schema: reading.Node) -> str:

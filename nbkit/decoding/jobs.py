@@ -162,6 +162,14 @@ class GenerationJob(Job):
     def reply_format(self, known: ReplyFormat) -> None:
         self._detokenizer.format = known
 
+    @property
+    def space(self) -> str:
+        return self._detokenizer.space
+
+    @space.setter
+    def space(self, space: str) -> None:
+        self._detokenizer.space = space
+
     def stops_at(self, step: Step) -> bool:
         with self._lock:
             return self._detokenizer.stops_at(step, self.config.stop_ids)

@@ -135,6 +135,8 @@ class OptionScorer:
         """Each option is put in the value's place, and tokenized with the text around it."""
         tokens, first = self._tokens, self._anchor(text, value)
         lead = text[tokens[first].offset : value.start]
+        if self._job.space and not tokens[first].offset:
+            first, lead = 0, self._job.space + lead
         following = text[value.end : min(value.end + _FOLLOWING_CHARS, self._answer.stop)]
         own = spelt(value.value)
         texts = {option: text[value.start : value.end] if option == own else option for option in options}

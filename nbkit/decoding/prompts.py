@@ -102,6 +102,14 @@ class PromptEncoder(TextEncoder):
         known = self.template.frame([{"role": "user", "content": "a"}], config).format if self.has_template else None
         return known.closing.strip() if known and not holds_thought(known, text) else None
 
+    def space_before_answer(self, prompt: Prompt, config: GenerationConfig) -> str:
+        """With its space, an answer's first word is another token, and the model was trained on only one of the two."""
+        if config.raw or config.tools or isinstance(prompt, tuple) or is_continued(prompt) or not self.has_template:
+            return ""
+        if any(choice[:1].isspace() for choice in config.choices or ()):
+            return ""
+        return self.template.space_before_answer(config)
+
     @cached_property
     def answer_end_ids(self) -> frozenset[int]:
         """The end tokens, and the one that closes an answer in a template that wraps it."""
@@ -175,12 +183,21 @@ class PromptEncoder(TextEncoder):
         encoded = self._encode(prompt, config, text)
         if encoded.attachments and echo:
             raise InputError(NO_ECHO)
-        whole = joined([encoded.text, text := as_reply(text, encoded.format)])
-        if encoded.attachments:
-            ids = self.with_media(whole, encoded.attachments)
-        else:
-            ids = encoded.ids if isinstance(prompt, tuple) else self.tokenize(whole)
-        return replace(plan_answer(self, encoded.text, encoded.ids, text, ids, echo), note=encoded.note)
+
+        def planned(reply: str, echo: bool) -> ScoringPlan:
+            whole = joined([encoded.text, reply := as_reply(reply, encoded.format)])
+            if encoded.attachments:
+                ids = self.with_media(whole, encoded.attachments)
+            else:
+                ids = encoded.ids if isinstance(prompt, tuple) else self.tokenize(whole)
+            return replace(plan_answer(self, encoded.text, encoded.ids, reply, ids, echo), note=encoded.note)
+
+        space = self.space_before_answer(prompt, config) if encoded.format.begins == "answer" else ""
+        if not space or planned(text, False).pieces[0][:1].isspace():  # the tokenizer may add one by itself
+            return planned(text, echo)
+        plan = planned(joined([space, text]), echo)
+        first, *rest = plan.pieces
+        return plan if echo else replace(plan, pieces=[first.removeprefix(space.encode()), *rest])
 
     def _encode(self, prompt: Prompt, config: GenerationConfig, scored: str | None = None) -> EncodedPrompt:
         if isinstance(prompt, tuple):

@@ -74,7 +74,8 @@ class TextEncoder:
     def require_own(self, ids: Sequence[int], text: str, model: str, prompt_ids: Sequence[int] = ()) -> None:
         """Refuse an answer of `model`'s whose ids do not spell its text in this vocabulary."""
         readable = max([*prompt_ids, *ids], default=0) < self.vocabulary.size
-        if not (readable and b"".join(map(self.vocabulary.piece, ids)).decode(errors="replace").startswith(text)):
+        spelt = b"".join(map(self.vocabulary.piece, ids)).decode(errors="replace") if readable else None
+        if spelt is None or not spelt.lstrip().startswith(text.lstrip()):  # a text may lack the template's space
             raise InputError(f"That answer is in the tokens of {model}. Use that model.")
 
     def require_uncut(self, text: str, reader: str, markers: Collection[str] = ()) -> None:

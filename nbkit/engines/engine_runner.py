@@ -172,6 +172,7 @@ class EngineRunner(Runner):
         job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         job.reply_format = encoded.format
+        job.space = self._space(job, prompt)
         continuations = are_continuations(prompt, config, self.encoder, encoded.format)
         return self._sequence(job, encoded.ids, [], [], continuations=continuations)
 
@@ -179,7 +180,10 @@ class EngineRunner(Runner):
         self, parent: Generation, at: int, token: int | str | None, config: GenerationConfig
     ) -> GenerationJob:
         """With no `token`, the job only fetches the logits at that position, into its `rows`."""
-        kept, forced = self._kept(parent, at), [] if token is None else self._forced_ids(token)
+        kept = self._kept(parent, at)
+        if isinstance(token, str) and not (at or token[:1].isspace()):
+            token = self._hidden_space(parent) + token
+        forced = [] if token is None else self._forced_ids(token)
         kind = BeamJob if config.beams and forced else GenerationJob
         job = kind(self.info, derive(config, max_tokens=max(config.max_tokens, at + len(forced))))
         job.prompt, job.prompt_ids, ids = parent.prompt, parent.prompt_ids, self.prompt_of(parent)
@@ -191,6 +195,8 @@ class EngineRunner(Runner):
         if config.constraint:
             free = reply_format(parent).begins == "thought" or not parent.config.constraint  # of the constraint
             job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
+        if self._first_space(parent):
+            job.space = self._space(job, "")
         if config.schema != parent.config.schema:  # other tokens were allowed
             kept = [replace(step, constrained_logprob=None) for step in kept]
         elif fields := fields_of(parent):
@@ -325,9 +331,10 @@ class EngineRunner(Runner):
 
         return self._owner.call(tried)
 
-    def next_in_choices(self, choices: Sequence[str], start: Sequence[int | None]) -> list[int | None]:
-        """For each choice, the token that follows `start` in it; `None` if it does not begin so."""
-        whole = [[*self.encoder.data_ids(text), *sorted(self._vocabulary.end_ids)[:1]] for text in choices]
+    def next_in_choices(self, answer: Generation, start: Sequence[int | None]) -> list[int | None]:
+        """For each of an answer's choices, the token that follows `start` in it; `None` if it does not begin so."""
+        space, end = self._hidden_space(answer), sorted(self._vocabulary.end_ids)[:1]
+        whole = [[*self.encoder.data_ids(space + text), *end] for text in answer.choice_probs or ()]
         return [ids[len(start)] if ids[: len(start)] == list(start) and ids[len(start) :] else None for ids in whole]
 
     def piece(self, token: int) -> bytes:
@@ -363,7 +370,7 @@ class EngineRunner(Runner):
         config = job.config
         rules = Rules(
             self.encoder.end_ids(config),
-            self._grammars().constraint(config) if config.constraint and not config.choices else None,
+            self._grammars().constraint(config, job.space) if config.constraint and not config.choices else None,
             self._open_thought(job),
             self._suppression.besides(self.encoder.banned_ids(config)),
         )
@@ -381,10 +388,10 @@ class EngineRunner(Runner):
         given, thought, split = [*(step.id or 0 for step in kept), *forced], self._open_thought(job), 0
         while thought and not thought.over and split < len(given) and thought.take(self.piece(given[split])):
             split += 1
-        choices = encoded_choices(config, self.encoder, len(ids), self._n_ctx)
+        choices = encoded_choices(config, self.encoder, len(ids), self._n_ctx, job.space)
         begun = b"".join(self.piece(token) for token in given[split:] if token not in rules.end_ids)
         whole = not rules.end_ids.isdisjoint(given[split:])
-        texts = [text.encode() for text in config.choices]
+        texts = [(job.space + text).encode() for text in config.choices]
         allowed = [text == begun if whole else text.startswith(begun) for text in texts]
         if not any(allowed):
             raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
@@ -414,6 +421,23 @@ class EngineRunner(Runner):
         job.prompt = plan.prompt
         self._submit(ScoringSequence(job, plan, self.model, **options), plan.note)
         return job
+
+    def _space(self, job: GenerationJob, prompt: Prompt) -> str:
+        """The template's space before an answer, where the constraint would keep the model from writing it."""
+        config = job.config
+        if not config.constraint or job.reply_format.begins != "answer":
+            return ""
+        space = self.encoder.space_before_answer(prompt, config)
+        if space and not config.choices and self._grammars().constraint(config).allows(self.encoder.data_ids(space)):
+            return ""
+        return space
+
+    def _first_space(self, answer: Generation) -> str:
+        first = self.piece(answer.tokens[0].id or 0)[:1] if answer.tokens else b""
+        return first.decode() if first.isspace() else ""
+
+    def _hidden_space(self, answer: Generation) -> str:
+        return "" if answer.text[:1].isspace() else self._first_space(answer)
 
     def _open_thought(self, job: GenerationJob) -> OpenThought | None:
         waits = job.config.constraint and job.reply_format.begins == "thought"

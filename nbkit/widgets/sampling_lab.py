@@ -38,7 +38,7 @@ class Lab:
         self._tokens = np.arange(len(logits))
         thought = thought_length(gen)
         if gen.choice_probs and at >= thought:  # whole choices are drawn: a token has the share of those it continues
-            following = runner.next_in_choices([*gen.choice_probs], [t.id for t in gen.tokens[thought:at]])
+            following = runner.next_in_choices(gen, [t.id for t in gen.tokens[thought:at]])
             live = [(t, p) for t, p in zip(following, gen.choice_probs.values(), strict=True) if t is not None]
             self._tokens = np.array([token for token, _ in live])
             self._adjusted = np.log(np.maximum([share for _, share in live], 1e-300))

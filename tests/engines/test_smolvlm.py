@@ -40,11 +40,12 @@ def expected(original):
 def test_it_names_the_colour(backend, tolerance, expected, letters):
     with nbkit.load(SMOLVLM, backend=backend) as vlm:
         answer = vlm.generate(COLOUR, images=RED, **GREEDY)
-        chosen = vlm.generate(COLOUR, images=RED, temperature=0, choices=[" Green.", " Red.", " Blue."])
+        chosen = vlm.generate(COLOUR, images=RED, temperature=0, choices=["Green.", "Red.", "Blue."])
         exam = pd.DataFrame({"image": [RED], "choices": [["green", "red"]], "answer": ["B"]})
         graded = nbkit.evaluate(vlm, exam, COLOUR, images="image").to_frame() if tolerance else None
         other = vlm.generate(COLOUR, images=BLUE, **GREEDY) if backend == "llama_cpp" else None
-    assert ("red" in answer.text.lower(), chosen.text, chosen.profile.cached_tokens > 64) == (True, " Red.", True)
+    assert ("red" in answer.text.lower(), chosen.text, chosen.profile.cached_tokens > 64) == (True, "Red.", True)
+    assert chosen.tokens[0].id == answer.tokens[0].id
     assert other is None or "blue" in other.text.lower()
     prompt_ids, ids, logprobs = expected
     assert answer.prompt_ids == prompt_ids

@@ -77,13 +77,12 @@ def score_rows(
 
 
 def _space_before_letter(client: LLMClient, config: GenerationConfig) -> str:
-    """With its space, a letter is another token, and the model was trained on only one of the two."""
     if config.raw:
         return " "
     with suppress(InputError):  # each row then fails with it
         if (encoder := client.runner().encoder) and encoder.has_template:
             client.prepare_template("Hello", derive(config, think=False))  # finds out whether a thought comes first
-            return encoder.template.space_before_answer(config)
+            return encoder.space_before_answer("Hello", config)
     return ""
 
 

@@ -118,12 +118,12 @@ class ChatFormat(ABC):
         return replace(framed, text=text, format=replace(known, lead=calls.replaces))
 
     def space_before_answer(self, config: GenerationConfig) -> str:
-        """What the template writes between the prompt and an answer, such as the space after `Assistant:`."""
+        """The space that the template writes before an answer and leaves out of a prompt, as after `Assistant:`."""
         asked = [{"role": "user", "content": "Hello"}]
         framed = self.frame(asked, config, _END)
         turn = self.trial([*asked, {"role": "assistant", "content": _END}], False, framed.variables)
         space = turn.partition(_END)[0].removeprefix(framed.text)
-        return space if space.isspace() else ""
+        return space if len(space) == 1 and space in " \n" and framed.format.begins == "answer" else ""
 
     def _for_reply(self, messages: list[Message], config: GenerationConfig, scored: str | None) -> Framed:
         framed = self._framed(messages, config.think, config)

@@ -58,6 +58,20 @@ class TokenizingServer(CompatibleServer):
     capabilities = Capabilities(logprobs=True, token_ids=True, score=True, tokenize=True, images=None, audio=None)
     encoder: PromptEncoder
 
+    def stream(self, request: Request) -> Iterator[Step | Report]:
+        """Choices are sent with the template's space before an answer, and come back without it."""
+        config = request.config
+        if not (config.choices and (space := self.encoder.space_before_answer(request.prompt or "", config))):
+            yield from super().stream(request)
+            return
+        spaced, first = derive(config, choices=[space + choice for choice in config.choices]), True
+        for event in super().stream(replace(request, config=spaced)):
+            if isinstance(event, Step) and first:
+                event, first = replace(event, piece=event.piece.removeprefix(space.encode())), False
+            elif isinstance(event, Report) and event.choice_probs:
+                event = replace(event, choice_probs=dict(zip(config.choices, event.choice_probs.values(), strict=True)))
+            yield event
+
     def score(self, request: Request, text: str, echo: bool) -> Iterator[Step | Report]:
         if attachments_of(request.prompt, request.config):
             raise self.cannot("score a text after an image or a sound")

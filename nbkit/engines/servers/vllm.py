@@ -275,7 +275,7 @@ class Vllm(TokenizingServer):
         self._require_whole_sounds(request)
         texts, template = self._without_media(request), self.encoder.template
         plan = self.encoder.plan_scoring(text, texts, derive(config, system=None), False)
-        space = "" if is_continued(texts) else template.space_before_answer(config)
+        space = self.encoder.space_before_answer(texts, config)
         fields: dict[str, Any] = {"add_generation_prompt": False, "continue_final_message": True}
         fields["chat_template_kwargs"] = template.frame(texts, config, text).variables
 
@@ -283,10 +283,9 @@ class Vllm(TokenizingServer):
             return openai_messages(_answered(messages, text.removeprefix(space)), "auto")
 
         if self._vocabulary.tokenize(messages=sent(texts), **fields) != plan.ids:
-            cure = f"Begin it with {space!r}" if not text.startswith(space) else "Use an in-process backend"
             raise InputError(
                 "After an image or a sound, vLLM reads a text only as its chat template writes an answer, "
-                f"which would change this one. {cure}."
+                "which would change this one. Use an in-process backend."
             )
         n_top, url = config.top_logprobs, f"{self.connection.api}/chat/completions"
         body = {"model": self.model, "messages": sent(request.messages), "max_tokens": 1, **fields}

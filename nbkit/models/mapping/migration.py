@@ -41,10 +41,12 @@ class FirstRelease:
         return None if flaw else row
 
     def _flaw_in(self, text: str, row: Row) -> str | None:
-        vocabulary = self._client.engine_runner().encoder.vocabulary
-        ids = vocabulary.encode(text)
-        if TAG.search(text) or not vocabulary.special_ids().isdisjoint(ids):
+        encoder = self._client.engine_runner().encoder
+        ids = encoder.vocabulary.encode(text)
+        if TAG.search(text) or not encoder.vocabulary.special_ids().isdisjoint(ids):
             return "let a prompt's text name control tokens"
+        if row.choice_probs and encoder.space_before_answer(text, self._config):
+            return "scored an option's letter without the space that this model puts before an answer"
         if not row.output or TAG.search(row.output):
             return _THOUGHTS
         return "was not right on every long text" if len(ids) + (row.generated_tokens or 0) > _LONGROPE_TOKENS else None

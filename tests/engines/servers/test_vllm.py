@@ -119,8 +119,7 @@ class TestImages:
         assert ids_of(scores) == ids
         wanted = self.rows(BLUE, COLOUR, ids)[range(len(ids)), ids]
         assert logprobs_of(scores) == pytest.approx(wanted.tolist(), abs=TOLERANCE)
-        with pytest.raises(NbkitError, match="Begin it with ' '"):
-            vlm.score("Red.", prompt=COLOUR, images=BLUE)
+        assert ids_of(vlm.score(text.strip(), prompt=COLOUR, images=BLUE)) == ids
 
     def test_letters(self, vlm):
         frame = pd.DataFrame({"image": [RED, BLUE], "choices": [["red", "blue"]] * 2, "answer": ["A", "B"]})

@@ -63,6 +63,11 @@ def test_the_text_is_found_after_the_image(vlm, prompt, begun):
     assert logprobs_of(scores) == [-at / 100 for at in range(start, start + 4)]
 
 
+def test_a_text_gets_the_templates_space(vlm):
+    scores = vlm.score("red", prompt=[RED, "Colour?"])
+    assert (scores.text, logprobs_of(scores)) == ("red", logprobs_of(vlm.score(" red", prompt=[RED, "Colour?"])))
+
+
 def test_letters_are_scored_after_an_image(vlm):
     exam = pd.DataFrame({"image": [RED], "choices": [["x", "y"]], "answer": ["B"]})
     at = len(f"User: {IMAGE}Colour?\nA. x\nB. y\nAnswer:$Assistant: ")
@@ -73,7 +78,6 @@ def test_letters_are_scored_after_an_image(vlm):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("red", {}, "Begin it with ' '"),
         (" red ", {}, "would change this one"),
         (" red</s>", {}, "would change this one"),
         (" red", {"echo": True}, "Leave out echo"),

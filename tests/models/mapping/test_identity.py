@@ -226,6 +226,14 @@ class TestFirstRelease:
         saved = json.loads(path.read_text().splitlines()[1])
         assert llm.last_map.iloc[0].tolist() == ["saved", saved["confidence"], "eos", 3, None]
 
+    @pytest.mark.parametrize(("space", "answered"), [("", 0), (" ", 1)])
+    def test_letters_that_lacked_the_templates_space_are_done_again(self, path, space, answered):
+        path.write_text(path.read_text().replace('"choice_probs": null', '"choice_probs": {"A": 1.0}'))
+        turns = "{% for m in messages %}{{ 'Bot:SPACE' if m.role == 'assistant' }}{{ m.content }}{% endfor %}"
+        template = turns.replace("SPACE", space) + "{{ 'Bot:' if add_generation_prompt }}"
+        llm = LLM(EngineRunner(echoing, ModelConfig(chat_template=template)))
+        assert run(llm, path, FRAME[:1], seed=7, max_tokens=4000)[0] == answered
+
     @pytest.mark.parametrize(
         ("options", "template", "declared", "cause"),
         [
