@@ -22,7 +22,7 @@ QUICK := $(addprefix tests/,media metrics processes results test_interface.py te
 unexport PYTHONDONTWRITEBYTECODE
 export SKBUILD_CMAKE_DEFINE ?= CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama-cpp.cmake
 
-.PHONY: lab setup lint quick docs test test-all test-vllm test-cuda test-cluster test-gemma-cpp $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
+.PHONY: lab setup lint quick docs test test-all test-vllm test-cuda test-cluster test-gemma-cpp test-quark $(ELSEWHERE:%=test-%) bench binder notebooks screenshot browser servers
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) $(LAB_ARGS) notebooks/01-first-tokens.ipynb
@@ -58,6 +58,9 @@ test-gemma-cpp: setup
 
 test-cuda: setup
 	$(BIN)/pytest -m cuda tests/engines
+
+test-quark: setup .venv/quark/.done
+	PYTHONPATH=.venv/quark $(BIN)/pytest tests/engines/transformers/real_quark.py
 
 test-cluster: setup
 	$(BIN)/pytest -m cluster tests/models/mapping/test_cluster.py

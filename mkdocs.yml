@@ -88,6 +88,7 @@ nav:
           - engines.md
           - families.md
           - adapters.md
+          - quark.md
           - sources.md
           - servers.md
   - Reference:
