@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from types import MappingProxyType
@@ -13,8 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from nbkit.core import interrupts, machine, progress
 from nbkit.core.config import GenerationConfig, ModelConfig
-from nbkit.core.errors import InputError, NbkitError
-from nbkit.core.identity import ModelInfo
+from nbkit.core.errors import InputError
 from nbkit.core.messages import Prompt, media_in
 from nbkit.core.options import derive
 from nbkit.core.schemas.enums import has_enums
@@ -26,10 +24,10 @@ from nbkit.decoding.beam_search import BeamSearch
 from nbkit.decoding.beam_sequences import BeamSequence
 from nbkit.decoding.captures import Anatomy, Capture, Reduce
 from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_choices
-from nbkit.decoding.context import Context, adapters_of
-from nbkit.decoding.detokenizer import Detokenizer, Step, step_of
+from nbkit.decoding.context import Context
+from nbkit.decoding.detokenizer import Detokenizer, Step
 from nbkit.decoding.edits import Sweep
-from nbkit.decoding.engine import AppliesContexts, Engine, Feed, Inspects, Rescales, Vocabulary
+from nbkit.decoding.engine import Engine, Feed, Inspects, Rescales, Vocabulary
 from nbkit.decoding.fields import FieldSequence
 from nbkit.decoding.guessing import DraftModel, ModelDrafter
 from nbkit.decoding.jobs import GenerationJob, Job, ScoringJob
@@ -49,6 +47,7 @@ from nbkit.decoding.sequences import (
     TokenSequence,
 )
 from nbkit.decoding.thoughts import OpenThought
+from nbkit.engines import branches
 from nbkit.engines.backend import OPTIONS, Capabilities
 from nbkit.engines.runner import Runner
 from nbkit.processes.owner import Owner
@@ -71,7 +70,6 @@ IN_PROCESS = Capabilities(
     detail=True,
     options=OPTIONS,
 )
-_KEPT = re.compile(r"The numbers of (?:the first|tokens \d+ to) (\d+)(?: tokens)? are from (.*)\.", re.DOTALL)
 
 
 class EngineRunner(Runner):
@@ -180,10 +178,8 @@ class EngineRunner(Runner):
         self, parent: Generation, at: int, token: int | str | None, config: GenerationConfig
     ) -> GenerationJob:
         """With no `token`, the job only fetches the logits at that position, into its `rows`."""
-        kept = self._kept(parent, at)
-        if isinstance(token, str) and not (at or token[:1].isspace()):
-            token = self._hidden_space(parent) + token
-        forced = [] if token is None else self._forced_ids(token)
+        kept = branches.kept_steps(self.encoder, parent, at)
+        forced = [] if token is None else branches.forced_ids(self.encoder, parent, at, token)
         kind = BeamJob if config.beams and forced else GenerationJob
         job = kind(self.info, derive(config, max_tokens=max(config.max_tokens, at + len(forced))))
         job.prompt, job.prompt_ids, ids = parent.prompt, parent.prompt_ids, self.prompt_of(parent)
@@ -195,7 +191,7 @@ class EngineRunner(Runner):
         if config.constraint:
             free = reply_format(parent).begins == "thought" or not parent.config.constraint  # of the constraint
             job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
-        if self._first_space(parent):
+        if branches.first_space(self.encoder, parent):
             job.space = self._space(job, "")
         if config.schema != parent.config.schema:  # other tokens were allowed
             kept = [replace(step, constrained_logprob=None) for step in kept]
@@ -205,7 +201,7 @@ class EngineRunner(Runner):
         continuations = unended or config.raw or not self.encoder.has_template
         sequence = self._sequence(job, ids, kept, forced or None, continuations=continuations)
         sequence.resumes = self._reuse and not config.choices
-        job.notes += _notes_on_kept(parent, at, self.info)
+        job.notes += branches.notes_on_kept(parent, at, self.info)
         self._submit(sequence)
         return job
 
@@ -271,7 +267,7 @@ class EngineRunner(Runner):
 
     def ids_of(self, answer: Generation) -> list[int]:
         """The ids of an answer's prompt, with its media, and then its own."""
-        kept = self._kept(answer, len(answer.tokens))
+        kept = branches.kept_steps(self.encoder, answer, len(answer.tokens))
         return [*self.prompt_of(answer), *(step.id or 0 for step in kept)]
 
     def anatomy(self) -> Anatomy:
@@ -300,16 +296,6 @@ class EngineRunner(Runner):
         self._start(job, lambda scheduler: scheduler.add_task(job, run(cast(Inspects, scheduler.engine))))
         return job
 
-    def with_context(self, context: Context, vocabularies: Mapping[str, Vocabulary] | None = None) -> EngineRunner:
-        """A runner on the same weights and thread, whose requests all have this context."""
-        variant = _VariantRunner(self, context, {**self.vocabularies, **(vocabularies or {})})
-        try:
-            self._owner.call(lambda scheduler: cast(AppliesContexts, scheduler.engine).prepare(context))
-        except BaseException:
-            variant.close()
-            raise
-        return variant
-
     def start_guessing(self, sequence: TokenSequence) -> None:
         """As another model's draft."""
         sequence.context = self.context
@@ -330,12 +316,6 @@ class EngineRunner(Runner):
             return kept == 1
 
         return self._owner.call(tried)
-
-    def next_in_choices(self, answer: Generation, start: Sequence[int | None]) -> list[int | None]:
-        """For each of an answer's choices, the token that follows `start` in it; `None` if it does not begin so."""
-        space, end = self._hidden_space(answer), sorted(self._vocabulary.end_ids)[:1]
-        whole = [[*self.encoder.data_ids(space + text), *end] for text in answer.choice_probs or ()]
-        return [ids[len(start)] if ids[: len(start)] == list(start) and ids[len(start) :] else None for ids in whole]
 
     def piece(self, token: int) -> bytes:
         return self._vocabulary.piece(token)
@@ -432,31 +412,9 @@ class EngineRunner(Runner):
             return ""
         return space
 
-    def _first_space(self, answer: Generation) -> str:
-        first = self.piece(answer.tokens[0].id or 0)[:1] if answer.tokens else b""
-        return first.decode() if first.isspace() else ""
-
-    def _hidden_space(self, answer: Generation) -> str:
-        return "" if answer.text[:1].isspace() else self._first_space(answer)
-
     def _open_thought(self, job: GenerationJob) -> OpenThought | None:
         waits = job.config.constraint and job.reply_format.begins == "thought"
         return OpenThought(job.reply_format, self.encoder.continuation) if waits else None
-
-    def _forced_ids(self, token: int | str) -> list[int]:
-        ids = [token] if isinstance(token, int) else self.encoder.data_ids(token)
-        self.encoder.check_ids(ids)
-        if not ids:
-            raise InputError(f"This tokenizer has no tokens for {token!r}. Use other text.")
-        return ids
-
-    def _kept(self, parent: Generation, at: int) -> list[Step]:
-        ids = [token.id for token in parent.tokens]
-        if not parent.prompt_ids or None in ids:
-            raise InputError("That answer has no token ids. Generate it with an in-process backend.")
-        known = [token for token in ids if token is not None]
-        self.encoder.require_own(known, parent.text, parent.model.name, () if parent.images else parent.prompt_ids)
-        return [step_of(token, self.piece(i)) for i, token in zip(known, parent.tokens[:at], strict=False)]
 
     def _submit(self, sequence: TokenSequence, note: str | None = None) -> None:
         self._prepare(sequence, note)
@@ -473,60 +431,6 @@ class EngineRunner(Runner):
 
     def _start(self, job: Job, start: Callable[[Scheduler], object]) -> None:
         self._owner.submit(job, start)
-
-
-class _VariantRunner(EngineRunner):
-    """Shares all that its parent has, but for the context. Closing it cancels only its own requests.
-
-    An adapter stays loaded for as long as an open variant has it.
-    """
-
-    def __init__(self, parent: EngineRunner, context: Context, vocabularies: Mapping[str, Vocabulary]) -> None:
-        vars(self).update(vars(parent))
-        self.info = replace(parent.info, changes=tuple(map(str, context)))
-        self.context, self._load_time_s = context, None
-        self._jobs: set[Job] = set()
-        self._key, self.vocabularies = object(), vocabularies
-        if (adapters := adapters_of(context)) != adapters_of(parent.context):
-            own = [vocabularies[each.digest] for each in adapters if each.digest in vocabularies]
-            vocabulary = max([*own[::-1], self.base_vocabulary], key=lambda each: each.size)
-            # An image keeps its encoder's output, which an adapter may change.
-            if self._media or vocabulary is not self._vocabulary:
-                facts = ModelFacts(self.model.ops, vocabulary, self._n_ctx)
-                self._read_with(facts, self._media.processor if self._media else None)
-        if adapters:
-            self._adapted[self._key] = {each.digest for each in adapters}
-
-    def close(self) -> None:
-        for job in self._jobs.copy():
-            job.cancel()
-        if self._adapted.pop(self._key, None):
-            with suppress(NbkitError):  # the model is closed; or this is its own thread, and a later close frees it
-                self._owner.submit(job := Job(self.info, Detokenizer()), partial(self._free_adapters, job))
-
-    def _free_adapters(self, job: Job, scheduler: Scheduler) -> None:
-        cast(AppliesContexts, scheduler.engine).keep_adapters(set().union(*self._adapted.copy().values()))
-        job.finish(StopReason.COMPLETED)
-
-    def _start(self, job: Job, start: Callable[[Scheduler], object]) -> None:
-        super()._start(job, start)
-        self._jobs.add(job)
-        job.when_done(partial(self._jobs.discard, job))
-
-
-def _notes_on_kept(parent: Generation, at: int, here: ModelInfo) -> list[str]:
-    """Whose numbers a branch keeps, unless all are this model's. `parent` may be a branch with such notes."""
-    earlier = [(min(int(found[1]), at), found[2]) for note in parent.notes if (found := _KEPT.fullmatch(note))]
-    stretches: list[tuple[int, int, str]] = []
-    for end, model in [*earlier, (at, str(parent.model))]:
-        if end > (start := stretches[-1][1] if stretches else 0):
-            stretches.append((start, end, model))
-    while stretches and stretches[-1][2] == str(here):
-        stretches.pop()
-    return [
-        f"The numbers of {f'tokens {start + 1} to {end}' if start else f'the first {end} tokens'} are from {model}."
-        for start, end, model in stretches
-    ]
 
 
 def _grammars(encoder: PromptEncoder) -> Grammars:

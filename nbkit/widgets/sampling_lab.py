@@ -12,6 +12,7 @@ from nbkit.core.config import GenerationConfig
 from nbkit.core.interrupts import POLL_S
 from nbkit.decoding.arrays import NumpyOps
 from nbkit.decoding.sampler import Sampler
+from nbkit.engines.branches import next_in_choices
 from nbkit.models.base import client_of
 from nbkit.models.llm import LLM
 from nbkit.results.generation import Generation, thought_length
@@ -38,7 +39,7 @@ class Lab:
         self._tokens = np.arange(len(logits))
         thought = thought_length(gen)
         if gen.choice_probs and at >= thought:  # whole choices are drawn: a token has the share of those it continues
-            following = runner.next_in_choices(gen, [t.id for t in gen.tokens[thought:at]])
+            following = next_in_choices(runner.encoder, gen, [t.id for t in gen.tokens[thought:at]])
             live = [(t, p) for t, p in zip(following, gen.choice_probs.values(), strict=True) if t is not None]
             self._tokens = np.array([token for token, _ in live])
             self._adjusted = np.log(np.maximum([share for _, share in live], 1e-300))

@@ -10,6 +10,7 @@ from nbkit.core import checks
 from nbkit.decoding.context import Context, Steering
 from nbkit.decoding.engine import Vocabulary
 from nbkit.engines.runner import Runner
+from nbkit.engines.variant_runner import variant_runner
 from nbkit.models.base import Model, client_of
 from nbkit.models.client import LLMClient
 from nbkit.models.inside.steering import MAX_STRENGTH
@@ -24,7 +25,7 @@ def variant_of(llm: Language, context: Context) -> Language:
 
 def with_context(llm: Language, context: Context, vocabularies: Mapping[str, Vocabulary] | None = None) -> Language:
     """A variant with this context in place of `llm`'s own. `vocabularies` are those of new adapters, by digest."""
-    runner = client_of(llm).engine_runner().with_context(context, vocabularies)
+    runner = variant_runner(client_of(llm).engine_runner(), context, vocabularies)
     variant = cast(Callable[[Runner], Language], type(llm))(runner)
     _adopt(client_of(variant), client_of(llm))
     return variant
@@ -39,7 +40,7 @@ def at_strengths(client: LLMClient, strengths: Sequence[object]) -> LLMClient:
     checked = (checks.real("strength", strength, -MAX_STRENGTH, MAX_STRENGTH) for strength in strengths)
     given = client.context
     context = tuple(replace(each, strength=next(checked)) if isinstance(each, Steering) else each for each in given)
-    return client if context == given else _adopt(LLMClient(client.engine_runner().with_context(context)), client)
+    return client if context == given else _adopt(LLMClient(variant_runner(client.engine_runner(), context)), client)
 
 
 def _adopt(variant: LLMClient, parent: LLMClient) -> LLMClient:
