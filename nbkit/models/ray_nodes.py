@@ -69,7 +69,7 @@ class Deliveries:
     def __init__(self, shipment: Shipment, stage: Callable[[str], None]) -> None:
         self._shipment, self._sender, self._stage = shipment, Sender(shipment), stage
         here = _on(ray.get_runtime_context().get_node_id())
-        self.requests = ray.remote(ray_standalone.Requests).options(max_concurrency=100_000, **here).remote()
+        self.requests: Any = ray.remote(ray_standalone.Requests).options(max_concurrency=100_000, **here).remote()
         self._stores: list[Any] = []
         self._sent: dict[str, tuple[int, int]] = {}
         self._shown, self._showing = "", threading.Lock()

@@ -170,6 +170,7 @@ class Attempt:
 
     def _score(self, description: str) -> Task[int]:
         self.update(reason="With the critic")
+        assert self.example.image is not None
         calls, seed = self._context.calls, self._random.getrandbits(31)
         self.update(score=(score := (yield from score_picture(calls, self.example.image, description, seed))))
         return score

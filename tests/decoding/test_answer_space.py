@@ -75,9 +75,9 @@ def test_every_constraint_has_it_once(llm, logprobs, tokenizer, options, text):
 
 @pytest.mark.parametrize("values", [[True, False], ["dark red", "dark green", "blue"]], ids=str)
 def test_a_field_that_is_the_whole_answer(llm, logprobs, values):
-    options = llm.generate(ASKED, schema={"enum": values}, temperature=0).fields.options.iloc[0]
+    options = dict(llm.generate(ASKED, schema={"enum": values}, temperature=0).fields.options.iloc[0])
     wanted = shares(logprobs, [f" {json.dumps(value)}" for value in values])
-    assert [options[value] or 0 for value in values] == pytest.approx(wanted, abs=0.01)
+    assert [options.get(value, 0) for value in values] == pytest.approx(wanted, abs=0.01)
 
 
 @pytest.mark.parametrize("constraint", [{"choices": ["green", "red"]}, {"regex": "green|red"}], ids=str)
@@ -87,7 +87,7 @@ def test_a_saved_answer_is_branched_and_explained(llm, tokenizer, constraint, tm
     for token in ("green", " green", green[0]):
         branch = llm.branch(gen, 0, token)
         assert (branch.text, ids_of(branch)) == ("green", green)
-    assert llm.attribute(gen, by="words").to_frame().effect.abs().max() > 0.1
+    assert llm.attribute(gen, "words").to_frame()["drop"].abs().max() > 0.1
 
 
 @pytest.mark.parametrize("text", ["Red, mostly.", " Red, mostly.", "42"])

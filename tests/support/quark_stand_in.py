@@ -80,7 +80,7 @@ def _map_to_quark(model, *_, **__):
 
 
 def set_available(monkeypatch, available):
-    for module in ("utils", "utils.quantization_config", "quantizers.quantizer_quark"):
+    for module in ("utils.import_utils", "utils.quantization_config", "quantizers.quantizer_quark"):
         monkeypatch.setattr(f"transformers.{module}.is_quark_available", lambda: available)
 
 

@@ -21,7 +21,7 @@ def require_loadable(found: Mapping[str, Any]) -> None:
     """`found` is a quantization_config. transformers would read some of Quark's exports wrongly, without a word."""
     if not is_quarks(found) or method_of(found) == "awq":  # which is that format, and read without Quark
         return
-    if not transformers.utils.is_quark_available():  # its own message names `quark`, which is another package
+    if not transformers.utils.import_utils.is_quark_available():  # its own message names `quark`, another package
         raise LoadError(
             f"This model is quantized as {name_of(found)}, which needs AMD Quark 0.12 or later. "
             "Run: %pip install --upgrade amd-quark, and restart the kernel."
