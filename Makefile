@@ -115,6 +115,11 @@ servers: .venv/llama-server/.done .venv/ollama/.done
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) simit==0.1.1
 	touch $@
 
+# AMD Quark, and what it needs that the tests do not. It pins an older onnx than nbkit's.
+.venv/quark/.done: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) amd-quark==0.13 gguf ninja onnxscript onnxslim zstandard
+	touch $@
+
 .venv/plain/.done: pyproject.toml constraints.txt | $(BIN)/python
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt . ipykernel
