@@ -19,6 +19,7 @@ from scipy import ndimage
 from nbkit import NbkitError
 from nbkit.simit import SIMITConfig, register_skill, registry, skills
 from nbkit.simit.drawing import circuits, isolated, molecules
+from nbkit.simit.drawing.canvas import wrapped
 from nbkit.simit.drawing.isolated import Isolated
 from nbkit.simit.specs import parsed
 from tests.support import drawers
@@ -105,11 +106,24 @@ def test_a_formula_is_typeset():
         (r"\[ \\sqrt{2} \implies 5% \]", r"\sqrt{2} \Rightarrow 5\%"),
         ("2*pi <= sqrt(x) -> sin(x)", r"2\times \pi \leq \sqrt{x} \rightarrow \sin(x)"),
         (r"x_12**2 &= \sqrt2 + $5", r"x_{12}^{2} = \sqrt{2} + \$5"),
+        ("x**0.5 + 2**(n+(1)) + e^(-x) + a^-n", r"x^{0.5} + 2^{n+(1)} + e^{-x} + a^{-n}"),
+        (r"sqrt((a+b)/2) != \sqrt 2.5 + \sqrt(y)", r"\sqrt{(a+b)/2} \neq \sqrt{2.5} + \sqrt{y}"),
+        ("1 1/2 + 3! = x", r"1\ 1/2 + 3{!} = x"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_formula_is_read_as_a_model_means_it(written, meant):
     assert formula(written) == formula(meant)
+
+
+@pytest.mark.parametrize("letter", "ye")
+def test_two_equations_are_not_run_together(letter):
+    with pytest.raises(ValueError, match="a line of its own"):
+        formula(f"x = 1\n{letter} = 2")
+
+
+def test_a_label_is_not_cut_in_a_number():
+    assert wrapped("R1=1000Ω", 6) + wrapped(" Vs =  -12.5V", 6) == "R1=1000ΩVs =\n-12.5V"
 
 
 def test_a_lone_backslash_is_explained():

@@ -51,7 +51,9 @@ def write(axes: Any, x: float, y: float, text: str, size: float, **style: Any) -
 
 
 def wrapped(text: str, width: int) -> str:
-    return "\n".join(textwrap.wrap(" ".join(text.split()), width))
+    """A word or a number is cut only if it is far too long to shrink."""
+    words = (part for word in text.split() for part in textwrap.wrap(word, 2 * width, break_on_hyphens=False))
+    return "\n".join(textwrap.wrap(" ".join(words), width, break_long_words=False, break_on_hyphens=False))
 
 
 def shrink(texts: Iterable[Any], width: float, height: float) -> None:

@@ -27,30 +27,33 @@ _SPELLINGS = {
     r"\\[dt]frac": r"\\frac",
     r"\\frac ?(\d)(\d)": r"\\frac{\1}{\2}",
     r"\\text(bf|it|rm)": r"\\math\1",
-    r"\\sqrt ?(\d+)": r"\\sqrt{\1}",
+    r"\\sqrt ?(\d+(?:\.\d+)?)": r"\\sqrt{\1}",
     r"\*\*": "^",
-    r"(?<!\\)([_^])(-?\d+)": r"\1{\2}",
+    r"(?<!\\)([_^]) ?(-?\d+(?:\.\d+)?|-\\?[A-Za-z]+)": r"\1{\2}",
     r"(?<!\\)%": r"\\%",
-    r"(?<![A-Za-z\\])sqrt\(([^()]+)\)": r"\\sqrt{\1}",
     r"(?<![A-Za-z\\])(sin|cos|tan|log|ln|exp|pi|alpha|beta|theta)(?![A-Za-z])": r"\\\1",
     r"(?<![{^])[*×]": r"\\times ",
     r"÷": r"\\div ",
     r"->|→": r"\\rightarrow ",
     r"<=|≤": r"\\leq ",
     r">=|≥": r"\\geq ",
-    r"≠": r"\\neq ",
+    r"≠|(?<= )!=": r"\\neq ",
     r"(?<![A-Za-z\\])([A-Za-z]{2,}) (?=[A-Za-z\d])": r"\1\\ ",  # or words would run together
+    r"(?<=\d) (?=\d)": r"\\ ",
 }
 
 
 def mathtext(line: str) -> str:
     """A model's line in mathtext's dialect, without the dollar signs around it."""
     # In JSON, \frac with one backslash is a form feed and "rac".
-    lost = r"[\b\f\r\t](?=[a-z])|\n(?=(?:u|e|eq|abla|otin)(?![A-Za-z]))"
+    lost = r"[\b\f\r\t](?=[a-z])|\n(?=(?:u|eq?(?! ?=)|abla|otin)(?![A-Za-z]))"
     line = re.sub(lost, lambda found: "\\" + _UNESCAPED[found[0]], line)
+    if "\n" in line.strip():
+        raise ValueError("a line has a line break; give each equation a line of its own")
     if not re.search(r"\$(?!\d)", line):  # prices, and not the ends of the math
         line = re.sub(r"(?<!\\)\$", r"\\$", line)
     pieces = re.split(r"((?<!\\)\\text\{[^{}$]*\})", " ".join(line.split()))
+    pieces[::2] = map(_with_braces, pieces[::2])
     for written, meant in _SPELLINGS.items():
         pieces[::2] = [re.sub(written, meant, piece) for piece in pieces[::2]]
     if not (line := "".join(pieces).strip()):
@@ -67,6 +70,19 @@ def mathtext(line: str) -> str:
     if depth:
         raise ValueError(r"each { needs its }, and each \left its \right")
     return "".join(tokens)
+
+
+def _with_braces(text: str) -> str:
+    """Plain text groups a power or a root in round brackets, where LaTeX has braces."""
+    closers: list[str] = []
+
+    def bracket(found: re.Match[str]) -> str:
+        if found[0] == ")":
+            return closers.pop() if closers else ")"
+        closers.append("}" if found[1] else ")")
+        return "(" if not found[1] else r"\sqrt{" if "sqrt" in found[1] else f"{found[1]}{{"
+
+    return re.sub(r"((?<!\\)[_^]|\*\*|\\sqrt|(?<![A-Za-z])sqrt)?\(|\)", bracket, text)
 
 
 def _outline(line: str) -> Any:
