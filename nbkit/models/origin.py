@@ -59,10 +59,9 @@ class Origin:
         """Whether its files are no longer those that were loaded."""
         return self._stamp() != self._stamps
 
-    def files(self, *, weights: bool = True) -> list[Path]:
+    def files(self) -> list[Path]:
         """The files on disk that it is known by."""
-        left_out = () if weights else (*_WEIGHTS, ".onnx_data", *registry.ready_made())
-        return [path for stamps in self._stamps for path, _, _ in stamps if not path.name.lower().endswith(left_out)]
+        return [path for stamps in self._stamps for path, _, _ in stamps]
 
     def weights(self) -> list[str | None]:
         """Names the weights: those on disk or in memory by their content, and others by their address."""

@@ -46,7 +46,7 @@ def model_files(listed: list[str], folder: Path | None, with_code: bool) -> tupl
     needed += [name for name in vocabulary if name not in optional]
     if folder is not None:
         needed += _module_files(folder, listed)
-        if with_code and (code := _code_files(folder)):
+        if with_code and (code := code_files(folder)):
             needed += [name for name in code if name in listed]
             optional += [name for name in listed if _DATA.fullmatch(name) and name not in needed]
     return needed + weights.checkpoint_files(listed, folder), optional
@@ -66,6 +66,11 @@ def with_companions(names: list[str], listed: list[str]) -> tuple[list[str], lis
     needed += [name for name in paths if name.endswith(("_processor.json", "_extractor.json", "rai_config.json"))]
     needed += [name for name in paths if not _NOT_FOR_ONNX.fullmatch(name) and name not in (*needed, *optional)]
     return [*(paths[name] for name in needed), config], [paths[name] for name in optional]
+
+
+def is_known_by_name(name: str) -> bool:
+    """Whether it is a model's settings or vocabulary, which a loader may read though no other file names it."""
+    return bool(_SETTINGS.fullmatch(name) or _VOCABULARY.fullmatch(name))
 
 
 def usual_onnx_files(root: Path, config: str, template_given: bool) -> list[str]:
@@ -159,7 +164,7 @@ def lacks_template(folder: Path) -> bool:
 
 
 def missing_code(folder: Path) -> list[str]:
-    return [name for name in _code_files(folder) if not (folder / name).exists()]
+    return [name for name in code_files(folder) if not (folder / name).exists()]
 
 
 def _architecture(settings: dict[str, Any]) -> str:
@@ -215,7 +220,7 @@ def modules(folder: Path) -> list[tuple[str, Path]]:
         raise LoadError(f"{folder / 'modules.json'} is damaged. Download it again.") from None
 
 
-def _code_files(folder: Path) -> list[str]:
+def code_files(folder: Path) -> list[str]:
     """The Python files that a model's settings name, and those that they import."""
     settings = [read_settings(folder / name) for name in ("config.json", "tokenizer_config.json", *_PREPROCESSORS)]
     classes = json.dumps([each.get("auto_map") for each in settings])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import hashlib
 import os
+import re
 import shutil
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -16,9 +17,10 @@ from typing import NamedTuple
 from nbkit.core import machine
 from nbkit.core.config import ModelConfig
 from nbkit.core.errors import InputError, LoadError, cannot_store
-from nbkit.core.files import cache_dir
+from nbkit.core.files import cache_dir, read_text
 from nbkit.decoding.context import Adapter, Context, adapters_of
 from nbkit.engines import registry
+from nbkit.engines.onnx.external_data import with_external_data
 from nbkit.models.client import LLMClient
 from nbkit.models.origin import Origin
 from nbkit.sources import conversions, required_files
@@ -110,19 +112,34 @@ def shipment_of(client: LLMClient) -> Shipment | None:
 
 
 def _names_used(origin: Origin, root: Path) -> list[str]:
-    """Not the rest of its folder, which may hold other quants, an optimizer's state, or anything else."""
+    """Not the rest of its folder, which may hold other quants, an optimizer's state, keys, or anything else."""
     used, names = origin.found.used, []
     if used.folder:
         listed = _names_in(root, "*", "additional_chat_templates/*")
         needed, optional = required_files.model_files(listed, root, origin.config.trust_remote_code)
-        names += [*needed, *optional, *(path.name for path in origin.files(weights=False) if path.parent == root)]
+        naming = [root / name for name in needed if name.endswith((".py", "config.json"))]
+        names += [*needed, *_named_by(naming, optional)]
     configs = [name for name in used.names if Path(name).name == GENAI_CONFIG]
     for name in configs or sorted(used.names):
-        beside = Path(glob.escape(name)).parent
-        listed = _names_in(root, str(beside / "**/*" if configs else beside / "*"))
+        listed = _names_in(root, str(Path(glob.escape(name)).parent / ("**/*" if configs else "*")))
         needed, optional = required_files.with_companions([name], listed)
-        names += [*needed, *optional, *(required_files.nested_onnx_files(root, name, listed) if configs else ())]
+        if not configs:
+            names += [*needed, *optional]
+            continue
+        named = _named_by([root / name], [*needed, *optional, *required_files.nested_onnx_files(root, name, listed)])
+        data = with_external_data(root / each for each in named if each.endswith(".onnx"))
+        names += [name, *named, *(os.path.relpath(path, root) for path in sorted(data))]
     return names
+
+
+def _named_by(files: list[Path], names: list[str]) -> list[str]:
+    """Those that are known by name, or that one of these files gives in quotes."""
+    text = "\n".join(read_text(file, "model") for file in files)
+    return [
+        name
+        for name in names
+        if required_files.is_known_by_name(own := Path(name).name) or re.search(rf"[\"'/]{re.escape(own)}[\"']", text)
+    ]
 
 
 def _names_in(folder: Path, *patterns: str) -> list[str]:
@@ -134,12 +151,11 @@ def _adapter_files(adapter: Adapter, with_code: bool) -> list[Path]:
     files = adapter.files
     if files.format == "gguf":
         return [files.weights]
+    code = required_files.code_files(files.weights.parent) if with_code else []
     beside = [
         path
         for path in sorted(files.weights.parent.iterdir())
-        if path.name == ADAPTER_CONFIG
-        or required_files.is_tokenizer_file(path.name)
-        or (with_code and path.suffix == ".py")
+        if path.name == ADAPTER_CONFIG or required_files.is_tokenizer_file(path.name) or path.name in code
     ]
     return [files.weights, *beside, *[adapter.path] * adapter.path.exists()]
 

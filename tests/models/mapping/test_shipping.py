@@ -1,5 +1,6 @@
 """A model's files on their way to a node, without Ray. `test_cluster.py` sends them to real ones."""
 
+import json
 import os
 import shutil
 import tracemalloc
@@ -56,10 +57,32 @@ def sent_files(llm, caller):
     return {file.path.name for file in plan.shipment.files}
 
 
+def litter(folder, *more):
+    for name in (".env", "server.key", "id_rsa", "rows.csv", "api_tokens.json", "token.txt", "train.py", *more):
+        (folder / name).write_text("not the model's")
+
+
+def test_an_onnx_folder_goes_without_what_lies_beside_it(caller, tiny_folder):
+    folder = shutil.copytree(nbkit.convert(tiny_folder, "onnx"), caller / "onnx")
+    own = set(files_of(folder))
+    litter(folder, "patients.data", "other.onnx")
+    with nbkit.load(folder) as llm:
+        assert {"model.onnx", "model.onnx.data"} < sent_files(llm, caller) <= own
+
+
+def test_a_models_own_code_goes_with_the_files_that_it_names(caller, tiny_folder):
+    litter(folder := shutil.copytree(tiny_folder, caller / "model"))
+    (folder / "words.txt").write_text("one")
+    (folder / "own.py").write_text("from transformers import LlamaConfig as Config\nWORDS = 'words.txt'")
+    settings = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+    with nbkit.load(folder, trust_remote_code=True) as llm:
+        assert sent_files(llm, caller) == {*files_of(tiny_folder), "own.py", "words.txt"}
+
+
 def test_a_variant_of_a_folder_goes_without_what_lies_beside_it(caller, tiny_folder):
     folder = shutil.copytree(tiny_folder, caller / "model [1]")
-    for name in ("optimizer.bin", "other.gguf", ".env", "answers.json"):
-        (folder / name).write_text("not the model's")
+    litter(folder, "optimizer.bin", "other.gguf")
     with nbkit.load(folder) as llm:
         sent = sent_files(changed(llm.with_adapter(save_adapter(tiny_folder, caller / "lora"), scale=0.5)), caller)
     assert sent == {*files_of(tiny_folder), "adapter_config.json", "adapter_model.safetensors"}
