@@ -48,13 +48,21 @@ class BeamJob(GenerationJob):
         """The text that all beams go on from."""
         return self._detokenizer.fork()
 
+    def best_of(self, answers: Sequence[Hypothesis]) -> list[Hypothesis]:
+        """Under a constraint, an answer that is cut off does not meet it, and so comes after those that do."""
+
+        def rank(each: Hypothesis) -> tuple[bool, float]:
+            return bool(self.config.constraint) and each.stop_reason != StopReason.EOS, -each.score
+
+        return sorted(answers, key=rank)[: self.config.beams]
+
     def note_step(self, open_beams: Sequence[Hypothesis], finished: Sequence[Hypothesis]) -> None:
         """Each list has its best first."""
         with self._lock:
             if self.done:
                 return
             self._tick()
-            self._standing = sorted([*finished, *open_beams], key=lambda each: -each.score)[: self.config.beams]
+            self._standing = self.best_of([*finished, *open_beams])
             if open_beams:
                 self._detokenizer = open_beams[0].text
                 unsettled = (each.text.tokens[len(self._settled) :] for each in (*open_beams, *finished[:1]))

@@ -54,14 +54,15 @@ class BeamSearch:
         self.width = job.config.beams or 1
         # So many candidates leave enough open beams, even if each beam's likeliest tokens all end it.
         self._n_candidates = self.width * max(2, 1 + len(rules.end_ids.union(job.config.stop_ids)))
-        self._longest = min(job.config.max_tokens, model.n_ctx - len(prompt))
+        self._room = model.n_ctx - len(prompt)
         reply = model.reply_state(job.config, prompt, rules, forced)
         for step in kept:
             reply.record(step.id or 0, given=True)
             job.keep(step)
         self.root: Ids = tuple(step.id or 0 for step in kept)
         logprob = sum(step.logprob or 0.0 for step in kept)
-        self.unread = {self.root: OpenBeam(Hypothesis(self.root, job.start(), logprob, logprob), reply)}
+        total = sum(step.constrained_logprob or 0.0 for step in kept) if reply.constraint else logprob
+        self.unread = {self.root: OpenBeam(Hypothesis(self.root, job.start(), logprob, total), reply)}
         """The open beams that still need their logits in this step."""
         self._candidates: list[Candidate] = []
         self._finished: list[Hypothesis] = []
@@ -73,20 +74,24 @@ class BeamSearch:
                 self._step()
 
     def _continuations(self, beam: OpenBeam, logits: Array) -> list[Candidate]:
-        """Penalties act on the logprobs, and nothing is renormalised. One beam is greedy, where they act on logits."""
+        """Penalties act on the logprobs. One beam is greedy, where they act on the logits.
+
+        Under a constraint they are renormalised, or a longer answer would win by spreading the cost of forced tokens.
+        """
         ops, (so_far, reply) = self._model.ops, beam
         likeliest = self._model.likeliest(logits, self._config.top_logprobs)
         log_total = logits.max().item() - (likeliest.logprob or 0.0)
-        banned, bias = reply.banned([*self.prompt, *so_far.ids], len(so_far.ids)), reply.bias()
+        banned, bias = reply.banned([*self.prompt, *so_far.ids], so_far.text.counted), reply.bias()
         given = reply.next_given()
         allowed = None if bias is None else ops.log_sum_exp(reply.sampler.masked(logits, banned, bias)) - log_total
         row = Row(logits, likeliest, allowed, given is not None)
+        start = so_far.total - (allowed or 0.0)
         if given is not None:
-            return [Candidate(so_far.total + logits[given].item() - log_total, given, beam, row)]
+            return [Candidate(start + logits[given].item() - log_total, given, beam, row)]
         before = log_total if self.width > 1 else 0.0
         ranked = reply.sampler.ranked(logits - before, self._n_candidates, banned, bias)
         usable = self._usable([token for _, token in ranked], reply)
-        totals = {token: so_far.total + value - (log_total - before) for value, token in ranked}
+        totals = {token: start + value - (log_total - before) for value, token in ranked}
         return [Candidate(totals[token], token, beam, row) for token in usable]
 
     def _usable(self, tokens: list[int], reply: ReplyState) -> list[int]:
@@ -99,16 +104,15 @@ class BeamSearch:
     def _step(self) -> None:
         ranked = sorted(self._candidates, key=lambda each: -each.total)[: self._n_candidates]
         self._candidates, now = [], self.job.elapsed()
-        at_limit = bool(ranked) and len(ranked[0].beam.so_far.ids) + 1 >= self._longest
         beams: list[OpenBeam] = []
-        for place, candidate in enumerate(ranked[: self.width] if at_limit else ranked):
-            if not (beam := self._extended(candidate, now, last=at_limit)).so_far.stop_reason:
+        for place, candidate in enumerate(ranked):
+            if not (beam := self._extended(candidate, now)).so_far.stop_reason:
                 beams.append(beam)
             elif place < self.width:
                 self._finished.append(beam.so_far)
             if len(beams) == self.width:
                 break
-        self._finished = sorted(self._finished, key=lambda each: -each.score)[: self.width]
+        self._finished = self.job.best_of(self._finished)
         if beams and self._goes_on(beams[0].so_far):
             self.unread = {beam.so_far.ids: beam for beam in beams}
             self.job.note_step([beam.so_far for beam in beams], self._finished)
@@ -125,14 +129,15 @@ class BeamSearch:
             return True
         if early is True or self.width == 1:
             return False
-        length = self._longest if early == "never" and penalty > 0 else len(best.ids)
+        length = min(self._config.max_tokens, self._room) if early == "never" and penalty > 0 else len(best.ids)
         return best.total / math.pow(length, penalty) > self._finished[-1].score
 
-    def _extended(self, candidate: Candidate, now: float, *, last: bool) -> OpenBeam:
+    def _extended(self, candidate: Candidate, now: float) -> OpenBeam:
         total, token, (before, earlier), row = candidate
         step, text, reply = self._measured(candidate), before.text.fork(), earlier.fork()
         reply.record(token, given=row.given)
-        reason = end_token = None
+        at_limit = text.counted + text.counts(step) >= self._config.max_tokens
+        last, reason, end_token = at_limit or len(before.ids) + 1 >= self._room, None, None
         if token in earlier.end_ids or text.stops_at(step, self._config.stop_ids):
             reason = StopReason.EOS if token in earlier.end_ids else StopReason.STOP_SEQUENCE
             end_token = step.token(step.piece.decode(errors="replace"), text.length, now)
@@ -141,7 +146,7 @@ class BeamSearch:
         elif last and earlier.constraint and reply.constraint and reply.constraint.finished():
             reason = StopReason.EOS
         elif last:
-            reason = StopReason.LENGTH if self._longest == self._config.max_tokens else StopReason.CONTEXT
+            reason = StopReason.LENGTH if at_limit else StopReason.CONTEXT
         ids, logprob = (*before.ids, token), before.logprob + (step.logprob or 0.0)
         score = total / math.pow(len(ids), self._config.length_penalty)
         return OpenBeam(Hypothesis(ids, text, logprob, total, score, reason, end_token), reply)

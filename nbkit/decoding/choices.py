@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,13 +34,24 @@ def are_continuations(prompt: Prompt, config: GenerationConfig, encoder: PromptE
     return known.begins != "thought" and answer is not None and bool(said[answer].strip())
 
 
+def spaced(choices: Collection[str], space: str) -> list[str]:
+    """Each with the template's space before it, unless it has its own or is also given with one."""
+    given = set(choices)
+    return [each if each[:1].isspace() or space + each in given else space + each for each in choices]
+
+
+def is_as_given(steps: Sequence[Step], config: GenerationConfig) -> bool:
+    """Whether these tokens spell a choice to which no space was added."""
+    return b"".join(step.piece for step in steps).decode(errors="replace") in (config.choices or ())
+
+
 def encoded_choices(
     config: GenerationConfig, encoder: PromptEncoder, prompt_tokens: int, n_ctx: int, space: str = ""
 ) -> list[list[int]]:
     found = []
-    for number, text in enumerate(config.choices or (), 1):
+    for number, text in enumerate(spaced(config.choices or (), space), 1):
         try:
-            ids = encoder.data_ids(space + text)
+            ids = encoder.data_ids(text)
         except InputError as error:
             raise InputError(f"Choice {number} cannot be used. {error}") from None
         if not ids:
@@ -205,9 +216,10 @@ class ChoiceSequence(GenerationSequence):
         job, scores = self.job, ChoiceScores(self.job.config, self._steps, self._endings)
         job.choice_probs = scores.probs
         steps, end = scores.pick(self._allowed)
+        if is_as_given(steps, job.config):
+            job.space = ""
         for at, step in enumerate(steps):
-            cut = job.count + 1 >= job.config.max_tokens and at + 1 < len(steps)
-            job.add(step, StopReason.LENGTH if cut else None)
+            job.add(step, StopReason.LENGTH if job.is_last(step) and at + 1 < len(steps) else None)
         if end:
             job.end_with(end, StopReason.EOS)
         job.finish(StopReason.EOS)

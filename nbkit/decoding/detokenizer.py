@@ -69,14 +69,16 @@ def step_of(token: Token, piece: bytes) -> Step:
 class Detokenizer:
     """`tokens` holds what is safe to show. Stop strings are looked for in the answer, after the first `min_tokens`."""
 
-    def __init__(self, stops: Sequence[str] = (), min_tokens: int = 0) -> None:
+    def __init__(self, stops: Sequence[str] = (), min_tokens: int = 0, *, constrained: bool = False) -> None:
         self.tokens: list[Token] = []
         self.count = 0
+        self.counted = 0
+        """Toward `max_tokens` and `min_tokens`: all but a token that is only the template's space."""
         self.length = 0
         self.format = ReplyFormat(begins="answer")
         self.space = ""
         """The chat template's space before the answer. It is in the first token, and is left out of the text."""
-        self._stops = stops
+        self._stops, self._constrained = stops, constrained
         self._min_tokens = min_tokens
         self._exempt = 0  # the length of the first `min_tokens`
         self._held: list[Token] = []
@@ -84,6 +86,10 @@ class Detokenizer:
         self._answering = False
         self._thought: ThoughtEnd | None = None  # while the text is known to be an open thought
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def counts(self, step: Step) -> bool:
+        """Whether it would, as the next token."""
+        return bool(self.count) or not self._constrained or step.piece != self.space.encode()
 
     def add(self, step: Step, time_s: float | None = None, *, last: bool = False) -> bool:
         """Take the next token, and return whether it completed a stop string."""
@@ -93,9 +99,10 @@ class Detokenizer:
         self._held.append(step.token(text, self.length, time_s))
         if self._thought and self._thought.take(text.encode()) is not None:
             self._thought = None
+        self.counted += self.counts(step)
         self.count += 1
         self.length += len(text)
-        if self.count <= self._min_tokens:
+        if self.counted <= self._min_tokens:
             self._exempt = self.length
         elif self._stops and self._finds_stop(text):
             return True
@@ -107,7 +114,7 @@ class Detokenizer:
 
     def stops_at(self, step: Step, stop_ids: Collection[int]) -> bool:
         """Whether this token is a stop id. As with stop strings, one in a thought counts only if it closes that."""
-        if step.id not in stop_ids or self.count < self._min_tokens:
+        if step.id not in stop_ids or self.counted < self._min_tokens:
             return False
         _, settled = self.answer_so_far(piece := step.piece.decode(errors="replace"))
         return settled or has_closing_tag(self.format, piece) or not self.format.closing

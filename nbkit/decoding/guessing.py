@@ -185,7 +185,7 @@ class ModelDrafter(Drafter):
     def guess(self, ids: Sequence[int], most: int) -> list[int]:
         self._settle(ids)
         job = self._job
-        most = min(most, job.config.max_tokens - job.count - 1)
+        most = min(most, job.config.max_tokens - job.counted - 1)
         found = super().guess(ids, most) if job.config.draft else []
         self._looked_up = bool(found)
         if found or most < 1 or self._off:
@@ -233,7 +233,7 @@ class ModelDrafter(Drafter):
         constraint = rules.constraint if not rules.thought or rules.thought.over else None
         banned = {
             *rules.suppression.after(ids, job.count),
-            *(rules.end_ids if job.count < job.config.min_tokens else ()),
+            *(rules.end_ids if job.counted < job.config.min_tokens else ()),
         }
         known = [token for token in banned if token < size]
         plan = Plan(sampler.fork(), constraint and constraint.fork(), known, rules.end_ids, most, outlook)

@@ -125,7 +125,9 @@ class Job:
 
 class GenerationJob(Job):
     def __init__(self, model: ModelInfo, config: GenerationConfig) -> None:
-        super().__init__(model, Detokenizer(config.stop_strings, config.min_tokens))
+        super().__init__(
+            model, Detokenizer(config.stop_strings, config.min_tokens, constrained=bool(config.constraint))
+        )
         self.config = config
         self.reply_format = ReplyFormat()
         self.prompt = ""
@@ -153,6 +155,15 @@ class GenerationJob(Job):
     def count(self) -> int:
         """Tokens generated, including those that are held back."""
         return self._detokenizer.count
+
+    @property
+    def counted(self) -> int:
+        """Those that count toward `max_tokens` and `min_tokens`."""
+        return self._detokenizer.counted
+
+    def is_last(self, step: Step) -> bool:
+        """Whether this token, as the next, would reach `max_tokens`."""
+        return self.counted + self._detokenizer.counts(step) >= self.config.max_tokens
 
     @property
     def reply_format(self) -> ReplyFormat:

@@ -106,8 +106,6 @@ class PromptEncoder(TextEncoder):
         """With its space, an answer's first word is another token, and the model was trained on only one of the two."""
         if config.raw or config.tools or isinstance(prompt, tuple) or is_continued(prompt) or not self.has_template:
             return ""
-        if any(choice[:1].isspace() for choice in config.choices or ()):
-            return ""
         return self.template.space_before_answer(config)
 
     @cached_property

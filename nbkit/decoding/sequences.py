@@ -142,14 +142,15 @@ class GenerationSequence(TokenSequence):
 
     def take(self, logits: Array, position: int, queue: Queue | None) -> None:
         job, config, reply = self.job, self.job.config, self._reply
-        at_limit, full = job.count + 1 >= config.max_tokens, len(self.ids) + 1 >= self._n_ctx
-        last = StopReason.LENGTH if at_limit else StopReason.CONTEXT if full else None
+        full = len(self.ids) + 1 >= self._n_ctx
         constraint, end_ids, bias = reply.constraint, reply.end_ids, reply.bias()
         if (given := reply.next_given()) is not None:
             step = self._given_step(logits, given, bias)
         else:
             watched = config.constraint or config.accept or self.drafter
-            step = self._picked_step(logits, bias, None if last or watched else queue)
+            ends = full or job.counted + 1 >= config.max_tokens
+            step = self._picked_step(logits, bias, None if ends or watched else queue)
+        last = StopReason.LENGTH if job.is_last(step) else StopReason.CONTEXT if full else None
         token = step.id or 0
         self._observe(logits, step, bias)
         reply.record(token, given=given is not None)
@@ -165,13 +166,13 @@ class GenerationSequence(TokenSequence):
         job, constraint = self.job, self._reply.constraint
         if not constraint or self._reply.forced or job.ending:
             return []
-        return constraint.ahead(min(most, job.config.max_tokens - job.count - 1), guesses=guesses)
+        return constraint.ahead(min(most, job.config.max_tokens - job.counted - 1), guesses=guesses)
 
     def _observe(self, logits: Array, step: Step, bias: Array | None) -> None:
         """A subclass's look at each row, before its token is added."""
 
     def _banned(self) -> Collection[int]:
-        return self._reply.banned(self.ids, self.job.count)
+        return self._reply.banned(self.ids, self.job.counted)
 
     def _given_step(self, logits: Array, token: int, bias: Array | None) -> Step:
         self._reply.sampler.pass_over()

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from nbkit.core.errors import InputError
 from nbkit.core.identity import ModelInfo
+from nbkit.decoding.choices import spaced
 from nbkit.decoding.detokenizer import Step, step_of
+from nbkit.decoding.prompts import PromptEncoder
 from nbkit.decoding.text import TextEncoder
 from nbkit.results.generation import Generation
 
@@ -23,9 +25,7 @@ def kept_steps(encoder: TextEncoder, parent: Generation, at: int) -> list[Step]:
     return [step_of(token, encoder.vocabulary.piece(i)) for i, token in zip(known, parent.tokens[:at], strict=False)]
 
 
-def forced_ids(encoder: TextEncoder, parent: Generation, at: int, token: int | str) -> list[int]:
-    if isinstance(token, str) and token and not (at or token[:1].isspace()):
-        token = _hidden_space(encoder, parent) + token
+def forced_ids(encoder: TextEncoder, token: int | str) -> list[int]:
     ids = [token] if isinstance(token, int) else encoder.data_ids(token)
     encoder.check_ids(ids)
     if not ids:
@@ -33,10 +33,11 @@ def forced_ids(encoder: TextEncoder, parent: Generation, at: int, token: int | s
     return ids
 
 
-def next_in_choices(encoder: TextEncoder, answer: Generation, start: Sequence[int | None]) -> list[int | None]:
+def next_in_choices(encoder: PromptEncoder, answer: Generation, start: Sequence[int | None]) -> list[int | None]:
     """For each of an answer's choices, the token that follows `start` in it; `None` if it does not begin so."""
-    space, end = _hidden_space(encoder, answer), sorted(encoder.vocabulary.end_ids)[:1]
-    whole = [[*encoder.data_ids(space + text), *end] for text in answer.choice_probs or ()]
+    space = first_space(encoder, answer) and encoder.space_before_answer("", answer.config)
+    end = sorted(encoder.vocabulary.end_ids)[:1]
+    whole = [[*encoder.data_ids(text), *end] for text in spaced(answer.choice_probs or (), space)]
     return [ids[len(start)] if ids[: len(start)] == list(start) and ids[len(start) :] else None for ids in whole]
 
 
@@ -45,7 +46,7 @@ def first_space(encoder: TextEncoder, answer: Generation) -> str:
     return first.decode() if first.isspace() else ""
 
 
-def _hidden_space(encoder: TextEncoder, answer: Generation) -> str:
+def hidden_space(encoder: TextEncoder, answer: Generation) -> str:
     """The chat template's space, which the first token has and the text has not."""
     return "" if answer.text[:1].isspace() else first_space(encoder, answer)
 

@@ -17,13 +17,13 @@ from nbkit.core.messages import Prompt, media_in
 from nbkit.core.options import derive
 from nbkit.core.schemas.enums import has_enums
 from nbkit.core.templates.chat_template import template_text
-from nbkit.core.thinking import detect_format
+from nbkit.core.thinking import ReplyFormat, detect_format
 from nbkit.core.tokens import StopReason
 from nbkit.decoding.beam_job import BeamJob
 from nbkit.decoding.beam_search import BeamSearch
 from nbkit.decoding.beam_sequences import BeamSequence
 from nbkit.decoding.captures import Anatomy, Capture, Reduce
-from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_choices
+from nbkit.decoding.choices import ChoiceSequence, are_continuations, encoded_choices, spaced
 from nbkit.decoding.context import Context
 from nbkit.decoding.detokenizer import Detokenizer, Step
 from nbkit.decoding.edits import Sweep
@@ -170,7 +170,7 @@ class EngineRunner(Runner):
         job.prompt, job.prompt_ids = encoded.text, list(map(int, encoded.ids))
         job.images, job.audio = media_in(prompt, "image"), media_in(prompt, "audio")
         job.reply_format = encoded.format
-        job.space = self._space(job, prompt)
+        job.space = self._space(prompt, config, encoded.format)
         continuations = are_continuations(prompt, config, self.encoder, encoded.format)
         return self._sequence(job, encoded.ids, [], [], continuations=continuations)
 
@@ -179,20 +179,21 @@ class EngineRunner(Runner):
     ) -> GenerationJob:
         """With no `token`, the job only fetches the logits at that position, into its `rows`."""
         kept = branches.kept_steps(self.encoder, parent, at)
-        forced = [] if token is None else branches.forced_ids(self.encoder, parent, at, token)
+        kept_text = "".join(each.text for each in parent.tokens[:at])
+        known = detect_format(replace(reply_format(parent), calls=self.encoder.call_format(config)), kept_text)
+        if config.constraint:
+            free = reply_format(parent).begins == "thought" or not parent.config.constraint  # of the constraint
+            known = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
+        space = branches.first_space(self.encoder, parent) and self._space("", config, known)
+        if isinstance(token, str) and token and not (at or token[:1].isspace()):
+            token = (space or branches.hidden_space(self.encoder, parent)) + token
+        forced = [] if token is None else branches.forced_ids(self.encoder, token)
         kind = BeamJob if config.beams and forced else GenerationJob
         job = kind(self.info, derive(config, max_tokens=max(config.max_tokens, at + len(forced))))
         job.prompt, job.prompt_ids, ids = parent.prompt, parent.prompt_ids, self.prompt_of(parent)
         job.images, job.audio = parent.images, parent.audio
         require_room(len(ids) + at + max(0, len(forced) - 1), self._n_ctx)
-        kept_text = "".join(each.text for each in parent.tokens[:at])
-        known = replace(reply_format(parent), calls=self.encoder.call_format(config))
-        job.reply_format = known = detect_format(known, kept_text)
-        if config.constraint:
-            free = reply_format(parent).begins == "thought" or not parent.config.constraint  # of the constraint
-            job.reply_format = replace(known, begins="thought" if free and known.split(kept_text).thought else "answer")
-        if branches.first_space(self.encoder, parent):
-            job.space = self._space(job, "")
+        job.reply_format, job.space = known, space
         if config.schema != parent.config.schema:  # other tokens were allowed
             kept = [replace(step, constrained_logprob=None) for step in kept]
         elif fields := fields_of(parent):
@@ -371,7 +372,7 @@ class EngineRunner(Runner):
         choices = encoded_choices(config, self.encoder, len(ids), self._n_ctx, job.space)
         begun = b"".join(self.piece(token) for token in given[split:] if token not in rules.end_ids)
         whole = not rules.end_ids.isdisjoint(given[split:])
-        texts = [(job.space + text).encode() for text in config.choices]
+        texts = [text.encode() for text in spaced(config.choices, job.space)]
         allowed = [text == begun if whole else text.startswith(begun) for text in texts]
         if not any(allowed):
             raise InputError(f"None of the choices begins with {begun.decode(errors='replace')!r}. Branch on another.")
@@ -402,10 +403,9 @@ class EngineRunner(Runner):
         self._submit(ScoringSequence(job, plan, self.model, **options), plan.note)
         return job
 
-    def _space(self, job: GenerationJob, prompt: Prompt) -> str:
+    def _space(self, prompt: Prompt, config: GenerationConfig, known: ReplyFormat) -> str:
         """The template's space before an answer, where the constraint would keep the model from writing it."""
-        config = job.config
-        if not config.constraint or job.reply_format.begins != "answer":
+        if not config.constraint or known.begins != "answer":
             return ""
         space = self.encoder.space_before_answer(prompt, config)
         if space and not config.choices and self._grammars().constraint(config).allows(self.encoder.data_ids(space)):

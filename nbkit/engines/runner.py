@@ -215,7 +215,7 @@ def _read(events: Iterator[Step | Report], job: GenerationJob | ScoringJob) -> N
             elif isinstance(job, ScoringJob):
                 job.add(event)
                 job.prefilled = (job.prefilled or 0) + 1
-            elif job.count >= job.config.max_tokens:
+            elif job.counted >= job.config.max_tokens:
                 job.finish(StopReason.LENGTH)
             elif job.stops_at(event):
                 job.end_with(event, StopReason.STOP_SEQUENCE)

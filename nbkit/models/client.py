@@ -115,10 +115,10 @@ class LLMClient(Client[Runner]):
             checks.refuse("gen", "a Generation", gen)
         if fixed := options.keys() & {*PROMPT_OPTIONS, "images"}:
             raise InputError(f"A branch keeps its prompt, so it takes no {min(fixed)}. Generate anew instead.")
-        at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
         default_temperature = not gen.config.choices and gen.config.temperature == SamplerConfig.temperature
-        if config.choices and default_temperature and "temperature" not in options:
-            config = derive(config, temperature=0.0)
+        if default_temperature and any(options.get(name) is not None for name in ("choices", "beams")):
+            options = {"temperature": 0.0, **options}
+        at, config = checks.whole("at", at, 0, len(gen.tokens)), build(GenerationConfig, gen.config, options)
         if "max_tokens" in options and config.max_tokens <= at:
             raise InputError(f"max_tokens counts the {at} tokens that are kept. Raise it above that.")
         if token is None:

@@ -24,6 +24,7 @@ class Beam:
     Attributes:
         answer: Its text after any thought, as `Generation.answer` has it.
         score: What the search ranks by: `logprob` after any penalties, over its length to the power `length_penalty`.
+            Under a constraint, each token's logprob is renormalised over the allowed tokens.
         logprob: The model's own log-probability of all its tokens, in nats, with any that ended or stopped it.
         stop_reason: Why it ended.
         tokens: Each generated `Token`, without the end token.

@@ -49,6 +49,8 @@ def test_llama_server_scores_them_alike(llm, tmp_path):
     model = "-m", nbkit.convert(SMOL, "llama_cpp", "f32"), "--chat-template-file", template
     with real_servers.llama_server_for(tmp_path, *model) as url, nbkit.load(url) as served:
         gen = served.generate(ASKED, choices=CHOICES)
+        assert served.generate(ASKED, choices=["green", " red"]).text == " red"
+        assert served.generate(ASKED, choices=["7", "8"], max_tokens=1).text in ("7", "8")
     assert gen.text == "red"
     assert gen.choice_probs == pytest.approx(llm.generate(ASKED, choices=CHOICES).choice_probs, abs=0.01)
 
@@ -64,6 +66,9 @@ def test_llama_server_scores_them_alike(llm, tmp_path):
         ({"schema": {"const": {"a": 1}}}, '{"a": 1}'),
         ({"regex": " ?red"}, " red"),
         ({"choices": [" green", " red"]}, " red"),
+        ({"choices": [" green", "red"]}, "red"),
+        ({"choices": ["green", " red"]}, " red"),
+        ({"choices": ["red", " red"]}, " red"),
     ],
     ids=str,
 )
@@ -71,6 +76,28 @@ def test_every_constraint_has_it_once(llm, logprobs, tokenizer, options, text):
     gen = llm.generate(ASKED, temperature=0, **options)
     assert (gen.text, tokenizer.decode(ids_of(gen))) == (text, f" {text.lstrip()}")
     assert logprobs_of(gen) == pytest.approx(logprobs(f" {text.lstrip()}"), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "digits"),
+    [
+        ({"choices": ["7", "8"], "max_tokens": 1}, 1),
+        ({"regex": "[0-9]", "max_tokens": 1}, 1),
+        ({"regex": "[0-9]{5}", "max_tokens": 2}, 2),
+        ({"regex": "[0-9]{5}", "max_tokens": 2, "beams": 2}, 2),
+        ({"regex": "[0-9]{1,6}", "min_tokens": 6}, 6),
+    ],
+    ids=str,
+)
+def test_alone_in_its_token_it_counts_toward_no_limit(llm, options, digits):
+    gen = llm.generate(ASKED, temperature=0, **options)
+    assert [len(token.text) for token in gen.tokens] == [0] + [1] * digits
+
+
+@pytest.mark.parametrize("constraint", [{"choices": ["green", "red"]}, {"regex": "green|red"}], ids=str)
+def test_a_free_answer_is_branched_into_a_constraint(llm, tokenizer, constraint):
+    branch = llm.branch(llm.generate(ASKED, temperature=0, max_tokens=4), 0, "green", **constraint)
+    assert (branch.text, ids_of(branch)) == ("green", tokenizer.encode(" green"))
 
 
 @pytest.mark.parametrize("values", [[True, False], ["dark red", "dark green", "blue"]], ids=str)

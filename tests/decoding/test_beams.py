@@ -117,10 +117,11 @@ def test_one_beam_is_greedy(llm, model):
     assert beams_of(gen)[0] == [expected.greedy(model, PROMPT, 40, repetition_penalty=0.7, eos_token_id=ENDS)[0]]
 
 
-def test_a_constraint_and_accept_only_rule_tokens_out(llm, model, tiny_tokenizer):
+def test_accept_rules_tokens_out_and_a_constraint_also_renormalises(llm, model, tiny_tokenizer):
     digits = tiny_tokenizer.convert_tokens_to_ids([f"<0x3{digit}>" for digit in range(10)])
     wanted = beam_search(model, PROMPT, 3, 4, prefix_allowed_tokens_fn=lambda *_: digits)
     assert_same(beams_of(llm.generate(PROMPT, beams=3, max_tokens=4, accept=digits.__contains__)), wanted)
+    wanted = beam_search(model, PROMPT, 3, 4, prefix_allowed_tokens_fn=lambda *_: digits, renormalize_logits=True)
     assert_same(beams_of(gen := llm.generate(PROMPT, beams=3, max_tokens=4, regex="[0-9]{4}")), wanted)
     among = expected.rows(model, PROMPT)[-1, digits].log_softmax(0)[digits.index(gen.tokens[0].id)].item()
     assert (gen.tokens[0].constrained_logprob, gen.stop_reason) == (pytest.approx(among, abs=1e-4), "eos")
@@ -128,6 +129,17 @@ def test_a_constraint_and_accept_only_rule_tokens_out(llm, model, tiny_tokenizer
     assert isinstance(llm.generate(PROMPT, beams=2, schema={"type": "boolean"}).value, bool)
     with pytest.raises(NbkitError, match="No token is left"):
         llm.generate(PROMPT, beams=2, accept=lambda _: False)
+
+
+def test_a_constrained_answer_does_not_win_by_its_length_or_by_being_cut_off():
+    llm = chain({"?": {"a": 0.9, "b": 0.1}, "a": {"b": 1 - 1e-9, "$": 1e-9}, "b": {"b": 1 - 1e-9, "$": 1e-9}}).llm()
+    assert texts(llm.generate("?", beams=2, regex="a|b{20}")) == ["a", "b" * 20]
+    gen = llm.generate("?", beams=2, regex="b|ab{20}", max_tokens=9)
+    assert [(beam.text, beam.stop_reason) for beam in gen.beams] == [("b", "eos"), ("a" + "b" * 8, "length")]
+
+
+def test_a_sampled_answer_is_searched_on(llm):
+    assert len(llm.branch(llm.generate(PROMPT, min_tokens=3, max_tokens=6, seed=0), 1, "one", beams=2).beams) == 2
 
 
 def test_a_variant_beside_its_parent(llm):

@@ -15,7 +15,7 @@ from nbkit.core.config import CONSTRAINTS
 from nbkit.core.options import derive
 from nbkit.core.thinking import ReplyFormat
 from nbkit.core.tokens import StopReason
-from nbkit.decoding.choices import ChoiceScores, are_continuations, encoded_choices
+from nbkit.decoding.choices import ChoiceScores, are_continuations, encoded_choices, is_as_given, spaced
 from nbkit.decoding.detokenizer import Step
 from nbkit.decoding.prompts import PromptEncoder, attachments_of
 from nbkit.decoding.scoring import ScoringPlan
@@ -64,13 +64,16 @@ class TokenizingServer(CompatibleServer):
         if not (config.choices and (space := self.encoder.space_before_answer(request.prompt or "", config))):
             yield from super().stream(request)
             return
-        spaced, first = derive(config, choices=[space + choice for choice in config.choices]), True
-        for event in super().stream(replace(request, config=spaced)):
-            if isinstance(event, Step) and first:
-                event, first = replace(event, piece=event.piece.removeprefix(space.encode())), False
-            elif isinstance(event, Report) and event.choice_probs:
-                event = replace(event, choice_probs=dict(zip(config.choices, event.choice_probs.values(), strict=True)))
-            yield event
+        sent = derive(config, choices=spaced(config.choices, space), max_tokens=config.max_tokens + 1)
+        for event in (events := super().stream(replace(request, config=sent))):
+            if isinstance(event, Step):
+                rest = list(events)
+                own = is_as_given([each for each in (event, *rest) if isinstance(each, Step)], config)
+                yield from (event if own else replace(event, piece=event.piece.removeprefix(space.encode())), *rest)
+            elif event.choice_probs:
+                yield replace(event, choice_probs=dict(zip(config.choices, event.choice_probs.values(), strict=True)))
+            else:
+                yield event
 
     def score(self, request: Request, text: str, echo: bool) -> Iterator[Step | Report]:
         if attachments_of(request.prompt, request.config):
