@@ -1,6 +1,7 @@
 """What the tests and the notebooks share: their settings, and the cores."""
 
 import os
+import signal
 
 from tests.support import conversions
 
@@ -14,6 +15,7 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
     os.environ["NBKIT_CACHE_DIR"] = str(conversions.folder())
     os.environ["NBKIT_DEFAULT_MODEL"] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     if not hasattr(config, "workerinput"):

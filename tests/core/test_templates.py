@@ -111,7 +111,8 @@ def test_a_reasoning_template(model, name, as_tokens):
             else [257]
         )
         ends += tokenizer.encode("<|end|>") if as_tokens and "Solar" in name else []
-        totals = [choice_logprob(model, ids, tokenizer.encode(choice), ends) for choice in ("Oslo", "Lima")]
+        space = " " if name == "Reka-Edge" else ""  # it writes `assistant: Oslo`
+        totals = [choice_logprob(model, ids, tokenizer.encode(space + choice), ends) for choice in ("Oslo", "Lima")]
         assert list(chosen.choice_probs.values()) == pytest.approx(torch.tensor(totals).softmax(0).tolist(), abs=1e-4)
         assert llm.score("Oslo", prompt=ASKED).prompt == chosen.prompt
 

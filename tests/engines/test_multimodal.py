@@ -192,7 +192,7 @@ def check_family(family, backend, folder):
         plain = vlm.generate(given, **GREEDY)
         for constraint in ({"choices": ["a bee see", "a bee fee", "sun set"]}, {"regex": "a bee see"}):
             held = vlm.generate(given, **constraint)
-            stepwise = logprobs_of(vlm.branch(plain, 0, held.text))[: len(held.tokens)]
+            stepwise = logprobs_of(vlm.branch(plain, 0, f" {held.text}"))[: len(held.tokens)]
             assert logprobs_of(held) == pytest.approx(stepwise, abs=2e-3)
 
 

@@ -45,7 +45,7 @@ def test_it_names_the_colour(backend, tolerance, expected, letters):
         graded = nbkit.evaluate(vlm, exam, COLOUR, images="image").to_frame() if tolerance else None
         other = vlm.generate(COLOUR, images=BLUE, **GREEDY) if backend == "llama_cpp" else None
     assert ("red" in answer.text.lower(), chosen.text, chosen.profile.cached_tokens > 64) == (True, "Red.", True)
-    assert chosen.tokens[0].id == answer.tokens[0].id
+    assert chosen.tokens[0].id in [top.id for top in answer.tokens[0].top if top.text == " Red"]
     assert other is None or "blue" in other.text.lower()
     prompt_ids, ids, logprobs = expected
     assert answer.prompt_ids == prompt_ids

@@ -21,8 +21,9 @@ def shares(model, tokenizer, answer, key, options):
     start = answer.text.index(f'"{key}":') + len(key) + 3
     start += len(answer.text[start:]) - len(answer.text[start:].lstrip())
     end, splits = json.JSONDecoder().raw_decode(answer.text, start)[1], []
+    space = " " if answer.prompt.endswith("[assistant]") else ""  # as the tiny models' template writes an answer
     for option in options:
-        before = answer.prompt + answer.text[:start] + json.dumps(option, ensure_ascii=False)
+        before = answer.prompt + space + answer.text[:start] + json.dumps(option, ensure_ascii=False)
         encoded = tokenizer(before + answer.text[end:], add_special_tokens=False, return_offsets_mapping=True)
         starts = [at - len(before) for at, _ in encoded.offset_mapping]
         splits.append(list(zip(encoded.input_ids, starts, strict=True)))

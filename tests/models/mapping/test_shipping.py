@@ -73,8 +73,8 @@ def test_an_onnx_folder_goes_without_what_lies_beside_it(caller, tiny_folder):
 def test_a_models_own_code_goes_with_the_files_that_it_names(caller, tiny_folder):
     litter(folder := shutil.copytree(tiny_folder, caller / "model"))
     (folder / "words.txt").write_text("one")
-    (folder / "own.py").write_text("from transformers import LlamaConfig as Config\nWORDS = 'words.txt'")
-    settings = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "own.py").write_text("WORDS = 'words.txt'")
+    settings = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoBackbone": "own.Model"}}
     (folder / "config.json").write_text(json.dumps(settings))
     with nbkit.load(folder, trust_remote_code=True) as llm:
         assert sent_files(llm, caller) == {*files_of(tiny_folder), "own.py", "words.txt"}
