@@ -39,7 +39,7 @@ class ModelInMemory:
         if (model := self._model()) is None:
             return None
         digest = hashlib.sha256()
-        tensors = [value for value in model.state_dict().values() if hasattr(value, "detach") and not value.is_meta]
+        tensors = [value for value in _state(model).values() if hasattr(value, "detach") and not value.is_meta]
         for done, tensor in enumerate(tensors):
             progress.report(progress.Progress("Identifying the model", done, len(tensors)))
             for block in tensor.detach().flatten().split(_BLOCK):
@@ -63,6 +63,23 @@ class ModelInMemory:
             "the tokenizer": tokenizer and _tokenizer_state(tokenizer),
             "the generation config": self._generation_config,
         }
+
+
+def _state(model: Any) -> Any:
+    """bitsandbytes packs 4-bit weights for some CPUs. Its `state_dict` unpacks them, and leaves them changed."""
+
+    def as_it_is(layer: Any, state: dict[str, Any], prefix: str, _: bool) -> None:
+        state.update(layer.named_parameters(prefix), **{f"{prefix}scales": layer.weight.quant_state.absmax})
+
+    states = {layer: getattr(layer._parameters.get("weight"), "quant_state", None) for layer in model.modules()}
+    packed = [layer for layer, state in states.items() if getattr(state, "packing_format_for_cpu", False)]
+    try:
+        for layer in packed:
+            vars(layer)["_save_to_state_dict"] = partial(as_it_is, layer)
+        return model.state_dict()
+    finally:
+        for layer in packed:
+            vars(layer).pop("_save_to_state_dict", None)
 
 
 def global_hooks() -> list[object]:

@@ -236,6 +236,7 @@ class TestKinds:
             assert agrees(llm.with_adapter(other), with_peft(quantized(), other, merge=False), words)
             with contextlib.suppress(NbkitError):  # on a CPU, peft's DoRA breaks a layer of 8 bits
                 llm.with_adapter(save_adapter(base, tmp_path, use_dora=True))
+            llm.map([{"n": 1}], "{{n}}", max_tokens=1, checkpoint=tmp_path / "rows.jsonl")  # which reads the weights
             assert agrees(llm, quantized(), words)
 
     @IN_PYTHON
