@@ -196,7 +196,7 @@ def _twin(module: Any, seen: dict[int, Any]) -> Any:
     if "state" in own:  # bitsandbytes keeps a layer's scales there
         own["state"] = copy.copy(own["state"])
     if "quant_state" in own:  # peft's state_dict() would have bitsandbytes unpack the shared weight, which changes it
-        own["_save_to_state_dict"] = partial(torch.nn.Module._save_to_state_dict, twin)
+        own["_save_to_state_dict"] = partial(torch.nn.Module._save_to_state_dict, twin)  # noqa: SLF001
     own["_buffers"] = dict(own["_buffers"])
     own["_parameters"] = {name: seen.setdefault(id(each), _alias(each)) for name, each in own["_parameters"].items()}
     vars(twin).update(own)

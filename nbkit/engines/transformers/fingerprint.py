@@ -71,7 +71,7 @@ def _state(model: Any) -> Any:
     def as_it_is(layer: Any, state: dict[str, Any], prefix: str, _: bool) -> None:
         state.update(layer.named_parameters(prefix), **{f"{prefix}scales": layer.weight.quant_state.absmax})
 
-    states = {layer: getattr(layer._parameters.get("weight"), "quant_state", None) for layer in model.modules()}
+    states = {layer: getattr(getattr(layer, "weight", None), "quant_state", None) for layer in model.modules()}
     packed = [layer for layer, state in states.items() if getattr(state, "packing_format_for_cpu", False)]
     try:
         for layer in packed:
