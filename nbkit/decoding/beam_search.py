@@ -136,7 +136,7 @@ class BeamSearch:
         total, token, (before, earlier), row = candidate
         step, text, reply = self._measured(candidate), before.text.fork(), earlier.fork()
         reply.record(token, given=row.given)
-        at_limit = text.counted + text.counts(step) >= self._config.max_tokens
+        at_limit = text.reaches(step, self._config.max_tokens)
         last, reason, end_token = at_limit or len(before.ids) + 1 >= self._room, None, None
         if token in earlier.end_ids or text.stops_at(step, self._config.stop_ids):
             reason = StopReason.EOS if token in earlier.end_ids else StopReason.STOP_SEQUENCE

@@ -87,8 +87,11 @@ class Detokenizer:
         self._thought: ThoughtEnd | None = None  # while the text is known to be an open thought
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def counts(self, step: Step) -> bool:
-        """Whether it would, as the next token."""
+    def reaches(self, step: Step, limit: int) -> bool:
+        """Whether this token, as the next, would bring `counted` to the limit."""
+        return self.counted + self._counts(step) >= limit
+
+    def _counts(self, step: Step) -> bool:
         return bool(self.count) or not self._constrained or step.piece != self.space.encode()
 
     def add(self, step: Step, time_s: float | None = None, *, last: bool = False) -> bool:
@@ -99,7 +102,7 @@ class Detokenizer:
         self._held.append(step.token(text, self.length, time_s))
         if self._thought and self._thought.take(text.encode()) is not None:
             self._thought = None
-        self.counted += self.counts(step)
+        self.counted += self._counts(step)
         self.count += 1
         self.length += len(text)
         if self.counted <= self._min_tokens:

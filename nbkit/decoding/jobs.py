@@ -163,7 +163,7 @@ class GenerationJob(Job):
 
     def is_last(self, step: Step) -> bool:
         """Whether this token, as the next, would reach `max_tokens`."""
-        return self.counted + self._detokenizer.counts(step) >= self.config.max_tokens
+        return self._detokenizer.reaches(step, self.config.max_tokens)
 
     @property
     def reply_format(self) -> ReplyFormat:

@@ -191,8 +191,10 @@ class PromptEncoder(TextEncoder):
             return replace(plan_answer(self, encoded.text, encoded.ids, reply, ids, echo), note=encoded.note)
 
         space = self.space_before_answer(prompt, config) if encoded.format.begins == "answer" else ""
-        if not space or planned(text, False).pieces[0][:1].isspace():  # the tokenizer may add one by itself
+        if not space:
             return planned(text, echo)
+        if (bare := planned(text, False)).pieces[0][:1].isspace():  # the tokenizer may add one by itself
+            return planned(text, True) if echo else bare
         plan = planned(joined([space, text]), echo)
         first, *rest = plan.pieces
         return plan if echo else replace(plan, pieces=[first.removeprefix(space.encode()), *rest])
